@@ -1,1 +1,30 @@
+//! What the Claude API's bytes mean: a request's cost, a caller's habits, a reply's limits and usage.
+//!
+//! Everything here is stateless reading, with no I/O and no clock. No input makes it panic, and time and
+//! memory stay linear in the input.
 
+mod caller;
+mod encoding;
+mod hasher;
+mod head;
+mod headers;
+mod json;
+mod models;
+mod refusal;
+mod reply;
+mod request;
+
+pub use caller::{CallerFacts, read_caller};
+pub use encoding::narrow_accept_encoding;
+pub use hasher::Hasher;
+pub use head::read_head;
+pub use models::{ModelFacts, Models};
+pub use refusal::read_refusal;
+pub use reply::{Opening, ReplyReader};
+pub use request::read_request;
+
+/// The estimator's inner figures, for the example that fits its weights.
+#[doc(hidden)]
+pub mod fitting {
+    pub use crate::request::{Feature, Tally, WEIGHTS, tally_request};
+}

@@ -1,0 +1,146 @@
+//! Watches a successful reply's body go by. The answers do not depend on how it is split into chunks, and
+//! memory is bounded however long it is.
+
+mod events;
+mod outline;
+mod progress;
+
+use std::{
+    io::{self, Write},
+    mem,
+    sync::Arc,
+};
+
+use http::HeaderMap;
+use paceline_core::{Cause, Model, Refusal, Usage};
+
+use self::{events::Events, outline::Outline, progress::Progress};
+use crate::{
+    Hasher, Models,
+    encoding::{Decoder, Encoding},
+    headers::text,
+};
+
+/// How a reply starts.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Opening {
+    /// A stream that has held nothing but pings and comments so far.
+    Pending,
+    /// There is something to pass on. A reply that is not a readable stream begins at once.
+    Began,
+    /// The stream's first event other than a ping is an error.
+    Failed(Refusal),
+}
+
+pub struct ReplyReader {
+    decoder: Decoder<Body>,
+    state: State,
+}
+
+#[derive(PartialEq)]
+enum State {
+    /// The decoder is chosen when the first byte shows the encoding's variant.
+    Unstarted(Encoding),
+    Reading,
+    Unreadable,
+}
+
+impl ReplyReader {
+    pub fn new(headers: &HeaderMap, model: &Model, models: Arc<Models>, hasher: Hasher) -> Self {
+        let mut progress = Progress::new(model.clone(), models, hasher);
+        let state = Encoding::of(headers).map_or(State::Unreadable, State::Unstarted);
+        let content_type = text(headers, "content-type").map(str::to_ascii_lowercase);
+        let format = content_type.map(|name| Format::new(name.starts_with("text/event-stream")));
+        if state == State::Unreadable || matches!(format, Some(Format::Json(_))) {
+            progress.begin();
+        }
+        Self { decoder: Decoder::Identity(Body { format, progress }), state }
+    }
+
+    /// Takes the body's next bytes, as received.
+    pub fn feed(&mut self, chunk: &[u8]) {
+        let Some(&first_byte) = chunk.first() else { return };
+        if let State::Unstarted(encoding) = self.state {
+            let body = self.decoder.sink_mut();
+            let body = Body { format: mem::take(&mut body.format), progress: body.progress.clone() };
+            self.decoder = Decoder::new(encoding, first_byte, body);
+            self.state = State::Reading;
+        }
+        if self.state == State::Reading && self.decoder.feed(chunk).is_err() {
+            self.state = State::Unreadable;
+            self.decoder.sink_mut().progress.begin();
+        }
+    }
+
+    /// Marks the end of the body, which completes a last event that lacks its blank line.
+    pub fn finish(&mut self) {
+        if let Body { format: Some(Format::Stream(events)), progress } = self.decoder.sink_mut() {
+            events.feed(b"\n\n", progress);
+        }
+    }
+
+    pub fn opening(&self) -> Opening {
+        self.progress().opening.clone()
+    }
+
+    /// The latest usage that the reply has stated.
+    pub fn usage(&self) -> Option<Usage> {
+        self.progress().usage()
+    }
+
+    /// Whether the final usage has been seen.
+    pub fn is_complete(&self) -> bool {
+        self.progress().is_complete
+    }
+
+    /// A rough count of the output streamed so far. Hidden thinking is not in it.
+    pub fn streamed_tokens(&self) -> u64 {
+        self.progress().streamed_tokens()
+    }
+
+    /// The cause of an error event that came after the stream began.
+    pub fn failure(&self) -> Option<Cause> {
+        self.progress().failure
+    }
+
+    fn progress(&self) -> &Progress {
+        &self.decoder.sink().progress
+    }
+}
+
+/// Where decoded bytes go.
+struct Body {
+    /// Without a `content-type`, the first byte decides.
+    format: Option<Format>,
+    progress: Progress,
+}
+
+enum Format {
+    Stream(Events),
+    Json(Outline),
+}
+
+impl Format {
+    fn new(is_stream: bool) -> Self {
+        if is_stream { Self::Stream(Events::default()) } else { Self::Json(Outline::default()) }
+    }
+}
+
+impl Write for Body {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.format.get_or_insert_with(|| Format::new(!bytes.starts_with(b"{"))) {
+            Format::Stream(events) => events.feed(bytes, &mut self.progress),
+            Format::Json(outline) => {
+                self.progress.begin();
+                if let Some(message) = outline.feed(bytes) {
+                    self.progress.on_whole_message(message);
+                }
+            }
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

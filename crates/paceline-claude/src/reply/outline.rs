@@ -1,0 +1,57 @@
+//! A JSON reply without its content, which is all that can be large.
+
+/// A reply whose outline is larger yields no usage. Real ones have about a kilobyte.
+const MAX_OUTLINE_BYTES: usize = 256 << 10;
+
+/// Keeps a JSON object as it passes, with the lists among its own members emptied.
+#[derive(Default)]
+pub(super) struct Outline {
+    kept: Vec<u8>,
+    depth: usize,
+    in_list: bool,
+    in_string: bool,
+    after_backslash: bool,
+    is_over: bool,
+}
+
+impl Outline {
+    /// Returns the outline once, when the object closes.
+    pub fn feed(&mut self, mut bytes: &[u8]) -> Option<&[u8]> {
+        while !self.is_over {
+            if self.in_list && self.in_string && !self.after_backslash {
+                bytes = &bytes[memchr::memchr2(b'"', b'\\', bytes)?..];
+            }
+            let &byte = bytes.split_off_first()?;
+            let was_in_list = self.in_list;
+            let is_closed = self.step(byte);
+            if !(was_in_list && self.in_list) {
+                self.kept.push(byte);
+            }
+            self.is_over = is_closed || self.kept.len() == MAX_OUTLINE_BYTES;
+            if is_closed {
+                return Some(&self.kept);
+            }
+        }
+        None
+    }
+
+    /// Whether `byte` closes the whole object.
+    fn step(&mut self, byte: u8) -> bool {
+        match byte {
+            _ if self.after_backslash => self.after_backslash = false,
+            b'"' => self.in_string = !self.in_string,
+            _ if self.in_string => self.after_backslash = byte == b'\\',
+            b'{' | b'[' => {
+                self.in_list |= self.depth == 1 && byte == b'[';
+                self.depth += 1;
+            }
+            b'}' | b']' => {
+                self.depth = self.depth.saturating_sub(1);
+                self.in_list &= self.depth > 1;
+                return self.depth == 0;
+            }
+            _ => {}
+        }
+        false
+    }
+}

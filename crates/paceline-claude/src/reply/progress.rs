@@ -1,0 +1,164 @@
+//! What a reply's events have said so far.
+
+use std::sync::Arc;
+
+use paceline_core::{Cause, Digest, Model, Tokens, Usage};
+
+use super::Opening;
+use crate::{Hasher, Models, json::Json, refusal::read_error_event};
+
+/// Streamed output is measured in ASCII characters, of which a token has about this many.
+const CHARACTERS_PER_TOKEN: u64 = 4;
+
+#[derive(Clone)]
+pub(super) struct Progress {
+    pub opening: Opening,
+    pub is_complete: bool,
+    pub failure: Option<Cause>,
+    totals: Option<Tokens>,
+    /// The sum of `usage.iterations` by pool. It replaces the totals, which leave some iterations out.
+    iterations: Vec<(Arc<str>, Tokens)>,
+    reply: Option<Digest>,
+    streamed_characters: u64,
+    model: Model,
+    models: Arc<Models>,
+    hasher: Hasher,
+}
+
+impl Progress {
+    pub fn new(model: Model, models: Arc<Models>, hasher: Hasher) -> Self {
+        Self {
+            opening: Opening::Pending,
+            is_complete: false,
+            failure: None,
+            totals: None,
+            iterations: Vec::new(),
+            reply: None,
+            streamed_characters: 0,
+            model,
+            models,
+            hasher,
+        }
+    }
+
+    pub fn begin(&mut self) {
+        if matches!(self.opening, Opening::Pending) {
+            self.opening = Opening::Began;
+        }
+    }
+
+    pub fn on_event(&mut self, name: &[u8], data: &[u8]) {
+        match name {
+            b"ping" => return,
+            b"" => {
+                let event = Json::parse(data);
+                if !event.kind().is_empty() {
+                    return self.on_event(event.kind().as_bytes(), data);
+                }
+            }
+            b"content_block_delta" => self.streamed_characters += delta_characters(data),
+            b"message_start" => _ = self.on_message(&Json::parse(data)["message"]),
+            b"message_delta" => self.is_complete |= self.on_usage(&Json::parse(data)["usage"]),
+            b"error" => {
+                let refusal = read_error_event(&Json::parse(data)["error"]);
+                match self.opening {
+                    Opening::Pending => self.opening = Opening::Failed(refusal),
+                    Opening::Began => _ = self.failure.get_or_insert(refusal.cause),
+                    Opening::Failed(_) => {}
+                }
+            }
+            _ => {}
+        }
+        self.begin();
+    }
+
+    pub fn on_whole_message(&mut self, message: &[u8]) {
+        self.is_complete = self.on_message(&Json::parse(message));
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        let mut usage = Usage { tokens: self.totals?, elsewhere: self.iterations.clone(), reply: self.reply };
+        if !self.iterations.is_empty() {
+            let own = usage.elsewhere.iter().position(|(pool, _)| *pool == self.model.pool);
+            usage.tokens = own.map(|own| usage.elsewhere.remove(own).1).unwrap_or_default();
+        }
+        Some(usage)
+    }
+
+    pub fn streamed_tokens(&self) -> u64 {
+        self.streamed_characters.div_ceil(CHARACTERS_PER_TOKEN)
+    }
+
+    /// Whether the message states any usage.
+    fn on_message(&mut self, message: &Json) -> bool {
+        self.reply = message["id"].as_str().map(|id| self.hasher.digest(id.as_bytes()));
+        self.on_usage(&message["usage"])
+    }
+
+    /// Figures are cumulative, so each one that is present replaces the last. Returns whether any is.
+    fn on_usage(&mut self, usage: &Json) -> bool {
+        let mut totals = self.totals.unwrap_or_default();
+        if !merge(&mut totals, usage, |_, stated| stated) {
+            return false;
+        }
+        self.totals = Some(totals);
+        // Iterations stated earlier are older than these totals.
+        self.iterations.clear();
+        for iteration in usage["iterations"].items() {
+            let mut tokens = Tokens::default();
+            if !merge(&mut tokens, iteration, |_, stated| stated) {
+                continue;
+            }
+            let pool = self.pool_of(iteration);
+            match self.iterations.iter_mut().find(|(known, _)| *known == pool) {
+                Some((_, sum)) => _ = merge(sum, iteration, u64::saturating_add),
+                None => self.iterations.push((pool, tokens)),
+            }
+        }
+        true
+    }
+
+    fn pool_of(&self, iteration: &Json) -> Arc<str> {
+        // An advisor runs at standard speed, whatever the call's own.
+        let fast = self.model.fast && iteration.kind() != "advisor_message";
+        iteration["model"].as_str().map_or(self.model.pool.clone(), |name| self.models.model(name, fast).pool)
+    }
+}
+
+/// Combines each figure that `usage` states with the one in `tokens`. Returns whether it states any.
+fn merge(tokens: &mut Tokens, usage: &Json, combine: fn(u64, u64) -> u64) -> bool {
+    let mut states_any = false;
+    for (name, figure) in [
+        ("input_tokens", &mut tokens.input),
+        ("cache_creation_input_tokens", &mut tokens.cache_write),
+        ("cache_read_input_tokens", &mut tokens.cache_read),
+        ("output_tokens", &mut tokens.output),
+    ] {
+        if let Some(stated) = usage[name].count() {
+            *figure = combine(*figure, stated);
+            states_any = true;
+        }
+    }
+    states_any
+}
+
+/// The length of a delta's generated text, in ASCII characters of the same cost. Deltas are most of a
+/// stream, so they are scanned and not parsed. Signatures and citations have none of these keys.
+fn delta_characters(data: &[u8]) -> u64 {
+    const KEYS: [&[u8]; 4] = [b"\"text\"", b"\"thinking\"", b"\"partial_json\"", b"\"content\""];
+    let colon = memchr::memchr_iter(b':', data).find(|&at| KEYS.iter().any(|key| data[..at].ends_with(key)));
+    let mut text =
+        colon.and_then(|at| data[at + 1..].trim_ascii_start().strip_prefix(b"\"")).unwrap_or_default();
+    let mut characters = 0;
+    loop {
+        let (cost, rest) = match text {
+            [] | [b'"', ..] => return characters,
+            [b'\\', b'u', b'0', b'0'..=b'7', _, _, rest @ ..] | [0xC0..0xE0, rest @ ..] => (2, rest),
+            [b'\\', b'u', _, _, _, _, rest @ ..] | [0xE0..=0xFF, rest @ ..] => (CHARACTERS_PER_TOKEN, rest),
+            [0x80..0xC0, rest @ ..] => (0, rest),
+            [b'\\', _, rest @ ..] | [_, rest @ ..] => (1, rest),
+        };
+        characters += cost;
+        text = rest;
+    }
+}

@@ -1,0 +1,65 @@
+//! Reads a Messages request: its model, its estimated size and the digests of its prefixes.
+
+mod blocks;
+mod features;
+mod media;
+mod prefixes;
+mod prompt;
+mod text;
+mod tools;
+mod weights;
+
+use http::HeaderMap;
+use paceline_core::{Digest, Request};
+
+pub use self::{
+    features::{Feature, Tally},
+    weights::WEIGHTS,
+};
+use self::{prefixes::Transcript, prompt::Walk};
+use crate::{Hasher, Models, encoding::decode, json::Json, models::plain_name};
+
+/// The API's own limit, which it also applies after decoding.
+const MAX_BODY_BYTES: usize = 128 << 20;
+/// Enough of a system prompt to tell tasks apart. Dates and retrieved text tend to come later.
+const KIND_SYSTEM_BYTES: usize = 200;
+
+/// `None` unless the body is a JSON object with a string `model`. Anything else odd still gets an estimate.
+pub fn read_request(body: &[u8], headers: &HeaderMap, models: &Models, hasher: &Hasher) -> Option<Request> {
+    let body = decode(body, headers, MAX_BODY_BYTES)?;
+    let request = Json::parse(&body);
+    let name = plain_name(request["model"].as_str()?);
+    let (model, profile) = models.look_up(&name, request["speed"].text() == "fast");
+    let walk = Walk::over(&request, &name, profile, body.len());
+    Some(Request {
+        model,
+        kind: kind(&request, &name, walk.unseen_sources(), hasher),
+        prompt: walk.into_prompt(hasher),
+        max_tokens: request["max_tokens"].count(),
+        streamed: request["stream"].is_true(),
+    })
+}
+
+/// What the estimator counts in a request, and the column of [`WEIGHTS`] that prices it.
+pub fn tally_request(body: &[u8], models: &Models) -> Option<(Tally, usize)> {
+    let request = Json::parse(body);
+    let name = plain_name(request["model"].as_str()?);
+    let (_, profile) = models.look_up(&name, false);
+    Some((Walk::over(&request, &name, profile, body.len()).total, features::column(&profile)))
+}
+
+/// A digest of what makes calls alike. The conversation, which varies, has no part in it.
+fn kind(request: &Json, model: &str, unseen_sources: [bool; 3], hasher: &Hasher) -> Digest {
+    let mut likeness = Transcript::with_capacity(512);
+    likeness.text(model.as_bytes());
+    let system = prompt::system_blocks(request).first().map_or("", blocks::text_of).as_bytes();
+    likeness.text(&system[..system.len().min(KIND_SYSTEM_BYTES)]);
+    for tool in request["tools"].items().iter().chain(request["mcp_servers"].items()) {
+        likeness.value(&tool["name"]);
+    }
+    for setting in [&request["thinking"], &request["output_config"]["effort"], &request["max_tokens"]] {
+        likeness.envelope(setting);
+    }
+    likeness.text(&unseen_sources.map(u8::from));
+    hasher.digest(likeness.bytes())
+}
