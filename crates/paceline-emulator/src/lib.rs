@@ -1,1 +1,27 @@
+//! A stand-in for the Claude API and its rate limiter.
+//!
+//! [`Api`] is the limiter in virtual time: no I/O, no clock, and the same answers for the same seed.
+//!
+//! This crate uses no other Paceline crate, so that a mistake in our reading of the API cannot hide by
+//! being made on both sides of a test.
 
+mod api;
+mod budget;
+mod cache;
+mod call;
+mod gauges;
+mod hash;
+mod models;
+mod outside;
+mod pool;
+mod ramp;
+mod refusal;
+mod settings;
+mod stats;
+
+pub use api::{Api, Failure, VIRTUAL_EPOCH};
+pub use call::{Accepted, Block, Call, CallId, Ttl, Usage};
+pub use gauges::{Gauge, Gauges};
+pub use refusal::{ORGANIZATION_ID, RefusalKind, Refused};
+pub use settings::{Admission, HeaderMode, InvalidSetting, Limits, RampWindow, Settings};
+pub use stats::{OutsideUse, Stats};

@@ -1,0 +1,85 @@
+//! The `anthropic-ratelimit-*` headers, as numbers and as text.
+
+use http::{HeaderMap, HeaderName, HeaderValue, header::DATE};
+use jiff::Timestamp;
+
+use crate::{budget::Reading, settings::HeaderMode};
+
+/// The rate-limit headers of one reply. Times are whole Unix seconds, cut short as the API cuts them.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Gauges {
+    pub date: u64,
+    pub requests: Gauge,
+    pub input: Gauge,
+    pub output: Gauge,
+    /// The workspace's budget when that is the tighter one, otherwise input plus output.
+    pub tokens: Gauge,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Gauge {
+    /// Absent under [`HeaderMode::NoLimit`].
+    pub limit: Option<u64>,
+    /// Never negative. Tokens are rounded to the nearest 1,000.
+    pub remaining: u64,
+    /// When the bucket is full again; the only figure that shows debt.
+    pub reset: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Readings {
+    pub requests: Reading,
+    pub input: Reading,
+    pub output: Reading,
+    pub workspace: Option<Reading>,
+}
+
+impl Gauges {
+    /// `epoch` is the Unix time at which the readings' clock shows zero.
+    pub(crate) fn show(readings: Readings, mode: HeaderMode, epoch: u64, date: u64) -> Option<Self> {
+        let gauge = |reading: Reading, remaining: f64| Gauge {
+            limit: (mode == HeaderMode::Full).then_some(reading.limit),
+            remaining: (remaining as u64).min(reading.limit),
+            reset: epoch.saturating_add(reading.full_at_seconds as u64),
+        };
+        let rounded = |reading: Reading| gauge(reading, (reading.level / 1_000.0).round() * 1_000.0);
+        let (input, output) = (rounded(readings.input), rounded(readings.output));
+        let sum = Gauge {
+            limit: input.limit.zip(output.limit).map(|(input, output)| input + output),
+            remaining: input.remaining + output.remaining,
+            reset: input.reset.min(output.reset),
+        };
+        let tokens =
+            readings.workspace.map(rounded).filter(|it| it.remaining <= sum.remaining).unwrap_or(sum);
+        let requests = gauge(readings.requests, readings.requests.level);
+        (mode != HeaderMode::None).then_some(Self { date, requests, input, output, tokens })
+    }
+
+    /// The rate-limit headers, with the `date` that their resets are read against.
+    pub fn headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        headers.insert(DATE, time_value(self.date, "%a, %d %b %Y %H:%M:%S GMT"));
+        let families = [
+            ("requests", self.requests),
+            ("input-tokens", self.input),
+            ("output-tokens", self.output),
+            ("tokens", self.tokens),
+        ];
+        for (family, gauge) in families {
+            let name = |figure: &str| {
+                HeaderName::try_from(format!("anthropic-ratelimit-{family}-{figure}")).expect("a valid name")
+            };
+            if let Some(limit) = gauge.limit {
+                headers.insert(name("limit"), limit.into());
+            }
+            headers.insert(name("remaining"), gauge.remaining.into());
+            headers.insert(name("reset"), time_value(gauge.reset, "%Y-%m-%dT%H:%M:%SZ"));
+        }
+        headers
+    }
+}
+
+fn time_value(unix_seconds: u64, format: &str) -> HeaderValue {
+    let time = i64::try_from(unix_seconds).ok().and_then(|seconds| Timestamp::from_second(seconds).ok());
+    time.unwrap_or(Timestamp::MAX).strftime(format).to_string().try_into().expect("a time is ASCII")
+}
