@@ -1,0 +1,191 @@
+//! A ramp limit on one kind of token: a minute's usage may be the recent peak plus one step.
+//!
+//! Usage is counted over a sliding minute, and a peak counts only once it is a minute old. That is
+//! safe whether the API's minutes slide or not.
+
+use std::collections::VecDeque;
+
+use crate::{RampFigures, RampSetting, Time};
+
+/// Debits this close together share an entry, which bounds the window's length.
+const GRAIN: f64 = 0.1;
+/// Assumed: the vendor says only that the peak "decays after quiet periods".
+const PEAK_MEMORY: f64 = 300.0;
+/// The vendor changes steps and floors, so a learned ramp is not kept for ever.
+const LEARNED_FOR: f64 = 3600.0;
+
+#[derive(Debug, Default)]
+struct Minute {
+    entries: VecDeque<(Time, f64)>,
+    total: f64,
+}
+
+impl Minute {
+    fn push(&mut self, at: Time, amount: f64) {
+        self.entries.push_back((at, amount));
+        self.total += amount;
+    }
+
+    fn pop_if(&mut self, has_left: impl Fn(Time) -> bool) -> Option<(Time, f64)> {
+        let entry = self.entries.pop_front_if(|(at, _)| has_left(*at))?;
+        self.total -= entry.1;
+        Some(entry)
+    }
+}
+
+#[derive(Debug)]
+struct Rule {
+    floor: f64,
+    step: f64,
+    /// What a guessed step is multiplied by after each minute that it held us back in vain.
+    growth: f64,
+    grown: Time,
+    peak: f64,
+    peak_at: Time,
+    /// Set once the allowance is seen to stop at the rate limit.
+    top: f64,
+    /// `None` for a configured ramp that has drawn no refusal.
+    refused: Option<Time>,
+}
+
+impl Rule {
+    fn allowance(&self) -> f64 {
+        (self.peak + self.step).max(self.floor).min(self.top)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ramp {
+    current: Minute,
+    previous: Minute,
+    /// One of the API's minute boundaries, if its message spoke of them.
+    boundary: Option<Time>,
+    rule: Option<Rule>,
+    is_configured: bool,
+}
+
+impl Ramp {
+    pub fn new(now: Time, setting: Option<RampSetting>) -> Self {
+        let rule = setting.map(|RampSetting { start, step }| Rule {
+            floor: start.get() as f64,
+            step: step.get() as f64,
+            growth: 1.0,
+            grown: now,
+            peak: 0.0,
+            peak_at: now,
+            top: f64::INFINITY,
+            refused: None,
+        });
+        Self { rule, is_configured: setting.is_some(), ..Self::default() }
+    }
+
+    /// Adds to what was used at `at`, unless that has left the window.
+    pub fn record(&mut self, now: Time, at: Time, amount: f64) {
+        self.advance(now);
+        let minute = if leaves(self.boundary, at) > now { &mut self.current } else { &mut self.previous };
+        let index = minute.entries.partition_point(|&(end, _)| end < at);
+        match minute.entries.get_mut(index) {
+            Some(entry) => entry.1 += amount,
+            None => minute.entries.push_back((at.after(GRAIN), amount)),
+        }
+        minute.total += amount;
+    }
+
+    fn advance(&mut self, now: Time) {
+        let boundary = self.boundary;
+        while let Some((at, amount)) = self.current.pop_if(|at| leaves(boundary, at) <= now) {
+            let left = leaves(boundary, at);
+            while self.previous.pop_if(|at| leaves(boundary, at).after(60.0) <= left).is_some() {}
+            self.previous.push(at, amount);
+            let Some(rule) = &mut self.rule else { continue };
+            if self.previous.total > rule.peak || left.since(rule.peak_at) > PEAK_MEMORY {
+                (rule.peak, rule.peak_at) = (self.previous.total, left);
+            }
+        }
+        while self.previous.pop_if(|at| leaves(boundary, at).after(60.0) <= now).is_some() {}
+        if let Some(rule) = self.rule.as_mut().filter(|rule| now.since(rule.peak_at) > PEAK_MEMORY) {
+            (rule.peak, rule.peak_at) = (self.previous.total.max(0.0), now);
+        }
+        let is_old = |rule: &mut Rule| rule.refused.is_some_and(|at| now.since(at) > LEARNED_FOR);
+        self.rule.take_if(|rule| !self.is_configured && is_old(rule));
+    }
+
+    /// Seconds until `wanted` fits. With `ahead` queued before it, a rough figure.
+    pub fn wait(&mut self, now: Time, wanted: f64, ahead: f64) -> f64 {
+        if self.rule.is_some() {
+            self.advance(now);
+        }
+        let Some(rule) = &mut self.rule else { return 0.0 };
+        let allowance = rule.allowance();
+        let excess = self.current.total + wanted.min(allowance) + ahead - allowance;
+        let Some(&(oldest, _)) = self.current.entries.front().filter(|_| excess > 1e-6) else { return 0.0 };
+        if ahead == 0.0 && now.since(rule.grown) > 61.0 {
+            (rule.step, rule.grown) = (rule.step * rule.growth, now);
+        }
+        // Whole minutes at an allowance that rises by a step in each.
+        let minutes = ((allowance.powi(2) + 2.0 * rule.step * excess).sqrt() - allowance) / rule.step;
+        leaves(self.boundary, oldest).since(now) + 60.0 * minutes.floor()
+    }
+
+    /// Returns the allowance now held, if the refusal is news.
+    pub fn on_refusal(&mut self, now: Time, refusal: &RampRefusal) -> Option<f64> {
+        self.advance(now);
+        let RampRefusal { figures, sent, retry_after, cost, limit } = *refusal;
+        if let Some(wait) = retry_after.filter(|_| figures.by_clock_minute) {
+            self.boundary = Some(now.after(wait));
+        }
+        let last = self.rule.take();
+        let is_news = last.as_ref().and_then(|last| last.refused).is_none_or(|refused| sent > refused);
+        // With nothing sent there is no successful level to hold, so a few calls a minute stand in.
+        let used =
+            if self.current.total > cost { self.current.total + cost / 2.0 } else { 4.0 * cost.max(250.0) };
+        let level = match (figures.allowance.map(|stated| stated.max(1) as f64), &last) {
+            // Refused again well under the stated figure: others spend part of it.
+            (Some(stated), Some(_)) if is_news && used + cost < 0.8 * stated => used,
+            (Some(stated), _) => stated,
+            (None, _) => used,
+        };
+        let (step, growth) = match (figures.step, &last) {
+            (Some(step @ 1..), _) => (step as f64, 1.0),
+            (_, Some(last)) if !is_news => (last.step, last.growth),
+            (_, Some(last)) if last.peak > 0.0 => ((level - last.peak).max(0.05 * level), 1.1),
+            _ => (level, 2.0),
+        };
+        let peak = (level - step).max(0.0);
+        if self.previous.total > peak {
+            self.previous = Minute::default();
+        }
+        self.rule = Some(Rule {
+            floor: last.map_or(level, |last| last.floor.min(level)),
+            step: step.min(level),
+            growth,
+            grown: now,
+            peak,
+            peak_at: now,
+            top: limit
+                .filter(|limit| (0.95 * limit..=1.05 * limit).contains(&level))
+                .unwrap_or(f64::INFINITY),
+            refused: Some(now),
+        });
+        is_news.then_some(level)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RampRefusal {
+    pub figures: RampFigures,
+    pub sent: Time,
+    pub retry_after: Option<f64>,
+    /// Of the refused call.
+    pub cost: f64,
+    pub limit: Option<f64>,
+}
+
+/// When usage from `at` stops counting against the allowance.
+fn leaves(boundary: Option<Time>, at: Time) -> Time {
+    match boundary {
+        Some(boundary) if at < boundary => boundary.min(at.after(60.0)),
+        Some(boundary) => boundary.after(60.0 * ((at.since(boundary) / 60.0).floor() + 1.0)),
+        None => at.after(60.0),
+    }
+}

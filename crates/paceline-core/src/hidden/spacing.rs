@@ -1,0 +1,85 @@
+//! The gap between calls. The API may enforce a minute's requests second by second, and shows it
+//! only by refusing.
+
+use super::probe::Probe;
+use crate::{Time, bucket::Bucket};
+
+/// Calls per second while the limit is unknown, and the least before any refusal.
+const OPENING_RATE: f64 = 10.0;
+const OPENING_BURST: f64 = 10.0;
+/// Seconds by which a timer may fire late without slowing the line.
+const TIMER_TOLERANCE: f64 = 0.004;
+/// The share by which gaps are first widened, because calls arrive less evenly than they leave.
+const LEAST_SLACK: f64 = 0.005;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Gait {
+    /// No refusal so far.
+    Opening,
+    /// One call every 60 ÷ RPM seconds.
+    Careful,
+    /// Faster than the refill, to use what the bucket holds.
+    Bold,
+}
+
+#[derive(Debug)]
+pub(crate) struct Spacing {
+    gate: Bucket,
+    gait: Gait,
+    /// The refill of requests per second: `None` at first, infinite if the upstream states none.
+    rate: Option<f64>,
+    slack: f64,
+    probe: Probe,
+}
+
+impl Spacing {
+    pub fn new(now: Time) -> Self {
+        let gate = Bucket::full(now, 1.0, OPENING_RATE);
+        Self { gate, gait: Gait::Opening, rate: None, slack: LEAST_SLACK, probe: Probe::new(400.0, 60.0) }
+    }
+
+    pub fn set_rate(&mut self, now: Time, rate: f64, in_flight: usize) {
+        let was_unknown = self.rate.replace(rate).is_none();
+        self.reshape(now);
+        if was_unknown {
+            self.gate.set_level(now, (self.gate.capacity - in_flight.saturating_sub(1) as f64).max(0.0));
+        }
+    }
+
+    fn reshape(&mut self, now: Time) {
+        let Some(rate) = self.rate.map(|rate| rate.min(1e9)) else { return };
+        let burst = rate.clamp(1.0, OPENING_BURST).max(5.0 * TIMER_TOLERANCE * rate);
+        let (burst, rate) = match self.gait {
+            Gait::Opening => (burst, rate.max(OPENING_RATE)),
+            Gait::Careful => (1.0 + TIMER_TOLERANCE * rate, rate / (1.0 + self.slack)),
+            Gait::Bold => (burst, (3.0 * rate).max(OPENING_RATE)),
+        };
+        self.gate.reshape(now, burst, rate);
+    }
+
+    pub fn wait(&self, now: Time, calls_ahead: f64) -> f64 {
+        // The other gaits do not last, so they say little about a long line.
+        self.gate.wait(now, 1.0 + if self.gait == Gait::Careful { calls_ahead } else { 0.0 })
+    }
+
+    pub fn on_admission(&mut self, now: Time) {
+        self.gate.take(now, 1.0);
+        if self.rate.is_some() && self.probe.on_admission(now, self.gate.level(now) < 1.0) {
+            (self.gait, self.slack) = (Gait::Bold, (self.slack / 1.5).max(LEAST_SLACK));
+            self.reshape(now);
+        }
+    }
+
+    /// `is_burst`: the minute's bucket had room. Returns whether this slowed the line.
+    pub fn on_refusal(&mut self, now: Time, sent: Time, is_burst: bool) -> bool {
+        if !self.probe.on_refusal(now, sent) {
+            return false;
+        }
+        let was_careful = std::mem::replace(&mut self.gait, Gait::Careful) == Gait::Careful;
+        if was_careful && is_burst {
+            self.slack = (3.0 * self.slack).min(0.5);
+        }
+        self.reshape(now);
+        !was_careful
+    }
+}

@@ -1,0 +1,268 @@
+//! One per-minute budget. Our own bucket leads and the headers correct it:
+//! `level = min(reported + refill since - debits since, own bucket)`.
+
+use std::collections::VecDeque;
+
+use super::{Demand, Stamp, outside::Outside};
+use crate::{
+    Dimension, Reading, Time,
+    bucket::{Bucket, refill_time},
+};
+
+/// Token figures are rounded to the nearest 1,000.
+const ROUNDING: f64 = 500.0;
+/// Seconds of refill left in the bucket, because calls do not all take equally long to arrive.
+const NETWORK_SLACK: f64 = 0.3;
+/// `reset` and `date` are each cut to whole seconds.
+const RESET_PRECISION: f64 = 2.0;
+/// Recordings show debts of up to eight buckets.
+const DEEPEST_DEBT: f64 = 15.0;
+/// Seconds by which a header may be older than we think.
+const STALENESS: f64 = 10.0;
+/// Debits kept while waiting for a sample that includes them; fewer where none has ever come.
+const LOG_LENGTH: usize = 65_536;
+const UNSAMPLED_LOG_LENGTH: usize = 2_048;
+
+/// A header's figure, and the last of our debits that it includes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sample {
+    pub reading: Reading,
+    pub taken: Stamp,
+    /// Taken while a call that the API overcharges was unsettled.
+    pub inflated: bool,
+    /// How far the estimates in flight could have put our prediction off.
+    pub doubt: f64,
+}
+
+#[derive(Debug)]
+struct Reported {
+    level: f64,
+    taken: Stamp,
+    /// The part of its deficit that is put down to a passing overcharge.
+    inflation: f64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Budget {
+    dimension: Dimension,
+    /// Holds only our debits. `None` until a limit is known.
+    own: Option<Bucket>,
+    limit_is_stated: bool,
+    reported: Option<Reported>,
+    /// The debits that `reported` does not include, oldest first, and their sum.
+    log: VecDeque<(Stamp, f64)>,
+    logged: f64,
+    /// The debits of about the last `STALENESS` seconds, and when that was worked out.
+    recent: (f64, Time),
+    outside: Outside,
+}
+
+impl Budget {
+    pub fn new(dimension: Dimension) -> Self {
+        Self {
+            dimension,
+            own: None,
+            limit_is_stated: false,
+            reported: None,
+            log: VecDeque::new(),
+            logged: 0.0,
+            recent: Default::default(),
+            outside: Outside::default(),
+        }
+    }
+
+    pub fn limit(&self) -> Option<f64> {
+        self.own.as_ref().map(|own| own.capacity)
+    }
+
+    /// The refill per second that outside traffic leaves to us.
+    pub fn rate(&self, now: Time) -> Option<f64> {
+        self.own.as_ref().map(|own| (own.rate - self.outside.rate(now)).max(0.1 * own.rate))
+    }
+
+    pub fn has_watched_outside(&self) -> bool {
+        self.outside.is_established()
+    }
+
+    /// How far our own calls have drawn the bucket down.
+    pub fn own_deficit(&self, now: Time) -> f64 {
+        self.own.as_ref().map_or(0.0, |own| own.capacity - own.level(now))
+    }
+
+    pub fn level(&self, now: Time) -> Option<f64> {
+        let own = self.own.as_ref()?.level(now);
+        Some(self.reported_level(now).map_or(own, |reported| reported.min(own)))
+    }
+
+    /// Not capped: the refill that a full bucket loses is the own bucket's business.
+    fn reported_level(&self, now: Time) -> Option<f64> {
+        let reported = self.reported.as_ref()?;
+        Some(reported.level + self.rate(now)? * now.since(reported.taken.at) - self.logged)
+    }
+
+    fn rounding(&self, limit: f64) -> f64 {
+        if self.dimension == Dimension::Requests { 0.0 } else { ROUNDING.min(0.1 * limit) }
+    }
+
+    pub fn wait(&self, now: Time, demand: &Demand) -> f64 {
+        let (Some(own), Some(rate)) = (&self.own, self.rate(now)) else { return 0.0 };
+        let by_own =
+            own.wait(now, demand.level(self.dimension, own.capacity, own.rate, NETWORK_SLACK * own.rate));
+        let Some(reported) = self.reported_level(now) else { return by_own };
+        let margin = self.rounding(own.capacity) + self.outside.floor(now).min(0.4 * own.capacity);
+        let wanted = demand.level(self.dimension, own.capacity, rate, margin);
+        by_own.max(refill_time(wanted - reported, rate))
+    }
+
+    pub fn debit(&mut self, stamp: Stamp, amount: f64) {
+        if amount == 0.0 {
+            return;
+        }
+        let amount = self.take_own(stamp.at, amount);
+        self.recent = (self.recent(stamp.at) + amount.max(0.0), self.recent.1.max(stamp.at));
+        if self.includes(stamp) {
+            return;
+        }
+        self.logged += amount;
+        match self.log.binary_search_by_key(&stamp.order, |(logged, _)| logged.order) {
+            Ok(index) => self.log[index].1 += amount,
+            Err(index) => self.log.insert(index, (stamp, amount)),
+        }
+        let longest = if self.reported.is_some() { LOG_LENGTH } else { UNSAMPLED_LOG_LENGTH };
+        if self.log.len() > longest {
+            let oldest = self.log[0].0;
+            let level = self.predict(oldest);
+            if let (Some(reported), Some(level)) = (&mut self.reported, level) {
+                (reported.level, reported.taken) = (level, oldest);
+            }
+        }
+    }
+
+    /// Corrects the debit made at `stamp`. If the sample includes that, only the own bucket changes.
+    pub fn settle(&mut self, now: Time, stamp: Stamp, error: f64) {
+        if error == 0.0 {
+            return;
+        }
+        let error = self.take_own(now, error);
+        match self.log.binary_search_by_key(&stamp.order, |(logged, _)| logged.order) {
+            _ if self.includes(stamp) => self.outside.explain(error),
+            Ok(index) => self.log[index].1 += error,
+            Err(index) => self.log.insert(index, (stamp, error)),
+        }
+        if !self.includes(stamp) {
+            self.logged += error;
+        }
+    }
+
+    /// Corrects output that was charged bit by bit between `start` and `end`.
+    pub fn settle_spread(&mut self, start: Stamp, end: Stamp, error: f64) {
+        let sampled = self.reported.as_ref().map_or(0.0, |reported| reported.taken.at.since(start.at));
+        let included = if sampled > 0.0 { (sampled / end.at.since(start.at)).min(1.0) } else { 0.0 };
+        self.settle(end.at, start, error * included);
+        self.settle(end.at, end, error * (1.0 - included));
+    }
+
+    fn includes(&self, stamp: Stamp) -> bool {
+        self.reported.as_ref().is_some_and(|reported| stamp.order <= reported.taken.order)
+    }
+
+    fn recent(&self, now: Time) -> f64 {
+        self.recent.0 * (-now.since(self.recent.1) / STALENESS).exp()
+    }
+
+    /// Returns the amount, bounded so that an absurd `usage` cannot stall the pool for ever.
+    fn take_own(&mut self, now: Time, amount: f64) -> f64 {
+        let Some(own) = &mut self.own else { return amount };
+        let amount = amount.min(own.level(now) + DEEPEST_DEBT * own.capacity);
+        own.take(now, amount);
+        amount
+    }
+
+    pub fn set_limit(&mut self, now: Time, limit: f64) {
+        match &mut self.own {
+            Some(own) => own.reshape(now, limit, limit / 60.0),
+            None => {
+                let own = self.own.insert(Bucket::per_minute(Time::default(), limit));
+                self.log.iter().for_each(|(stamp, amount)| own.take(stamp.at, amount.min(limit)));
+            }
+        }
+    }
+
+    pub fn observe(&mut self, now: Time, sample: Sample) {
+        let Reading { limit, remaining, .. } = sample.reading;
+        let is_newest = self.reported.as_ref().is_none_or(|last| last.taken.order <= sample.taken.order);
+        let known = self.limit();
+        self.limit_is_stated |= limit.is_some();
+        let limit = match (limit, remaining) {
+            (Some(limit), _) => Some(limit as f64).filter(|_| is_newest),
+            (None, Some(remaining @ 1..)) if !self.limit_is_stated => {
+                // `requests-remaining` already has the call itself taken off.
+                let highest = (remaining + u64::from(self.dimension == Dimension::Requests)) as f64;
+                Some(highest.max(known.unwrap_or(0.0)))
+            }
+            (None, _) => None,
+        };
+        if let Some(limit) = limit.filter(|&limit| Some(limit) != known) {
+            self.set_limit(now, limit);
+            // A step in the limit moves the level too, and no neighbour did that.
+            self.reported = None;
+        }
+        if let (Some(remaining), true) = (remaining, is_newest) {
+            self.adopt(now, remaining as f64, &sample);
+        }
+    }
+
+    fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {
+        let Some((limit, rate)) = self.own.as_ref().map(|own| (own.capacity, own.rate)) else { return };
+        let (rounding, age) = (self.rounding(limit), now.since(sample.taken.at));
+        let level = match sample.reading.full_in {
+            // Only `reset` shows debt. Beyond what we ran up ourselves, one bucket of it is believed;
+            // a refusal will state the rest.
+            Some(full_in) if remaining == 0.0 && self.dimension != Dimension::Requests => {
+                let by_reset = limit - rate * (full_in + age - RESET_PRECISION);
+                by_reset.max(-self.own_deficit(now).max(limit)).min(0.0)
+            }
+            _ => remaining,
+        };
+        let last = self.reported.as_ref().map(|last| (last.taken.at, last.inflation));
+        let predicted = self.predict(sample.taken);
+        let mut inflation = 0.0;
+        if sample.inflated {
+            let expected = predicted.unwrap_or(limit - self.own_deficit(now) + self.logged);
+            inflation = (expected + last.map_or(0.0, |last| last.1) - level).max(0.0);
+        } else if let (Some(predicted), Some((last_taken, _))) = (predicted, last) {
+            let noise = 2.0 * rounding + sample.doubt + 0.01 * limit + 1.0;
+            self.outside.learn(now, predicted - level, sample.taken.at.since(last_taken), noise);
+        }
+        self.reported = Some(Reported { level, taken: sample.taken, inflation });
+
+        // We may count what the API does not. The own bucket is lifted to what is certainly there.
+        let certain = (level - rounding + rate * age).min(limit) - self.logged - self.recent(now);
+        if let Some(own) = self.own.as_mut().filter(|own| remaining > 0.0 && own.level(now) < certain) {
+            own.set_level(now, certain);
+        }
+    }
+
+    /// Drops the debits up to `until` from the log, and says where they should have left the level.
+    fn predict(&mut self, until: Stamp) -> Option<f64> {
+        let mut bucket = self.own.as_ref().zip(self.reported.as_ref()).map(|(own, reported)| {
+            let mut bucket = Bucket::full(reported.taken.at, own.capacity, own.rate);
+            bucket.set_level(reported.taken.at, reported.level);
+            bucket
+        });
+        while let Some((stamp, amount)) = self.log.pop_front_if(|(stamp, _)| stamp.order <= until.order) {
+            self.logged -= amount;
+            if let Some(bucket) = &mut bucket {
+                bucket.take(stamp.at, amount);
+            }
+        }
+        bucket.map(|bucket| bucket.level(until.at))
+    }
+
+    /// The overcharged calls have settled, so the API has given back what it took in advance.
+    pub fn deflate(&mut self) {
+        if let Some(reported) = &mut self.reported {
+            reported.level += std::mem::take(&mut reported.inflation);
+        }
+    }
+}

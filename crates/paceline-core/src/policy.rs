@@ -1,0 +1,140 @@
+//! What the operator may set. The defaults need no setting.
+
+use std::{collections::BTreeMap, num::NonZeroU64, str::FromStr, time::Duration};
+
+use serde::Deserialize;
+
+use crate::{Digest, Dimension};
+
+/// Highest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Interactive,
+    #[default]
+    Normal,
+    Background,
+}
+
+impl Priority {
+    pub const ALL: [Self; 3] = [Self::Interactive, Self::Normal, Self::Background];
+
+    pub fn name(self) -> &'static str {
+        ["interactive", "normal", "background"][self as usize]
+    }
+}
+
+impl FromStr for Priority {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let known = Self::ALL.into_iter().find(|priority| name.trim().eq_ignore_ascii_case(priority.name()));
+        known.ok_or("the allowed values are interactive, normal and background")
+    }
+}
+
+/// How long and how often Paceline tries on a call's behalf.
+#[derive(Clone, Copy, Debug)]
+pub struct Effort {
+    /// For queueing and retrying together. It never cuts a reply in progress.
+    pub deadline: Duration,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RampSetting {
+    /// Tokens allowed in the first minute after a quiet time.
+    pub start: NonZeroU64,
+    /// What each minute may add to the recent peak.
+    pub step: NonZeroU64,
+}
+
+/// Limits of the operator's own, under those that the API states.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ceilings {
+    pub requests_per_minute: Option<NonZeroU64>,
+    pub input_tokens_per_minute: Option<NonZeroU64>,
+    pub output_tokens_per_minute: Option<NonZeroU64>,
+    /// The part of each stated limit to use, above 0 and up to 1.
+    pub share: Option<f64>,
+    pub input_ramp: Option<RampSetting>,
+    pub output_ramp: Option<RampSetting>,
+}
+
+impl Ceilings {
+    /// The ceiling on a budget whose stated limit is `limit`.
+    pub(crate) fn on(&self, dimension: Dimension, limit: Option<f64>) -> Option<f64> {
+        let fixed = match dimension {
+            Dimension::Requests => self.requests_per_minute,
+            Dimension::InputTokens => self.input_tokens_per_minute,
+            Dimension::OutputTokens => self.output_tokens_per_minute,
+            Dimension::Tokens => None,
+        };
+        let shared = self.share.zip(limit).map(|(share, limit)| share * limit);
+        fixed.map(|fixed| fixed.get() as f64).into_iter().chain(shared).reduce(f64::min)
+    }
+}
+
+/// A configured group of keys and workspaces that share the quota as one.
+#[derive(Clone, Copy, Debug)]
+pub struct Tenant {
+    pub id: Digest,
+    pub weight: f64,
+    pub highest_priority: Priority,
+}
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// Indexed by [`Priority`].
+    pub effort: [Effort; 3],
+    /// The first retry's window. It doubles up to `longest_backoff`.
+    pub first_backoff: Duration,
+    pub longest_backoff: Duration,
+    pub max_queued_calls: usize,
+    pub max_queued_bytes: u64,
+    /// Per organization.
+    pub max_in_flight: Option<u32>,
+    pub ceilings: Ceilings,
+    /// By pool name. What these leave unset comes from `ceilings`.
+    pub pool_ceilings: BTreeMap<String, Ceilings>,
+    /// By the digest of a key or of a workspace id.
+    pub tenants: BTreeMap<Digest, Tenant>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            effort: [Effort { deadline: Duration::from_secs(240), attempts: 6 }; 3],
+            first_backoff: Duration::from_secs(1),
+            longest_backoff: Duration::from_secs(8),
+            max_queued_calls: 100_000,
+            max_queued_bytes: 1 << 30,
+            max_in_flight: None,
+            ceilings: Ceilings::default(),
+            pool_ceilings: BTreeMap::new(),
+            tenants: BTreeMap::new(),
+        }
+    }
+}
+
+impl Policy {
+    pub(crate) fn ceilings_of(&self, pool: &str) -> Ceilings {
+        let (own, all) = (self.pool_ceilings.get(pool).copied().unwrap_or_default(), self.ceilings);
+        Ceilings {
+            requests_per_minute: own.requests_per_minute.or(all.requests_per_minute),
+            input_tokens_per_minute: own.input_tokens_per_minute.or(all.input_tokens_per_minute),
+            output_tokens_per_minute: own.output_tokens_per_minute.or(all.output_tokens_per_minute),
+            share: own.share.or(all.share),
+            input_ramp: own.input_ramp.or(all.input_ramp),
+            output_ramp: own.output_ramp.or(all.output_ramp),
+        }
+    }
+
+    /// Seconds of jitter that may follow the given attempt, counted from 1.
+    pub(crate) fn backoff_window(&self, attempt: u32) -> f64 {
+        let doubled = self.first_backoff.as_secs_f64() * 2f64.powi(attempt.clamp(1, 32) as i32 - 1);
+        doubled.min(self.longest_backoff.as_secs_f64())
+    }
+}

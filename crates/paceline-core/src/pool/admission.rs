@@ -1,0 +1,147 @@
+//! Lets calls leave, in the queue's order, as soon as every limit has room for them.
+
+use super::{
+    Context, Pool, State,
+    flights::{Flight, Load},
+};
+use crate::{
+    Action, CallId, Cause, Dimension, Notice, Verdict,
+    amounts::Amounts,
+    ledger::Wait,
+    pricing::{Quote, Writer},
+};
+
+/// A wait is worked out afresh this often, since what it rests on changes with time.
+const RECHECK: f64 = 1.0;
+const RECHECK_OUTPUT: f64 = 0.2;
+/// Ordinary spacing is not worth a line in the log.
+const NOTABLE_WAIT: f64 = 0.11;
+
+enum Step {
+    Send(Quote),
+    Park(Writer),
+}
+
+impl Pool {
+    pub(super) fn dispatch(&mut self, cx: &mut Context) {
+        while let Some((id, step)) = self.next_step(cx) {
+            match step {
+                Step::Send(quote) => {
+                    let (flow, service) = (self.call(id).flow, self.service(&quote));
+                    self.queue.serve(cx.now, flow, service);
+                    self.send(cx, id, quote);
+                }
+                Step::Park(Writer { call: writer, readable_by }) => {
+                    self.set_state(cx, id, State::Parked { writer }, Some(readable_by));
+                }
+            }
+        }
+    }
+
+    fn next_step(&mut self, cx: &mut Context) -> Option<(CallId, Step)> {
+        let now = cx.now;
+        self.wants_slot = false;
+        self.line_wake = None;
+        let (mut held_workspaces, mut soonest) = (Vec::new(), None::<Wait>);
+        let mut note =
+            |wait: Wait| soonest = soonest.filter(|soonest| soonest.seconds < wait.seconds).or(Some(wait));
+        for (flow, id) in self.queue.heads(now) {
+            if held_workspaces.contains(&flow.workspace) {
+                continue;
+            }
+            let call = &self.calls[&id];
+            let quote = self.pricing.quote(now, &call.request, flow.workspace, false);
+            if let Some(writer) = quote.writer.filter(|writer| writer.readable_by < call.latest_start) {
+                return Some((id, Step::Park(writer)));
+            }
+            let (load, spare) = (Load::of(&quote, &self.pricing.pace), self.queue.spare(now, flow.priority));
+            let demand = |in_flight: Load| in_flight.demand(quote.input.tokens, &load, spare);
+            let seconds = self.limits.workspace_wait(
+                now,
+                flow.workspace,
+                &demand(self.flights.load_in(flow.workspace)),
+            );
+            if seconds > 0.0 {
+                held_workspaces.push(flow.workspace);
+                note(Wait { seconds, cause: Some(Cause::Workspace) });
+                continue;
+            }
+            match self.limits.wait(now, &demand(self.flights.load)) {
+                wait if wait.seconds > 0.0 => note(wait),
+                _ if cx.concurrency.is_full() => {
+                    self.wants_slot = true;
+                    note(Wait { seconds: RECHECK, cause: Some(Cause::Concurrency) });
+                }
+                _ => return Some((id, Step::Send(quote))),
+            }
+            break;
+        }
+        let Wait { seconds, cause } = soonest?;
+        let counts_output = matches!(cause, Some(Cause::OutputTokens | Cause::Workspace | Cause::Ramp));
+        self.line_wake = Some(now.after(seconds.min(if counts_output { RECHECK_OUTPUT } else { RECHECK })));
+        self.binding = cause;
+        if let Some(cause) =
+            cause.filter(|_| seconds > NOTABLE_WAIT || self.calls.len() > self.flights.len() + 10)
+        {
+            self.say(cx, Notice::Holding(cause));
+        }
+        None
+    }
+
+    /// A call's share of the budget that binds, by which flows take turns.
+    fn service(&self, quote: &Quote) -> f64 {
+        let cost = self.cost(quote);
+        let share = |dimension| Some(cost.of(dimension) / self.limits.limit(dimension)?);
+        let binding = Dimension::ALL.into_iter().find(|&dimension| self.binding == Some(dimension.into()));
+        let largest = || Dimension::ALL.into_iter().filter_map(share).reduce(f64::max);
+        binding.and_then(share).or_else(largest).unwrap_or(1e-3).max(1e-9)
+    }
+
+    /// A call larger than the budget counts as one bucket: it may well be refused, and spend nothing.
+    pub(super) fn cost(&self, quote: &Quote) -> Amounts {
+        let input = quote.input.tokens.min(self.limits.limit(Dimension::InputTokens).unwrap_or(f64::MAX));
+        Amounts { requests: 1.0, input, output: quote.output.tokens }
+    }
+
+    pub(super) fn send(&mut self, cx: &mut Context, id: CallId, quote: Quote) {
+        self.set_state(cx, id, State::Out, None);
+        self.limits.on_admission(cx.now);
+        self.call(id).attempts += 1;
+        let call = &self.calls[&id];
+        let waited_for = self.binding.filter(|_| cx.now > call.arrived);
+        let flight = Flight {
+            sent: cx.stamp(cx.now),
+            slot: Default::default(),
+            workspace: call.flow.workspace,
+            quote,
+            charged: Amounts { output: 0.0, ..self.cost(&quote) },
+            load: Load::of(&quote, &self.pricing.pace),
+            max_tokens: call.request.max_tokens.map_or(f64::MAX, |most| most as f64),
+            streamed: 0.0,
+            inflates: call.request.prompt.overcharged,
+            has_begun: false,
+            left_a_full_bucket: self.limits.is_full(cx.now, Dimension::InputTokens),
+        };
+        self.take_off(cx, id, flight);
+        cx.shared.actions.push_back(Action::Decide(id, Verdict::Send { waited_for }));
+    }
+
+    /// Reserves all that a call in flight holds. `land` gives it back.
+    pub(super) fn take_off(&mut self, cx: &mut Context, id: CallId, mut flight: Flight) {
+        flight.slot = cx.concurrency.enter(cx.now);
+        self.limits.debit(cx.now, flight.sent, flight.workspace, flight.charged);
+        if !flight.has_begun {
+            self.pricing.claim(flight.sent.at, &self.calls[&id].request, flight.workspace, Some(id));
+        }
+        self.flights.insert(id, flight);
+    }
+
+    /// Charges the output that calls in flight have produced since the last time.
+    pub(super) fn accrue(&mut self, cx: &mut Context) {
+        let Some((since, produced)) = self.flights.accrue(cx.now, &self.pricing.pace) else { return };
+        for (workspace, output) in produced {
+            // Charged at the start of the interval, so that the refill during it counts.
+            self.limits.debit(cx.now, cx.stamp(since), workspace, Amounts { output, ..Amounts::default() });
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The calls in flight and what they are still expected to spend. The API charges output as it is
+//! produced, mostly out of our sight, so each call is charged by the clock and settled at its end.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    CallId, Digest, Time,
+    amounts::Amounts,
+    hidden::Slot,
+    ledger::{Burn, Demand, Stamp},
+    pricing::{Pace, Quote},
+};
+
+/// Seconds between charges. Each takes a pass over the calls in flight.
+const TICK: f64 = 0.1;
+
+/// Sums over calls in flight.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    /// Output yet to come, its variance, and tokens per second.
+    to_come: f64,
+    to_come_variance: f64,
+    speed: f64,
+    /// Of what has been charged so far.
+    pub variance: Amounts,
+}
+
+impl Load {
+    pub fn of(quote: &Quote, pace: &Pace) -> Self {
+        Self {
+            to_come: quote.output.tokens,
+            to_come_variance: quote.output.variance,
+            speed: pace.tokens_per_second,
+            variance: Amounts { input: quote.input.variance, ..Amounts::default() },
+        }
+    }
+
+    fn add(&mut self, other: &Load, sign: f64) {
+        self.to_come += sign * other.to_come;
+        self.to_come_variance += sign * other.to_come_variance;
+        self.speed += sign * other.speed;
+        self.variance = self.variance.zip(other.variance, |a, b| a + sign * b);
+    }
+
+    fn burn(&self) -> Burn {
+        Burn { tokens: self.to_come + 2.0 * self.to_come_variance.max(0.0).sqrt(), speed: self.speed }
+    }
+
+    /// What one more call would ask on top of these.
+    pub fn demand(mut self, input: f64, call: &Load, spare: f64) -> Demand {
+        self.add(call, 1.0);
+        let cost = Amounts { requests: 1.0, input, output: 0.0 };
+        let ahead = Amounts::default();
+        Demand { cost, ahead, variance: self.variance, own_burn: call.burn(), all_burn: self.burn(), spare }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Flight {
+    pub sent: Stamp,
+    pub slot: Slot,
+    pub workspace: Digest,
+    pub quote: Quote,
+    pub charged: Amounts,
+    pub load: Load,
+    pub max_tokens: f64,
+    /// Output that its stream has shown.
+    pub streamed: f64,
+    /// The API may be overcharging it for now.
+    pub inflates: bool,
+    pub has_begun: bool,
+    pub left_a_full_bucket: bool,
+}
+
+impl Flight {
+    /// Brings the output charged up to date, and returns what was added.
+    fn accrue(&mut self, now: Time, pace: &Pace) -> f64 {
+        let expected = self.quote.output;
+        // A call that outlasts all like calls by far has more likely stalled than kept producing.
+        let plausible =
+            if pace.is_learned() { 2.0 * expected.tokens + 8.0 * expected.variance.sqrt() } else { f64::MAX };
+        let by_clock = pace.produced(now.since(self.sent.at)).min(plausible).min(self.max_tokens);
+        let produced = by_clock.max(self.streamed).max(self.charged.output);
+        // The longer a reply has run past what was expected, the longer it is likely to go on.
+        let overtime = produced * if pace.is_learned() { 0.25 } else { 1.0 };
+        self.load.to_come =
+            (expected.tokens - produced).max(overtime).min(self.max_tokens - produced).max(0.0);
+        self.load.speed = pace.tokens_per_second;
+        self.load.variance.output = pace.scatter * produced * produced;
+        produced - std::mem::replace(&mut self.charged.output, produced)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Flights {
+    flights: BTreeMap<CallId, Flight>,
+    pub load: Load,
+    by_workspace: BTreeMap<Digest, Load>,
+    /// How many the API may be overcharging.
+    pub inflating: usize,
+    accrued: Time,
+}
+
+impl Flights {
+    pub fn len(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub fn get_mut(&mut self, id: CallId) -> Option<&mut Flight> {
+        self.flights.get_mut(&id)
+    }
+
+    pub fn load_in(&self, workspace: Digest) -> Load {
+        self.by_workspace.get(&workspace).copied().unwrap_or_default()
+    }
+
+    pub fn insert(&mut self, id: CallId, flight: Flight) {
+        self.load.add(&flight.load, 1.0);
+        self.by_workspace.entry(flight.workspace).or_default().add(&flight.load, 1.0);
+        self.inflating += usize::from(flight.inflates);
+        self.flights.insert(id, flight);
+    }
+
+    pub fn remove(&mut self, id: CallId) -> Option<Flight> {
+        let flight = self.flights.remove(&id)?;
+        self.load.add(&flight.load, -1.0);
+        self.by_workspace.entry(flight.workspace).or_default().add(&flight.load, -1.0);
+        self.inflating -= usize::from(flight.inflates);
+        Some(flight)
+    }
+
+    /// When a tick has passed: the time of the last one, and each workspace's output since.
+    pub fn accrue(&mut self, now: Time, pace: &Pace) -> Option<(Time, BTreeMap<Digest, f64>)> {
+        if now.since(self.accrued) < TICK {
+            return None;
+        }
+        let mut produced = BTreeMap::new();
+        self.load = Load::default();
+        self.by_workspace.clear();
+        for flight in self.flights.values_mut() {
+            *produced.entry(flight.workspace).or_default() += flight.accrue(now, pace);
+            self.load.add(&flight.load, 1.0);
+            self.by_workspace.entry(flight.workspace).or_default().add(&flight.load, 1.0);
+        }
+        Some((std::mem::replace(&mut self.accrued, now), produced))
+    }
+}

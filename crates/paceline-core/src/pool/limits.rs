@@ -1,0 +1,270 @@
+//! Everything that can hold a pool's calls back: the budgets that headers state, the operator's
+//! ceilings, and the limits learned from refusals.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Cause, Ceilings, Digest, Dimension, Notice, Reading, Refusal, Time,
+    amounts::Amounts,
+    bucket::Bucket,
+    hidden::{Burst, Ramp, RampRefusal, Spacing},
+    ledger::{Budget, Demand, Ledger, Sample, Stamp, Wait},
+};
+
+const TOKENS: [Dimension; 2] = [Dimension::InputTokens, Dimension::OutputTokens];
+/// A few real replies have no headers, so one such reply does not show that there are no limits.
+const SILENT_REPLIES: u32 = 3;
+/// How long the limit that one workspace was told is compared with another's.
+const STATED_FOR: f64 = 120.0;
+/// A workspace's budget that no reply has stated for this long has been lifted.
+const WORKSPACE_LIMIT_FOR: f64 = 600.0;
+
+#[derive(Debug, Default)]
+struct Workspace {
+    ledger: Ledger,
+    /// The limits that its replies last stated, and when.
+    stated: [(u64, Time); 4],
+}
+
+/// The call that was refused.
+#[derive(Clone, Copy)]
+pub(super) struct Refused {
+    pub sent: Stamp,
+    pub cost: Amounts,
+}
+
+#[derive(Debug)]
+pub(super) struct Limits {
+    ledger: Ledger,
+    workspaces: BTreeMap<Digest, Workspace>,
+    settings: Ceilings,
+    ceilings: [Option<Bucket>; 4],
+    spacing: Spacing,
+    silent_replies: u32,
+    bursts: [Burst; 2],
+    ramps: [Ramp; 2],
+    /// For the pool to pass on.
+    pub notices: Vec<Notice>,
+}
+
+impl Limits {
+    pub fn new(now: Time, settings: Ceilings) -> Self {
+        let mut limits = Self {
+            ledger: Ledger::default(),
+            workspaces: BTreeMap::new(),
+            settings,
+            ceilings: Default::default(),
+            spacing: Spacing::new(now),
+            silent_replies: 0,
+            bursts: Default::default(),
+            ramps: [settings.input_ramp, settings.output_ramp].map(|setting| Ramp::new(now, setting)),
+            notices: Vec::new(),
+        };
+        limits.follow_limits(now, 0);
+        limits
+    }
+
+    /// Per minute, as the API states it.
+    pub fn stated(&self, dimension: Dimension) -> Option<f64> {
+        self.ledger.budget(dimension).limit()
+    }
+
+    /// Per minute: the ceiling where the API states none.
+    pub fn limit(&self, dimension: Dimension) -> Option<f64> {
+        self.stated(dimension).or(self.ceilings[dimension as usize].as_ref().map(|ceiling| ceiling.capacity))
+    }
+
+    pub fn is_full(&self, now: Time, dimension: Dimension) -> bool {
+        let budget = self.ledger.budget(dimension);
+        budget.level(now).zip(budget.limit()).is_some_and(|(level, limit)| level >= 0.99 * limit)
+    }
+
+    pub fn recall(&mut self, now: Time, limits: [Option<u64>; 3]) {
+        for (dimension, limit) in Dimension::ALL.into_iter().zip(limits) {
+            if let Some(limit @ 1..) = limit {
+                self.ledger.budget_mut(dimension).set_limit(now, limit as f64);
+            }
+        }
+        self.follow_limits(now, 0);
+    }
+
+    /// Brings the ceilings and the spacing in line with the budgets.
+    pub fn follow_limits(&mut self, now: Time, in_flight: usize) {
+        for dimension in Dimension::ALL {
+            if let Some(limit) = self.settings.on(dimension, self.stated(dimension)) {
+                let first = || {
+                    let mut ceiling = Bucket::per_minute(now, limit);
+                    ceiling.take(now, self.ledger.budget(dimension).own_deficit(now));
+                    ceiling
+                };
+                self.ceilings[dimension as usize].get_or_insert_with(first).reshape(now, limit, limit / 60.0);
+            }
+        }
+        let configured = self.limit(Dimension::Requests).map(|limit| limit / 60.0);
+        let unlimited = (self.silent_replies >= SILENT_REPLIES).then_some(f64::INFINITY);
+        if let Some(rate) = self.ledger.budget(Dimension::Requests).rate(now).or(configured).or(unlimited) {
+            self.spacing.set_rate(now, rate, in_flight);
+        }
+    }
+
+    pub fn wait(&mut self, now: Time, demand: &Demand) -> Wait {
+        let mut wait = self.ledger.wait(now, demand);
+        wait = wait.at_least(self.spacing.wait(now, demand.ahead.requests), Cause::Requests);
+        for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&self.ceilings) {
+            let Some(ceiling) = ceiling else { continue };
+            wait = wait.at_least(
+                ceiling.wait(now, demand.level(dimension, ceiling.capacity, ceiling.rate, 0.0)),
+                dimension,
+            );
+        }
+        // The API looks at a ramp only on admission, so output that is far off does not count yet.
+        let soon = demand.all_burn.tokens.min(10.0 * demand.all_burn.speed) - demand.own_burn.tokens;
+        let wanted = [demand.cost.input, soon.max(0.0)];
+        for (index, dimension) in TOKENS.into_iter().enumerate() {
+            wait = wait.at_least(self.bursts[index].wait(now, dimension, demand), dimension);
+            let wanted = wanted[index] + demand.doubt(dimension) / 2.0;
+            wait =
+                wait.at_least(self.ramps[index].wait(now, wanted, demand.ahead.of(dimension)), Cause::Ramp);
+        }
+        wait
+    }
+
+    pub fn workspace_wait(&self, now: Time, workspace: Digest, demand: &Demand) -> f64 {
+        self.workspaces.get(&workspace).map_or(0.0, |workspace| workspace.ledger.wait(now, demand).seconds)
+    }
+
+    pub fn on_admission(&mut self, now: Time) {
+        self.spacing.on_admission(now);
+        self.bursts.iter_mut().for_each(|burst| burst.on_admission(now));
+    }
+
+    pub fn debit(&mut self, now: Time, stamp: Stamp, workspace: Digest, amounts: Amounts) {
+        self.ledger.debit(stamp, amounts);
+        self.workspaces.entry(workspace).or_default().ledger.debit(stamp, amounts);
+        self.take_local(now, stamp.at, stamp.at, amounts);
+    }
+
+    pub fn settle(&mut self, start: Stamp, end: Stamp, workspace: Digest, error: Amounts) {
+        self.ledger.settle(start, end, error);
+        self.workspaces.entry(workspace).or_default().ledger.settle(start, end, error);
+        self.take_local(end.at, start.at, end.at, error);
+    }
+
+    /// Charges the limits that no header corrects. Input counts from `start`, output from `end`.
+    fn take_local(&mut self, now: Time, start: Time, end: Time, amounts: Amounts) {
+        let bursts = TOKENS.into_iter().zip(self.bursts.iter_mut().map(|burst| &mut burst.bucket));
+        for (dimension, bucket) in Dimension::ALL.into_iter().zip(&mut self.ceilings).chain(bursts) {
+            if let Some(bucket) = bucket {
+                bucket.take(end, amounts.of(dimension).min(900.0 * bucket.rate));
+            }
+        }
+        for (ramp, (at, amount)) in self.ramps.iter_mut().zip([(start, amounts.input), (end, amounts.output)])
+        {
+            if amount != 0.0 {
+                ramp.record(now, at, amount);
+            }
+        }
+    }
+
+    pub fn deflate(&mut self, workspace: Digest) {
+        self.ledger.budget_mut(Dimension::InputTokens).deflate();
+        self.workspaces.entry(workspace).or_default().ledger.budget_mut(Dimension::Tokens).deflate();
+    }
+
+    pub fn on_success(&mut self) {
+        self.silent_replies = self.silent_replies.saturating_add(1);
+    }
+
+    pub fn observe(&mut self, now: Time, workspace: Digest, dimension: Dimension, sample: Sample) {
+        let Reading { limit, remaining, .. } = sample.reading;
+        // The vendor does not say whether a workspace's limits replace the organization's in the
+        // headers. If they do, another workspace has just been told a higher one.
+        let is_below = |other: &Workspace| {
+            let (stated, at) = other.stated[dimension as usize];
+            limit.is_some_and(|limit| limit < stated) && now.since(at) < STATED_FOR
+        };
+        let is_lower = limit.is_some_and(|limit| Some(limit as f64) < self.stated(dimension));
+        let of_workspace = dimension == Dimension::Tokens
+            || (is_lower && self.workspaces.iter().any(|(&id, other)| id != workspace && is_below(other)));
+
+        let Workspace { ledger, stated } = self.workspaces.entry(workspace).or_default();
+        let (own, stated) = (ledger.budget_mut(dimension), &mut stated[dimension as usize]);
+        let is_lifted =
+            if of_workspace { now.since(stated.1) > WORKSPACE_LIMIT_FOR } else { limit.is_some() };
+        if is_lifted && own.limit().is_some() {
+            *own = Budget::new(dimension);
+        }
+        if limit.or(remaining).is_none() {
+            return;
+        }
+        *stated = (limit.unwrap_or(0), now);
+        let budget = if of_workspace { own } else { self.ledger.budget_mut(dimension) };
+        let before = budget.limit();
+        budget.observe(now, sample);
+        let Some((limit, rate)) = budget.limit().zip(budget.rate(now)) else { return };
+        if before != Some(limit) {
+            self.notices.push(Notice::Limit { dimension, per_minute: limit as u64, of_workspace });
+        }
+        let share = 1.0 - 60.0 * rate / limit;
+        if share > 0.15 && budget.has_watched_outside() {
+            self.notices.push(Notice::Outside { dimension, share });
+        }
+    }
+
+    pub fn hold(&mut self, until: Time, workspace: Digest, cause: Cause) {
+        match cause {
+            Cause::Workspace => self.workspaces.entry(workspace).or_default().ledger.hold(until, cause),
+            _ => self.ledger.hold(until, cause),
+        }
+    }
+
+    /// Learns from a refusal on a per-minute budget, whose headers have been observed.
+    pub fn on_budget_refusal(
+        &mut self,
+        now: Time,
+        dimension: Dimension,
+        reading: Reading,
+        refusal: &Refusal,
+        call: Refused,
+    ) {
+        let budget = self.ledger.budget_mut(dimension);
+        let limit = budget.limit().unwrap_or(0.0);
+        let rate = limit / 60.0;
+        let by_reset = reading.full_in.map(|full_in| limit - rate * (full_in + 2.0));
+        let stated_room = reading.remaining.map(|remaining| (remaining as f64).max(by_reset.unwrap_or(0.0)));
+        let cost = Amounts { output: 0.0, ..call.cost }.of(dimension);
+        let is_burst = stated_room.or(budget.level(now)).is_some_and(|room| room > 2.0 * cost + 0.1 * limit);
+        if !is_burst && stated_room.is_none() {
+            let reading = Reading { remaining: Some(0), ..Reading::default() };
+            budget.observe(now, Sample { reading, taken: call.sent, inflated: false, doubt: 0.0 });
+        }
+        let is_news = match TOKENS.iter().position(|&tokens| tokens == dimension) {
+            Some(index) => {
+                let short =
+                    (rate * refusal.retry_after.map_or(0.0, |wait| wait.as_secs_f64())).max(cost) - cost;
+                let drawn = budget.own_deficit(now) - short;
+                is_burst && self.bursts[index].on_refusal(now, call.sent.at, drawn, rate)
+            }
+            None => self.spacing.on_refusal(now, call.sent.at, is_burst) && is_burst,
+        };
+        self.notices.extend(is_news.then_some(Notice::Bursts(dimension)));
+    }
+
+    pub fn on_ramp_refusal(&mut self, now: Time, refusal: &Refusal, call: Refused) {
+        let named = refusal.dimension.filter(|dimension| TOKENS.contains(dimension));
+        let named = named.or(refusal.ramp.allowance.map(|_| Dimension::InputTokens));
+        for (index, dimension) in
+            TOKENS.into_iter().enumerate().filter(|&(_, d)| named.is_none_or(|named| named == d))
+        {
+            let signal = RampRefusal {
+                figures: refusal.ramp,
+                sent: call.sent.at,
+                retry_after: refusal.retry_after.map(|wait| wait.as_secs_f64()),
+                cost: call.cost.of(dimension),
+                limit: self.stated(dimension),
+            };
+            let held = self.ramps[index].on_refusal(now, &signal);
+            self.notices.extend(held.map(|level| Notice::Ramp { dimension, per_minute: level as u64 }));
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Who may join the line. A call that cannot start in time is turned away at once, with a time to
+//! come back and a ticket that keeps its place.
+
+use std::time::Duration;
+
+use super::{Call, Context, Pool, State, fingerprint, flights::Load};
+use crate::{
+    CallId, Cause, Notice, Shed, Time, Verdict,
+    ledger::{Demand, Wait},
+    pricing::Quote,
+    queue::Ahead,
+    tickets::Ticket,
+};
+
+/// A call goes first when its cache entry or thread has this long to live.
+const LAPSE_WARNING: f64 = 30.0;
+/// How long a long line may wait for like calls to finish, so that the times it is given are good.
+const PRICE_GRACE: f64 = 15.0;
+/// The part of its next deadline by which a call is asked back early. Late returns idle the quota.
+const LEAD: f64 = 0.4;
+/// The Python SDK fails a call that has waited 600 s for one of its connections.
+const CROWDED_FOR: f64 = 300.0;
+const TICKET_GRACE: f64 = 600.0;
+const LONGEST_RETRY_AFTER: f64 = 86_400.0;
+
+impl Pool {
+    pub fn submit(&mut self, cx: &mut Context, mut call: Call) {
+        let id = call.place.call;
+        // Another tenant's calls are not like calls, whatever they look like.
+        call.request.kind.0 ^= call.flow.account.0 ^ call.flow.tenant.map_or(0, |tenant| tenant.0);
+        while let Some(ticket) = self.tickets.pop_expired(cx.now) {
+            self.queue.withdraw_promise(ticket.flow, ticket.cost);
+        }
+        if let Some(ticket) = self.tickets.redeem(fingerprint(&call)) {
+            self.queue.withdraw_promise(ticket.flow, ticket.cost);
+            (call.place.arrival, call.due) = (ticket.arrival, ticket.due);
+        }
+        let shared = &cx.shared;
+        let is_full = shared.waiting_calls >= shared.policy.max_queued_calls
+            || shared.waiting_bytes + call.bytes > shared.policy.max_queued_bytes;
+        // A pool with no line of its own is not made to pay for another's.
+        let is_full =
+            (is_full && !self.queue.is_empty() && !call.passes_through) || self.is_crowded(cx.now, &call);
+        self.calls.insert(id, call);
+        if is_full { self.shed(cx, id, Shed::QueueFull) } else { self.enqueue(cx, id) }
+    }
+
+    /// Whether calls are likely to be timing out inside the caller, behind those that wait here.
+    /// Turning new ones away brings them all out, and gives each its time.
+    fn is_crowded(&mut self, now: Time, call: &Call) -> bool {
+        let Some(connections) = call.caller.connection_pool else { return false };
+        let share = self.calls.len() as f64 / f64::from(connections);
+        self.crowded_since = if share < 0.8 { None } else { self.crowded_since.or(Some(now)) };
+        let is_first_visit = call.place.arrival == call.place.call && call.caller.retry_count < 2;
+        share >= 0.9
+            && is_first_visit
+            && self.crowded_since.is_some_and(|since| now.since(since) > CROWDED_FOR)
+    }
+
+    /// Puts a call in line, or back in its place there, if it can still start in time.
+    pub(super) fn enqueue(&mut self, cx: &mut Context, id: CallId) {
+        let now = cx.now;
+        if cx.shared.is_draining {
+            return self.shed(cx, id, Shed::ShuttingDown);
+        }
+        let quote = self.price(cx, id);
+        let call = &self.calls[&id];
+        if call.passes_through {
+            return self.send(cx, id, quote);
+        }
+        let (window, age) = (call.latest_start.since(now), now.since(call.arrived));
+        let keeps_place = call.place.arrival != id || call.attempts > 0;
+        let wait =
+            self.expected_wait(cx, id, &quote, if keeps_place { Ahead::Returned } else { Ahead::Queued });
+        let like_calls_wanted = match wait.cause {
+            Some(Cause::Requests) => 0,
+            Some(Cause::InputTokens) => 5,
+            _ => 30,
+        };
+        let is_guess = self.flights.inflating > 0 || quote.like_calls < like_calls_wanted;
+        let can_learn = (age < PRICE_GRACE || !self.pricing.pace.is_learned()) && self.flights.len() > 0;
+        if is_guess && can_learn && window > 2.0 * PRICE_GRACE && wait.seconds > window / 4.0 {
+            self.schedule_review(now);
+        } else if wait.seconds > window * if keeps_place { 1.5 } else { 1.05 } {
+            return self.shed(cx, id, Shed::Deadline);
+        }
+        let call = &self.calls[&id];
+        self.pricing.claim(now, &call.request, call.flow.workspace, None);
+        self.join_line(cx, id, quote.lapses);
+    }
+
+    fn join_line(&mut self, cx: &mut Context, id: CallId, lapses: Option<Time>) {
+        let call = self.call(id);
+        let warning = lapses.map(|lapses| lapses.since(cx.now) - LAPSE_WARNING);
+        call.place.can_wait &= warning.is_none_or(|seconds| seconds > 0.0);
+        // Just after the latest start, so that a call with no time at all can still leave at once.
+        let expiry = call.latest_start.max(cx.now).after(1e-9);
+        let timer = warning
+            .filter(|_| call.place.can_wait)
+            .map_or(expiry, |seconds| cx.now.after(seconds).min(expiry));
+        self.set_state(cx, id, State::Queued, Some(timer));
+    }
+
+    /// Takes a call out of line, and sets its cost and latest start by what is known now.
+    fn price(&mut self, cx: &mut Context, id: CallId) -> Quote {
+        self.set_state(cx, id, State::Out, None);
+        let call = &self.calls[&id];
+        let quote = self.pricing.quote(cx.now, &call.request, call.flow.workspace, true);
+        let deadline =
+            call.caller.deadline.unwrap_or(cx.shared.policy.effort[call.flow.priority as usize].deadline);
+        // A caller that times out sends the call again, and pays twice.
+        let bearable = call.caller.patience.map_or(f64::MAX, |patience| {
+            let (patience, pace) = (patience.as_secs_f64(), &self.pricing.pace);
+            let silent_output = if call.request.streamed {
+                0.0
+            } else {
+                quote.output.tokens + 2.0 * quote.output.variance.sqrt()
+            };
+            let silence =
+                pace.duration(silent_output).min(if pace.is_learned() { f64::MAX } else { patience / 2.0 });
+            let margin = (0.1 * patience).min(10.0);
+            (patience - margin - silence).max(margin.min(1.0))
+        });
+        let cost = self.cost(&quote);
+        let call = self.call(id);
+        (call.cost, call.latest_start) = (cost, call.arrived.after(deadline.as_secs_f64().min(bearable)));
+        quote
+    }
+
+    fn expected_wait(&mut self, cx: &Context, id: CallId, quote: &Quote, counted: Ahead) -> Wait {
+        let Call { flow, weight, cost, .. } = self.calls[&id];
+        let (in_pool, in_workspace) = self.queue.ahead(flow, weight, cost, counted);
+        let load = Load::of(quote, &self.pricing.pace);
+        let demand =
+            |in_flight: Load, ahead| Demand { ahead, ..in_flight.demand(quote.input.tokens, &load, 0.0) };
+        let for_workspace = demand(self.flights.load_in(flow.workspace), in_workspace);
+        let rounds = (in_pool.requests / f64::from(cx.concurrency.cap())).floor();
+        (self.limits.wait(cx.now, &demand(self.flights.load, in_pool)))
+            .at_least(self.limits.workspace_wait(cx.now, flow.workspace, &for_workspace), Cause::Workspace)
+            .at_least(rounds * self.pricing.pace.mean_duration(), Cause::Concurrency)
+    }
+
+    /// A review passes over the whole line, so a longer line gets fewer.
+    pub(super) fn schedule_review(&mut self, now: Time) {
+        self.review_at.get_or_insert(now.after(0.5 + self.calls.len() as f64 * 1e-4));
+    }
+
+    /// Lines the queued calls up again, so that each is judged by today's prices and limits.
+    pub(super) fn review(&mut self, cx: &mut Context) {
+        if self.review_at.take_if(|at| *at <= cx.now).is_some() {
+            let ids = self.call_ids(|call| call.state == State::Queued);
+            ids.iter().for_each(|&id| self.set_state(cx, id, State::Out, None));
+            ids.iter().for_each(|&id| self.enqueue(cx, id));
+        }
+    }
+
+    pub(super) fn on_timer(&mut self, cx: &mut Context, id: CallId) {
+        let call = &self.calls[&id];
+        match call.state {
+            State::BackingOff { since } => self.end_backoff(cx, id, since),
+            _ if cx.now > call.latest_start => self.shed(cx, id, Shed::Deadline),
+            _ => self.rejoin(cx, id),
+        }
+    }
+
+    /// Returns a call to its place, with no new judgement of its chances.
+    pub(super) fn rejoin(&mut self, cx: &mut Context, id: CallId) {
+        let quote = self.price(cx, id);
+        self.join_line(cx, id, quote.lapses);
+    }
+
+    pub fn drain(&mut self, cx: &mut Context) {
+        for id in self.call_ids(|call| call.state != State::Out) {
+            self.shed(cx, id, Shed::ShuttingDown);
+        }
+    }
+
+    pub(super) fn shed(&mut self, cx: &mut Context, id: CallId, reason: Shed) {
+        let call = &self.calls[&id];
+        if let Some(cause) = call.last_refusal {
+            // If we never retried it, the caller can be the one layer that does.
+            let is_final = call.attempts > 1 && reason != Shed::ShuttingDown;
+            return self.conclude(cx, id, Verdict::Relay { cause, is_final });
+        }
+        if reason == Shed::ShuttingDown {
+            let retry_after = Duration::from_secs_f64(1.0 + 3.0 * cx.shared.random.f64());
+            return self.conclude(cx, id, Verdict::TurnAway { reason, waited_for: None, retry_after });
+        }
+        let was_in_line = call.state != State::Out || call.place.arrival != id;
+        let quote = self.price(cx, id);
+        let queued = self.expected_wait(cx, id, &quote, Ahead::Queued);
+        let turn = self.expected_wait(
+            cx,
+            id,
+            &quote,
+            if was_in_line { Ahead::Returned } else { Ahead::QueuedAndPromised },
+        );
+        let call = &self.calls[&id];
+        let due = call.due.max(cx.now.after(turn.seconds.min(LONGEST_RETRY_AFTER)));
+        let lead = (LEAD * call.latest_start.since(call.arrived)).min(queued.seconds / 2.0);
+        let longest = call.caller.longest_retry_after.map_or(f64::MAX, |longest| longest.as_secs_f64());
+        let seconds = (due.since(cx.now) - lead).min(longest).max(1.0);
+        let expires = cx.now.after(seconds + TICKET_GRACE);
+        self.queue.promise(call.flow, call.cost);
+        self.tickets.issue(
+            fingerprint(call),
+            Ticket { arrival: call.place.arrival, flow: call.flow, cost: call.cost, due, expires },
+        );
+        self.say(cx, Notice::TurningAway(reason));
+        let (waited_for, retry_after) = (queued.cause.or(self.binding), Duration::from_secs_f64(seconds));
+        self.conclude(cx, id, Verdict::TurnAway { reason, waited_for, retry_after });
+    }
+}

@@ -1,0 +1,135 @@
+//! Takes in what replies say: budgets from their headers, and the true cost from their usage.
+
+use std::sync::Arc;
+
+use super::{Context, Pool, flights::Flight};
+use crate::{
+    CallId, Digest, Dimension, Ending, Notice, Reading, Tokens,
+    amounts::Amounts,
+    ledger::{Demand, Sample, Stamp},
+    pricing::{counted_input, has_hidden_input},
+};
+
+impl Pool {
+    pub fn on_head(&mut self, cx: &mut Context, id: CallId, readings: [Reading; 4], is_success: bool) {
+        self.accrue(cx);
+        let Some(&mut Flight { sent, workspace, .. }) = self.flights.get_mut(id) else { return };
+        if is_success {
+            self.limits.on_success();
+        }
+        self.observe(cx, sent, workspace, readings);
+    }
+
+    pub(super) fn observe(
+        &mut self,
+        cx: &mut Context,
+        sent: Stamp,
+        workspace: Digest,
+        readings: [Reading; 4],
+    ) {
+        let in_flight = Demand { variance: self.flights.load.variance, ..Demand::default() };
+        for (dimension, reading) in Dimension::ALL.into_iter().zip(readings) {
+            // Only the output figure dates from the reply; the others date from the call's start.
+            let taken = if dimension == Dimension::OutputTokens { cx.stamp(cx.now) } else { sent };
+            let inflated =
+                self.flights.inflating > 0 && matches!(dimension, Dimension::InputTokens | Dimension::Tokens);
+            let sample = Sample { reading, taken, inflated, doubt: in_flight.doubt(dimension) };
+            self.limits.observe(cx.now, workspace, dimension, sample);
+        }
+        self.limits.follow_limits(cx.now, self.flights.len());
+        if self.limits.notices.iter().any(|notice| matches!(notice, Notice::Limit { .. }))
+            && !self.queue.is_empty()
+        {
+            self.schedule_review(cx.now);
+        }
+    }
+
+    /// The reply has begun: the prompt's length is known, and what it wrote to the cache is readable.
+    pub fn on_prompt_usage(&mut self, cx: &mut Context, id: CallId, tokens: &Tokens) {
+        if self.flights.get_mut(id).is_none_or(|flight| flight.has_begun) {
+            return;
+        }
+        let Some(mut flight) = self.flights.remove(id) else { return };
+        let request = &self.calls[&id].request;
+        self.pricing.learn_prompt(flight.sent.at, request, flight.workspace, &flight.quote, tokens);
+        let mut input = counted_input(request.model.cache_reads_count, tokens);
+        if has_hidden_input(request) {
+            // Server tools go on adding input while they run.
+            input = input.max(flight.charged.input);
+        } else {
+            flight.load.variance.input = 0.0;
+        }
+        let error = Amounts { input: input - flight.charged.input, ..Amounts::default() };
+        self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, error);
+        (flight.charged.input, flight.has_begun) = (input, true);
+        let workspace = flight.workspace;
+        self.flights.insert(id, flight);
+        self.release_prefixes(cx, id, workspace);
+    }
+
+    pub fn on_output(&mut self, id: CallId, tokens: u64) {
+        if let Some(flight) = self.flights.get_mut(id) {
+            flight.streamed = tokens as f64;
+        }
+    }
+
+    /// Ends a call in any state. Returns what it used of other pools.
+    pub fn on_end(&mut self, cx: &mut Context, id: CallId, ending: Ending) -> Vec<(Arc<str>, Tokens)> {
+        self.accrue(cx);
+        let mut elsewhere = Vec::new();
+        match ending {
+            Ending::Complete(usage) if self.flights.get_mut(id).is_some() => {
+                self.on_prompt_usage(cx, id, &usage.tokens);
+                let input = counted_input(self.calls[&id].request.model.cache_reads_count, &usage.tokens);
+                let spent = Amounts { requests: 1.0, input, output: usage.tokens.output as f64 };
+                if let Some(flight) = self.land(cx, id, Some(spent)) {
+                    self.pricing.learn_reply(
+                        flight.sent.at,
+                        cx.now,
+                        &self.calls[&id].request,
+                        &flight.quote,
+                        &usage,
+                    );
+                }
+                self.retry_budget.deposit();
+                elsewhere = usage.elsewhere;
+            }
+            Ending::Rejected => _ = self.land(cx, id, Some(Amounts { requests: 1.0, ..Amounts::default() })),
+            Ending::Complete(_) | Ending::Unmeasured => _ = self.land(cx, id, None),
+        }
+        self.forget(cx, id);
+        elsewhere
+    }
+
+    /// Charges what a call to another pool used of this one.
+    pub fn charge(&mut self, cx: &mut Context, workspace: Digest, tokens: &Tokens) {
+        let amounts =
+            Amounts { requests: 0.0, input: counted_input(false, tokens), output: tokens.output as f64 };
+        self.limits.debit(cx.now, cx.stamp(cx.now), workspace, amounts);
+    }
+
+    /// The one way in which a reservation ends. Where `spent` is unknown, the estimate stands.
+    pub(super) fn land(&mut self, cx: &mut Context, id: CallId, spent: Option<Amounts>) -> Option<Flight> {
+        let flight = self.flights.remove(id)?;
+        let spent =
+            spent.unwrap_or(Amounts { output: flight.charged.output.max(flight.streamed), ..flight.charged });
+        self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, spent - flight.charged);
+        cx.concurrency.leave(spent.requests > 0.0);
+        if flight.inflates && self.flights.inflating == 0 {
+            self.limits.deflate(flight.workspace);
+        }
+        if !flight.has_begun {
+            self.release_prefixes(cx, id, flight.workspace);
+        }
+        Some(flight)
+    }
+
+    fn release_prefixes(&mut self, cx: &mut Context, writer: CallId, workspace: Digest) {
+        self.pricing.release(&self.calls[&writer].request, workspace, writer);
+        while let Some(&(_, waiter)) =
+            self.parked.range((writer, CallId(0))..=(writer, CallId(u64::MAX))).next()
+        {
+            self.rejoin(cx, waiter);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! What a call will cost, predicted from its request and from what like calls have cost.
+
+mod calibration;
+mod output;
+mod prefixes;
+
+use calibration::Calibration;
+use output::Average;
+pub(crate) use output::Pace;
+pub(crate) use prefixes::Writer;
+use prefixes::{Prefixes, Scoped};
+
+use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, recent::Recent};
+
+/// Assumed of a reply before any has finished: ten such calls fit the smallest output limit seen.
+const FIRST_GUESS: Estimate = Estimate { tokens: 500.0, variance: 250.0 * 250.0 };
+/// A thread lapses after five idle minutes.
+const THREAD_LIFE: f64 = 300.0;
+/// No model's context or reply comes near this.
+const MOST_TOKENS: f64 = 1e8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Estimate {
+    pub tokens: f64,
+    pub variance: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Quote {
+    /// What counts against the input limit.
+    pub input: Estimate,
+    pub output: Estimate,
+    /// How many like calls it rests on.
+    pub like_calls: u32,
+    /// When the cache entry or thread that it builds on will be gone.
+    pub lapses: Option<Time>,
+    /// The call whose cache entry it could read by waiting.
+    pub writer: Option<Writer>,
+    /// The part of `input` that the body shows.
+    visible: f64,
+    /// The prefix that it should read from the cache, and its length.
+    read: Option<(usize, f64)>,
+    /// The longest prefix of known length, and that length.
+    anchor: Option<(usize, f64)>,
+}
+
+#[derive(Debug, Default)]
+struct Kind {
+    output: Average,
+    hidden_input: Average,
+}
+
+#[derive(Debug, Default)]
+struct Thread {
+    tokens: f64,
+    cached: f64,
+    lapses: Time,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pricing {
+    calibration: Calibration,
+    prefixes: Prefixes,
+    /// The share of predicted cache reads that did not happen.
+    miss_rate: f64,
+    kinds: Recent<Kind>,
+    threads: Recent<Thread>,
+    any_output: Average,
+    pub pace: Pace,
+}
+
+impl Default for Pricing {
+    fn default() -> Self {
+        Self {
+            calibration: Calibration::default(),
+            prefixes: Prefixes::default(),
+            miss_rate: 0.0,
+            kinds: Recent::new(4_096),
+            threads: Recent::new(20_000),
+            any_output: Average::default(),
+            pace: Pace::default(),
+        }
+    }
+}
+
+impl Pricing {
+    /// The price if it were sent now or, with `after_queue`, once the calls in the queue have been.
+    pub fn quote(&self, now: Time, request: &Request, workspace: Digest, after_queue: bool) -> Quote {
+        let prompt = &request.prompt;
+        let scoped = Scoped { prompt, workspace };
+        let hit = self.prefixes.hit(now, scoped, after_queue);
+        let anchor = self.prefixes.anchor(scoped, prompt.prefixes.len());
+        let mut input = self.length(request, anchor, &prompt.size);
+        let read = hit.map(|hit| {
+            let anchor = self.prefixes.anchor(scoped, hit.index + 1);
+            (hit.index, self.length(request, anchor, &prompt.prefixes[hit.index].size).tokens)
+        });
+        let mut lapses = hit.and_then(|hit| hit.lapses);
+        let mut saved = read.map_or(0.0, |(_, tokens)| tokens);
+        if let Some(thread) = prompt.continues.and_then(|reply| self.threads.get(reply)) {
+            input.tokens += thread.tokens;
+            (saved, lapses) = (thread.cached, Some(thread.lapses));
+        }
+        if !request.model.cache_reads_count && saved > 0.0 {
+            if let Some((index, _)) = read.filter(|&(index, _)| anchor.is_none_or(|anchor| anchor.0 < index))
+            {
+                input.variance =
+                    self.calibration.estimate(&prompt.size.beyond(&prompt.prefixes[index].size)).variance;
+            }
+            input.tokens = (input.tokens - saved).max(0.0) + self.miss_rate * saved;
+            input.variance += self.miss_rate * (1.0 - self.miss_rate) * saved * saved;
+        }
+        let visible = input.tokens;
+
+        let kind = self.kinds.get(request.kind);
+        if has_hidden_input(request) {
+            let prior = Estimate { tokens: prompt.hidden_tokens, variance: prompt.hidden_tokens.powi(2) };
+            let hidden = kind.and_then(|kind| kind.hidden_input.estimate()).unwrap_or(prior);
+            input = Estimate {
+                tokens: (visible + hidden.tokens).max(0.0),
+                variance: input.variance + hidden.variance,
+            };
+        }
+        let like = kind.and_then(|kind| kind.output.estimate());
+        let output = like.or(self.any_output.estimate()).unwrap_or(FIRST_GUESS);
+        let most = request.max_tokens.map_or(MOST_TOKENS, |most| most as f64);
+        Quote {
+            input,
+            output: Estimate {
+                tokens: output.tokens.min(most),
+                variance: output.variance.min(most * most / 4.0),
+            },
+            like_calls: kind.map_or(0, |kind| kind.output.count),
+            lapses,
+            writer: hit
+                .and_then(|hit| hit.writer)
+                .filter(|writer| writer.readable_by > now && self.miss_rate < 0.5),
+            visible,
+            read,
+            anchor,
+        }
+    }
+
+    /// The length of a prefix of `size`: the anchor's real length plus an estimate of the rest.
+    fn length(&self, request: &Request, anchor: Option<(usize, f64)>, size: &Size) -> Estimate {
+        let Some((index, known)) = anchor else { return self.calibration.estimate(size) };
+        let rest = self.calibration.estimate(&size.beyond(&request.prompt.prefixes[index].size));
+        Estimate { tokens: known + rest.tokens, ..rest }
+    }
+
+    /// Notes that the call will write its breakpoints: some time, or now if it is being `sent`.
+    pub fn claim(&mut self, now: Time, request: &Request, workspace: Digest, sent: Option<CallId>) {
+        // The first token of a long prompt takes longer.
+        let readable_by = now.after(5.0 + request.prompt.size.total() / 10_000.0);
+        let writer = sent.map(|call| Writer { call, readable_by });
+        let scoped = Scoped { prompt: &request.prompt, workspace };
+        self.prefixes.claim(now, scoped, is_cacheable(&self.calibration, request), writer);
+    }
+
+    pub fn release(&mut self, request: &Request, workspace: Digest, call: CallId) {
+        self.prefixes.release(Scoped { prompt: &request.prompt, workspace }, call);
+    }
+
+    /// Learns from the first usage of a call, which tells the prompt's length and what was cached.
+    pub fn learn_prompt(
+        &mut self,
+        sent: Time,
+        request: &Request,
+        workspace: Digest,
+        quote: &Quote,
+        tokens: &Tokens,
+    ) {
+        let prompt = &request.prompt;
+        if !has_hidden_input(request) && tokens.prompt() > 0 {
+            let (rest, known) = match quote.anchor {
+                Some((index, known)) => (prompt.size.beyond(&prompt.prefixes[index].size), known),
+                None => (prompt.size, 0.0),
+            };
+            self.calibration.learn(&rest, tokens.prompt() as f64 - known);
+        }
+        if let Some((_, expected)) = quote.read {
+            let missed = (tokens.cache_read as f64) < 0.5 * expected;
+            self.miss_rate += 0.1 * (f64::from(missed) - self.miss_rate);
+        }
+        let (scoped, read) = (Scoped { prompt, workspace }, quote.read.map(|read| read.0));
+        self.prefixes.confirm(sent, scoped, read, is_cacheable(&self.calibration, request), tokens);
+    }
+
+    pub fn learn_reply(&mut self, sent: Time, now: Time, request: &Request, quote: &Quote, usage: &Usage) {
+        let tokens = &usage.tokens;
+        let output = (tokens.output as f64).min(MOST_TOKENS);
+        let kind = self.kinds.entry(request.kind);
+        kind.output.add(output);
+        if has_hidden_input(request) {
+            kind.hidden_input.add(counted_input(request.model.cache_reads_count, tokens) - quote.visible);
+        }
+        self.any_output.add(output);
+        self.pace.learn(output, now.since(sent));
+        if let Some(reply) = usage.reply {
+            let cached = tokens.cache_read as f64 + tokens.cache_write as f64;
+            let tokens = tokens.prompt() as f64 + output;
+            *self.threads.entry(reply) = Thread { tokens, cached, lapses: now.after(THREAD_LIFE) };
+        }
+    }
+}
+
+pub(crate) fn has_hidden_input(request: &Request) -> bool {
+    request.prompt.hidden_tokens > 0.0 || request.prompt.continues.is_some()
+}
+
+pub(crate) fn counted_input(cache_reads_count: bool, tokens: &Tokens) -> f64 {
+    let free = if cache_reads_count { 0 } else { tokens.cache_read };
+    (tokens.prompt().saturating_sub(free) as f64).min(MOST_TOKENS)
+}
+
+fn is_cacheable(calibration: &Calibration, request: &Request) -> impl Fn(&Prefix) -> bool {
+    |prefix| calibration.estimate(&prefix.size).tokens >= f64::from(request.model.cache_minimum)
+}
