@@ -1,0 +1,268 @@
+//! The [`Api`] over HTTP, on the real clock.
+
+mod prompt;
+mod reply;
+mod request;
+
+use std::{
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use futures_util::stream;
+use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts};
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::{
+    net::TcpListener,
+    task::{self, JoinSet},
+    time::{self, Instant},
+};
+
+use self::{
+    reply::Reply,
+    request::{Rejection, Request},
+};
+use crate::{
+    api::Api,
+    call::{Accepted, Call},
+    hash,
+    models::MODELS,
+    refusal::{RefusalKind, Refused, envelope, reply_headers},
+    settings::{InvalidSetting, Settings},
+    stats::Stats,
+};
+
+type Body = UnsyncBoxBody<Bytes, io::Error>;
+type Response = http::Response<Body>;
+
+const JSON: &str = "application/json";
+const EVENT_STREAM: &str = "text/event-stream; charset=utf-8";
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// An emulated API. Clones share its limits, cache and statistics.
+#[derive(Clone, Debug)]
+pub struct Emulator {
+    api: Arc<Mutex<Api>>,
+    reply_tokens: u64,
+    seed: u64,
+    started: Instant,
+    /// The API's clock counts from the whole minute before the start, so its calendar is the real one.
+    clock_at_start: Duration,
+}
+
+/// An accepted call. Dropping it unfinished, as hyper does when the caller hangs up, cancels it.
+struct InFlight {
+    emulator: Emulator,
+    accepted: Accepted,
+}
+
+impl Emulator {
+    pub fn new(settings: Settings) -> Result<Self, InvalidSetting> {
+        let unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let epoch = unix_time.as_secs() / 60 * 60;
+        Ok(Self {
+            reply_tokens: settings.reply_tokens,
+            seed: settings.seed,
+            api: Arc::new(Mutex::new(Api::with_epoch(settings, epoch)?)),
+            started: Instant::now(),
+            clock_at_start: unix_time - Duration::from_secs(epoch),
+        })
+    }
+
+    /// Serves until this future is dropped, which also closes every connection.
+    pub async fn serve(self, listener: TcpListener) {
+        let mut connections = JoinSet::new();
+        loop {
+            let Ok((socket, _)) = listener.accept().await else {
+                // Usually no descriptor is left, and retrying at once would spin.
+                time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            // This fails only on a socket that is already dead, which hyper is about to find out.
+            socket.set_nodelay(true).ok();
+            let emulator = self.clone();
+            let service = service_fn(move |request| emulator.clone().answer(request));
+            connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        }
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut api = self.api();
+        api.advance(self.now());
+        api.stats()
+    }
+
+    /// An error drops the connection.
+    async fn answer(self, request: http::Request<Incoming>) -> io::Result<Response> {
+        let (head, body) = request.into_parts();
+        match self.route(&head, body).await {
+            Ok(response) => response.ok_or_else(broken_connection),
+            Err(rejection) => {
+                let (status, error_type, message) = rejection.describe();
+                let serial = self.api().next_serial();
+                let mut headers = reply_headers(serial, request::authenticate(&head.headers).ok(), None);
+                headers.insert("x-should-retry", HeaderValue::from_static("false"));
+                Ok(respond(status, headers, JSON, whole(envelope(serial, error_type, message))))
+            }
+        }
+    }
+
+    /// `None` is a call that ends with no answer at all.
+    async fn route(&self, head: &Parts, body: Incoming) -> Result<Option<Response>, Rejection> {
+        let body = request::read_body(body).await?;
+        let route = (head.method.as_str(), head.uri.path());
+        if route == ("GET", "/emulator/stats") {
+            return Ok(Some(respond(StatusCode::OK, HeaderMap::new(), JSON, whole(json!(self.stats())))));
+        }
+        let workspace = request::authenticate(&head.headers)?;
+        let answer = match route {
+            ("POST", "/v1/messages") => return self.create_message(&head.headers, workspace, body).await,
+            ("POST", "/v1/messages/count_tokens") => {
+                let (_, prompt) = Request::parse(&body)?;
+                json!({ "input_tokens": prompt.iter().map(|block| block.tokens).sum::<u64>() })
+            }
+            ("GET", "/v1/models") => model_list(),
+            _ => return Err(Rejection::NotFound("Not found".into())),
+        };
+        let headers = reply_headers(self.api().next_serial(), Some(workspace), None);
+        Ok(Some(respond(StatusCode::OK, headers, JSON, whole(answer))))
+    }
+
+    async fn create_message(
+        &self,
+        headers: &HeaderMap,
+        workspace: &str,
+        body: Vec<u8>,
+    ) -> Result<Option<Response>, Rejection> {
+        let (request, prompt) = Request::parse(&body)?;
+        drop(body);
+        let tool = request.tool_to_call()?;
+        let failure = request::asked_failure(headers)?;
+        // Seeding by the prompt gives a call the same length however often, and in whatever order, it is sent.
+        let seed = prompt.iter().fold(self.seed, |seed, block| hash::chain(seed, block.hash));
+        let usual_length = self.reply_tokens as f64 * (1.0 + 4.0 * Rng::with_seed(seed).f64()) / 3.0;
+        let call = Call {
+            model: &request.model,
+            workspace,
+            prompt: &prompt,
+            output_tokens: request::asked_output_tokens(headers)?.unwrap_or(usual_length.ceil() as u64),
+            max_tokens: request.max_tokens.ok_or(Rejection::Invalid("max_tokens: Field required".into()))?,
+            streamed: request.stream == Some(true),
+        };
+        let accepted = match self.api().arrive_failing(self.now(), &call, failure) {
+            Ok(accepted) => accepted,
+            Err(refused) => return Ok(Some(refusal(refused, call.streamed))),
+        };
+        let in_flight = InFlight { emulator: self.clone(), accepted };
+        let cut_short = accepted.broken || call.output_tokens > call.max_tokens;
+        let reply = Reply::new(&request, tool, accepted, cut_short);
+
+        self.sleep_until(accepted.first_byte_at).await;
+        let gauges = self.api().gauges(self.now(), accepted.id);
+        let headers = reply_headers(accepted.id.0, Some(workspace), gauges.as_ref());
+        if call.streamed {
+            return Ok(Some(respond(
+                StatusCode::OK,
+                headers,
+                EVENT_STREAM,
+                in_flight.stream(reply.chunks()),
+            )));
+        }
+        in_flight.finish();
+        Ok((!accepted.broken).then(|| respond(StatusCode::OK, headers, JSON, whole(reply.message()))))
+    }
+
+    fn api(&self) -> MutexGuard<'_, Api> {
+        self.api.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn now(&self) -> Duration {
+        self.clock_at_start + self.started.elapsed()
+    }
+
+    async fn sleep_until(&self, at: Duration) {
+        if at > self.now() {
+            time::sleep_until(self.started + (at - self.clock_at_start)).await;
+        }
+    }
+}
+
+impl InFlight {
+    fn finish(&self) {
+        self.emulator.api().finish(self.emulator.now(), self.accepted.id);
+    }
+
+    fn stream(self, chunks: Vec<(Duration, String)>) -> Body {
+        let frames = stream::unfold((self, chunks.into_iter()), |(call, mut chunks)| async move {
+            let frame = match chunks.next() {
+                Some((at, chunk)) => {
+                    call.emulator.sleep_until(at).await;
+                    // Before the last bytes, so that a caller who has read them finds its slot free.
+                    if chunks.len() == 0 {
+                        call.finish();
+                    }
+                    Ok(Frame::data(Bytes::from(chunk)))
+                }
+                None if call.accepted.broken => {
+                    // hyper discards what it has buffered when a body fails, so let it flush first.
+                    task::yield_now().await;
+                    Err(broken_connection())
+                }
+                None => return None,
+            };
+            Some((frame, (call, chunks)))
+        });
+        StreamBody::new(frames).boxed_unsync()
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.emulator.api().cancel(self.emulator.now(), self.accepted.id);
+    }
+}
+
+fn refusal(mut refused: Refused, streamed: bool) -> Response {
+    if refused.kind == RefusalKind::StreamError {
+        if streamed {
+            let event = format!("event: error\ndata: {}\n\n", refused.body());
+            return respond(StatusCode::OK, refused.headers(), EVENT_STREAM, whole(event));
+        }
+        refused.kind = RefusalKind::Overloaded;
+    }
+    respond(refused.status(), refused.headers(), JSON, whole(refused.body()))
+}
+
+fn model_list() -> Value {
+    // The API documents the epoch as the date of a model whose release date is unknown.
+    let model = |(id, _)| json!({ "type": "model", "id": id, "display_name": id, "created_at": "1970-01-01T00:00:00Z" });
+    let [(first, _), .., (last, _)] = MODELS;
+    json!({ "data": MODELS.map(model), "has_more": false, "first_id": first, "last_id": last })
+}
+
+fn respond(status: StatusCode, mut headers: HeaderMap, content_type: &'static str, body: Body) -> Response {
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
+    response
+}
+
+fn whole(body: impl ToString) -> Body {
+    Full::from(body.to_string()).map_err(|never| match never {}).boxed_unsync()
+}
+
+fn broken_connection() -> io::Error {
+    io::ErrorKind::ConnectionAborted.into()
+}
