@@ -52,8 +52,8 @@ pub fn tally_request(body: &[u8], models: &Models) -> Option<(Tally, usize)> {
 fn kind(request: &Json, model: &str, unseen_sources: [bool; 3], hasher: &Hasher) -> Digest {
     let mut likeness = Transcript::with_capacity(512);
     likeness.text(model.as_bytes());
-    let system = prompt::system_blocks(request).first().map_or("", blocks::text_of).as_bytes();
-    likeness.text(&system[..system.len().min(KIND_SYSTEM_BYTES)]);
+    let system = prompt::system_blocks(request).iter().flat_map(|block| blocks::text_of(block).bytes());
+    likeness.text(&system.take(KIND_SYSTEM_BYTES).collect::<Vec<_>>());
     for tool in request["tools"].items().iter().chain(request["mcp_servers"].items()) {
         likeness.value(&tool["name"]);
     }

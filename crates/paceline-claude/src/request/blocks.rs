@@ -92,6 +92,7 @@ impl<'a> Meter<'a> {
             kind => {
                 self.tally.add(Feature::ToolResult, kind.ends_with("tool_result").into());
                 self.tally.add(Feature::SealedResult, (kind == "web_search_result").into());
+                self.tally.add(Feature::Summary, (kind == "compaction").into());
                 self.contents(block);
             }
         }

@@ -61,6 +61,8 @@ features! {
     Document: Framing,
     /// The instructions that come with citations.
     Citations: Framing,
+    /// The instructions around a compaction's summary.
+    Summary: Framing,
     /// A web search result, whose text is encrypted.
     SealedResult: Media,
     /// A tool that the caller defines.

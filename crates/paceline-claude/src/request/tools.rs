@@ -12,19 +12,20 @@ pub(super) struct BuiltIn {
 
 /// By the start of the tool's `type`; the first match counts. Definitions are the vendor's figures where it
 /// gives any, and otherwise, like results, typical of recorded calls.
-const BUILT_IN: [(&str, u32, u32); 13] = [
+const BUILT_IN: [(&str, u32, u32); 14] = [
     ("bash", 245, 0),
     ("text_editor", 700, 0),
     ("computer_toolset", 4500, 0),
     ("browser_toolset", 6600, 0),
-    ("computer", 1250, 0),
+    ("computer", 1330, 0),
     ("memory", 1050, 0),
     ("wait", 200, 0),
     ("mcp_toolset", 0, 0),
     ("web_search", 1700, 10_000),
     ("web_fetch", 450, 4000),
-    ("code_execution", 1700, 3000),
-    ("tool_search", 200, 1000),
+    ("code_execution_20250522", 1300, 1500),
+    ("code_execution", 4100, 4000),
+    ("tool_search", 200, 500),
     ("advisor", 550, 1200),
 ];
 
