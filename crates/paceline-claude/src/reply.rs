@@ -24,11 +24,11 @@ use crate::{
 /// How a reply starts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Opening {
-    /// A stream that has held nothing but pings and comments so far.
+    /// A stream whose first event is not yet whole.
     Pending,
-    /// There is something to pass on. A reply that is not a readable stream begins at once.
+    /// There is something to pass on, if only a ping. A reply that is not a readable stream begins at once.
     Began,
-    /// The stream's first event other than a ping is an error.
+    /// The stream's first event is an error.
     Failed(Refusal),
 }
 

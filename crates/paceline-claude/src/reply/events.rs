@@ -35,7 +35,8 @@ impl Events {
     }
 
     fn on_line(&mut self, line: &[u8], progress: &mut Progress) {
-        if line.len() == MAX_EVENT_BYTES || self.data.len() == MAX_EVENT_BYTES {
+        // A comment keeps the caller's connection alive, as a ping does.
+        if line.starts_with(b":") || line.len() == MAX_EVENT_BYTES || self.data.len() == MAX_EVENT_BYTES {
             progress.begin();
         }
         if let Some(name) = line.strip_prefix(b"event:") {

@@ -49,7 +49,6 @@ impl Progress {
 
     pub fn on_event(&mut self, name: &[u8], data: &[u8]) {
         match name {
-            b"ping" => return,
             b"" => {
                 let event = Json::parse(data);
                 if !event.kind().is_empty() {
