@@ -1,1 +1,11 @@
+//! Drives Paceline's decisions on Tokio: it waits for each call's turn, sends it through the
+//! transport it is given, retries within bounds, and settles the cost as the reply goes by.
 
+mod exchange;
+mod governor;
+mod permit;
+mod relay;
+
+pub use exchange::{Answer, Failure, Outcome};
+pub use governor::{Governor, Options, Paced};
+pub use relay::Relay;

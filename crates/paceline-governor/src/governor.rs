@@ -1,0 +1,164 @@
+//! The core behind a lock, with a clock and one timer.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
+};
+
+use http::HeaderMap;
+use paceline_claude::{Hasher, Models, read_caller, read_request};
+use paceline_core::{
+    Action, CallId, Caller, Memory, Notice, Pacer, Policy, Priority, Request, Time, Verdict,
+};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
+
+/// What a caller may choose for one call.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub priority: Option<Priority>,
+    pub tenant: Option<String>,
+    pub deadline: Option<Duration>,
+}
+
+/// A Messages call, read and ready for [`Governor::send`].
+#[derive(Debug)]
+pub struct Paced {
+    pub(crate) caller: Caller,
+    pub(crate) request: Request,
+    pub(crate) bytes: u64,
+}
+
+pub(crate) struct State {
+    pub pacer: Pacer,
+    pub waiters: HashMap<CallId, oneshot::Sender<Verdict>>,
+    /// When the timer task will next wake by itself.
+    alarm: Option<Time>,
+}
+
+pub(crate) struct Inner {
+    state: Mutex<State>,
+    epoch: Instant,
+    reset_alarm: Arc<Notify>,
+    pub models: Arc<Models>,
+    pub hasher: Hasher,
+}
+
+#[derive(Clone)]
+pub struct Governor(pub(crate) Arc<Inner>);
+
+impl Governor {
+    /// Must be called within a Tokio runtime, on which its timer runs until the last clone is dropped.
+    pub fn new(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
+        let state = State { pacer: Pacer::new(policy, seed), waiters: HashMap::new(), alarm: None };
+        let (state, models, reset_alarm) = (Mutex::new(state), Arc::new(models), Arc::new(Notify::new()));
+        let inner = Arc::new(Inner {
+            state,
+            epoch: Instant::now(),
+            reset_alarm: reset_alarm.clone(),
+            models,
+            hasher,
+        });
+        tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
+        Self(inner)
+    }
+
+    /// `None` if the body is not a Messages request, which is for the API to say. Takes time in
+    /// proportion to the body.
+    pub fn read(&self, headers: &HeaderMap, body: &[u8], options: &Options) -> Option<Paced> {
+        let Inner { models, hasher, .. } = &*self.0;
+        let request = read_request(body, headers, models, hasher)?;
+        let facts = read_caller(headers, hasher);
+        let caller = Caller {
+            key: facts.key,
+            workspace: facts.workspace,
+            tenant: options.tenant.as_ref().map(|tenant| hasher.digest(tenant.as_bytes())),
+            priority: options.priority.unwrap_or_default(),
+            deadline: options.deadline,
+            patience: facts.patience,
+            subscription: facts.subscription,
+            recovers_itself: facts.claude_code,
+            retry_count: facts.retry_count,
+            longest_retry_after: facts.longest_retry_after,
+            connection_pool: facts.connection_pool,
+        };
+        Some(Paced { caller, request, bytes: body.len() as u64 })
+    }
+
+    /// Turns away the calls that wait, and all that come from now on. Running ones go on.
+    pub fn drain(&self) {
+        self.0.act(|state, now| state.pacer.drain(now));
+    }
+
+    pub fn waiting_calls(&self) -> usize {
+        self.0.act(|state, _| state.pacer.waiting_calls())
+    }
+
+    /// What has been learned that is worth a [`Governor::recall`] in the next run.
+    pub fn memory(&self) -> Memory {
+        self.0.act(|state, _| state.pacer.memory())
+    }
+
+    pub fn recall(&self, memory: Memory) {
+        self.0.act(|state, now| state.pacer.recall(now, memory));
+    }
+}
+
+impl Inner {
+    /// Gives the core an event and carries out the actions that follow.
+    pub fn act<T>(&self, event: impl FnOnce(&mut State, Time) -> T) -> T {
+        let mut notices = Vec::new();
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        // Read under the lock, so that the core never sees time run backwards.
+        let result = event(&mut state, self.epoch.elapsed().into());
+        while let Some(action) = state.pacer.poll_action() {
+            match action {
+                // A waiter that has gone ends its call as it is dropped.
+                Action::Decide(id, verdict) => {
+                    _ = state.waiters.remove(&id).map(|waiter| waiter.send(verdict))
+                }
+                Action::Notify(pool, notice) => notices.push((pool, notice)),
+            }
+        }
+        if let Some(wake) =
+            state.pacer.next_wake().filter(|&wake| state.alarm.is_none_or(|alarm| wake < alarm))
+        {
+            state.alarm = Some(wake);
+            self.reset_alarm.notify_one();
+        }
+        drop(state);
+        for (pool, notice) in notices {
+            match notice {
+                Notice::Refused { .. } | Notice::TurningAway(_) => tracing::warn!("{pool}: {notice}"),
+                _ => tracing::info!("{pool}: {notice}"),
+            }
+        }
+        result
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.reset_alarm.notify_one();
+    }
+}
+
+async fn keep_time(inner: Weak<Inner>, reset_alarm: Arc<Notify>) {
+    let tick = |inner: Arc<Inner>| {
+        let alarm = inner.act(|state, now| {
+            state.pacer.on_time(now);
+            state.alarm = state.pacer.next_wake();
+            state.alarm
+        });
+        alarm.map(|alarm| inner.epoch + Duration::from(alarm))
+    };
+    while let Some(alarm) = inner.upgrade().map(tick) {
+        match alarm {
+            Some(alarm) => _ = tokio::time::timeout_at(alarm, reset_alarm.notified()).await,
+            None => reset_alarm.notified().await,
+        }
+    }
+}

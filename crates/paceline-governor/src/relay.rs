@@ -1,0 +1,98 @@
+//! A reply's body on its way to the caller: the same bytes, at once, and an error if it was cut.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+
+use crate::permit::Permit;
+
+pub struct Relay<B: Body> {
+    /// Read ahead of the caller, to see whether the call should be retried.
+    held: VecDeque<Frame<Bytes>>,
+    rest: Option<B>,
+    error: Option<B::Error>,
+    has_paused: bool,
+    pub(crate) permit: Option<Permit>,
+}
+
+impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
+    pub fn new(body: B) -> Self {
+        Self { held: VecDeque::new(), rest: Some(body), error: None, has_paused: false, permit: None }
+    }
+
+    fn poll_upstream(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
+        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(&mut *rest).poll_frame(cx)).transpose().unwrap_or_else(|error| {
+            self.error = Some(error);
+            None
+        });
+        if frame.is_none() || rest.is_end_stream() {
+            self.rest = None;
+        }
+        if let Some(permit) = &mut self.permit {
+            permit.on_bytes(frame.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes));
+            if self.rest.is_none() {
+                permit.on_last_byte();
+            }
+        }
+        Poll::Ready(frame)
+    }
+
+    /// Reads ahead until `is_enough`, the body's end or `most` bytes.
+    pub(crate) async fn hold(&mut self, most: usize, is_enough: impl Fn(&Self) -> bool) {
+        let mut held = 0;
+        while held < most && !is_enough(self) {
+            let Some(frame) = poll_fn(|cx| self.poll_upstream(cx)).await else { return };
+            held += frame.data_ref().map_or(1, Bytes::len);
+            self.held.push_back(frame);
+        }
+    }
+
+    pub(crate) fn held_data(&self) -> impl Iterator<Item = &Bytes> {
+        self.held.iter().filter_map(Frame::data_ref)
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let frame = match self.held.pop_front() {
+            Some(frame) => Some(frame),
+            None => ready!(self.poll_upstream(cx)),
+        };
+        if self.rest.is_none() {
+            // Settled before the caller has the last byte, so that its next call finds the truth.
+            self.permit = None;
+        }
+        if frame.is_none() && self.error.is_some() && !std::mem::replace(&mut self.has_paused, true) {
+            // A server drops what it has not flushed when a body fails. A caller that never saw the
+            // reply begin would send the call again.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(frame.map(Ok).or_else(|| self.error.take().map(Err)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_empty() && self.error.is_none() && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
+        let held = self.held_data().map(|bytes| bytes.len() as u64).sum::<u64>();
+        // A length would make a body that was cut look whole.
+        rest.filter(|_| self.error.is_none())
+            .map_or_else(SizeHint::new, |rest| SizeHint::with_exact(held + rest))
+    }
+}

@@ -1,0 +1,159 @@
+//! One batch, sent over real sockets to two like emulators: directly, and through a gateway.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+use clap::Args;
+use comfy_table::{CellAlignment, Table, presets};
+use futures_util::{StreamExt, stream};
+use http::{Request, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use paceline_claude::{Hasher, Models};
+use paceline_core::Policy;
+use paceline_emulator::{Emulator, Settings, count_tokens};
+use paceline_governor::Governor;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::gateway::{Door, Gateway, Origin, Upstream, bind};
+
+const INPUT_TOKENS_PER_MINUTE: u64 = 200_000;
+/// The batch is one full bucket and this many seconds of refill.
+const REFILL_SECONDS: u64 = 27;
+const WORKERS: usize = 48;
+/// The official SDKs' default.
+const SDK_RETRIES: u32 = 2;
+const WORDS: &str = "the quarterly report shows that revenue grew while costs in every region fell and customers \
+                     asked for faster delivery of their orders before winter";
+
+#[derive(Args)]
+pub struct Demo {
+    /// Print the results as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Run {
+    finished: usize,
+    lost: usize,
+    refusals: u64,
+    seconds: f64,
+}
+
+impl Demo {
+    pub async fn run(self) -> Result<()> {
+        let (batch, tokens) = batch();
+        let calls = batch.len();
+        let ideal = (tokens - INPUT_TOKENS_PER_MINUTE) as f64 * 60.0 / INPUT_TOKENS_PER_MINUTE as f64;
+        eprintln!(
+            "Sending {calls} calls from {WORKERS} workers to an emulated API that allows {INPUT_TOKENS_PER_MINUTE} input \
+             tokens a minute.\nThe quota needs {ideal:.0} s for them.\n"
+        );
+        let bars = MultiProgress::new();
+        let style = ProgressStyle::with_template("{prefix:>13} {bar:36} {pos:>3}/{len} finished {msg}")?;
+        let bar = |name| bars.add(ProgressBar::new(calls as u64).with_style(style.clone()).with_prefix(name));
+        let (direct, paced) =
+            tokio::try_join!(run(&batch, false, bar("SDK retries")), run(&batch, true, bar("Paceline")))?;
+        if self.json {
+            println!(
+                "{}",
+                json!({ "calls": calls, "ideal_seconds": ideal, "sdk_retries": direct, "paceline": paced })
+            );
+            return Ok(());
+        }
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(["", "SDK retries", "Paceline"]);
+        let mut row = |name: &str, cell: &dyn Fn(&Run) -> String| {
+            _ = table.add_row([name.into(), cell(&direct), cell(&paced)])
+        };
+        row("Calls finished", &|run| format!("{} of {calls}", run.finished));
+        row("Calls lost", &|run| run.lost.to_string());
+        row("429s from the API", &|run| run.refusals.to_string());
+        row("Time", &|run| format!("{:.1} s", run.seconds));
+        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        println!("\n{table}\n\nTry it on your own program: paceline exec -- python your_program.py");
+        Ok(())
+    }
+}
+
+/// Request bodies of varied size, half of them streamed, and their input tokens in all.
+fn batch() -> (Vec<Bytes>, u64) {
+    let (words, mut random) = (WORDS.split(' ').collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
+    let (mut bodies, mut tokens) = (Vec::new(), 0);
+    while tokens < INPUT_TOKENS_PER_MINUTE * (60 + REFILL_SECONDS) / 60 {
+        let text = (0..random.usize(500..2500))
+            .map(|_| words[random.usize(..words.len())])
+            .collect::<Vec<_>>()
+            .join(" ");
+        tokens += count_tokens(&text);
+        let messages = [json!({ "role": "user", "content": text })];
+        let body = json!({ "model": "claude-sonnet-5", "max_tokens": 1024, "stream": bodies.len() % 2 == 0, "messages": messages });
+        bodies.push(body.to_string().into());
+    }
+    (bodies, tokens)
+}
+
+async fn run(batch: &[Bytes], is_paced: bool, bar: ProgressBar) -> Result<Run> {
+    let emulator =
+        Emulator::new(Settings { itpm: INPUT_TOKENS_PER_MINUTE, reply_tokens: 40, ..Settings::default() })?;
+    let listener = bind("127.0.0.1:0", "the demo's address").await?;
+    let mut address = listener.local_addr()?;
+    tokio::spawn(emulator.clone().serve(listener));
+    if is_paced {
+        let policy = Policy::default();
+        let (upstream, body_bytes) =
+            (Upstream::new(Origin::parse(&format!("http://{address}"), "")?)?, policy.max_queued_bytes);
+        let governor = Governor::new(policy, Models::default(), Hasher::new([0; 32]), fastrand::u64(..));
+        let listener = bind("127.0.0.1:0", "the demo's address").await?;
+        address = listener.local_addr()?;
+        tokio::spawn(Gateway::new(governor, upstream, body_bytes).serve(listener, Arc::new(Door::default())));
+    }
+    let refusals = || emulator.stats().rate_limited();
+    let (client, began) = (Client::builder(TokioExecutor::new()).build_http(), Instant::now());
+    let mut calls =
+        stream::iter(batch).map(|body| call_like_an_sdk(&client, address, body)).buffer_unordered(WORKERS);
+    let (mut finished, mut lost) = (0, 0);
+    while let Some(has_finished) = calls.next().await {
+        *if has_finished? { &mut finished } else { &mut lost } += 1;
+        bar.set_position(finished as u64);
+        bar.set_message(format!("{lost:>3} lost {:>4} 429s", refusals()));
+    }
+    bar.abandon();
+    Ok(Run { finished, lost, refusals: refusals(), seconds: began.elapsed().as_secs_f64() })
+}
+
+async fn call_like_an_sdk(
+    client: &Client<HttpConnector, Full<Bytes>>,
+    address: SocketAddr,
+    body: &Bytes,
+) -> Result<bool> {
+    for retry in 0..=SDK_RETRIES {
+        let request = Request::post(format!("http://{address}/v1/messages"))
+            .header("x-api-key", "demo")
+            .header("anthropic-version", "2023-06-01")
+            .header("content-type", "application/json");
+        let (head, reply) = client.request(request.body(Full::new(body.clone()))?).await?.into_parts();
+        reply.collect().await?;
+        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        if head.status != StatusCode::TOO_MANY_REQUESTS
+            || header("x-should-retry") == Some("false")
+            || retry == SDK_RETRIES
+        {
+            return Ok(head.status.is_success());
+        }
+        let asked = header("retry-after").and_then(|seconds| seconds.parse().ok());
+        tokio::time::sleep(asked.map_or(Duration::from_millis(500 << retry), Duration::from_secs)).await;
+    }
+    Ok(false)
+}

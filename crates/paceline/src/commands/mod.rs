@@ -1,0 +1,97 @@
+mod demo;
+mod emulate;
+mod exec;
+mod serve;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{config::Config, gateway::Origin};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the gateway
+    #[command(after_help = "Example:\n  paceline serve\n  export ANTHROPIC_BASE_URL=http://127.0.0.1:8429")]
+    Serve(serve::Serve),
+    /// Run a command with its Claude API calls paced
+    #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
+    Exec(exec::Exec),
+    /// Send one batch to an emulated API, with and without Paceline. Needs no key
+    Demo(demo::Demo),
+    /// Run a stand-in for the Claude API and its rate limits
+    #[command(after_help = "Example:\n  paceline emulate --itpm 30000")]
+    Emulate(Box<emulate::Emulate>),
+    /// The gateway that `exec` starts, which stays until its last user ends
+    #[command(hide = true)]
+    Background(serve::Background),
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        if matches!(self, Self::Serve(_) | Self::Background(_) | Self::Emulate(_)) {
+            tracing_subscriber::fmt()
+                .with_writer(std::io::stderr)
+                .with_target(false)
+                .log_internal_errors(false)
+                .init();
+        }
+        let runtime = tokio::runtime::Runtime::new()?;
+        let result = runtime.block_on(async {
+            match self {
+                Self::Serve(serve) => serve.run().await?,
+                Self::Exec(exec) => return exec.run().await,
+                Self::Demo(demo) => demo.run().await?,
+                Self::Emulate(emulate) => emulate.run().await?,
+                Self::Background(background) => background.run().await?,
+            }
+            Ok(ExitCode::SUCCESS)
+        });
+        // A name lookup that hangs must not keep the process alive.
+        runtime.shutdown_background();
+        result
+    }
+}
+
+/// The flags that mean the same for every command that reaches the API.
+#[derive(Args)]
+struct Target {
+    /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com]
+    #[arg(long, env = "PACELINE_UPSTREAM", value_name = "URL", hide_env_values = true)]
+    upstream: Option<String>,
+    /// Where learned limits are kept, and where commands find a running gateway [default: ~/.local/state/paceline]
+    #[arg(long, env = "PACELINE_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// A TOML file of settings
+    #[arg(long, env = "PACELINE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Target {
+    /// The settings, with flags taking precedence over the file.
+    fn config(&self) -> Result<Config> {
+        let mut config = self.config.as_deref().map_or_else(|| Ok(Config::default()), Config::load)?;
+        config.upstream = self.upstream.clone().or(config.upstream);
+        config.state_dir = self.state_dir.clone().or(config.state_dir);
+        Ok(config)
+    }
+}
+
+/// A token meant for a company's own gateway must not be sent anywhere else.
+fn inherited_base_url() -> Result<Option<Origin>> {
+    let url = std::env::var("ANTHROPIC_BASE_URL").ok().filter(|url| !url.trim().is_empty());
+    url.map(|url| Origin::parse(&url, "ANTHROPIC_BASE_URL")).transpose()
+}
+
+/// Listens from now on, and gives a future for the next SIGTERM or Ctrl-C each time it is called.
+fn stop_signals() -> Result<impl AsyncFnMut()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

@@ -1,0 +1,186 @@
+//! The optional TOML file. `docs/configuration.md` describes each setting.
+
+use std::{
+    collections::BTreeMap,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use paceline_claude::{Hasher, ModelFacts, Models};
+use paceline_core::{Ceilings, Effort, Policy, Priority, Tenant};
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Seconds(pub Duration);
+
+impl TryFrom<f64> for Seconds {
+    type Error = &'static str;
+
+    fn try_from(seconds: f64) -> Result<Self, Self::Error> {
+        let is_sane = (0.0..=86_400.0).contains(&seconds);
+        is_sane
+            .then(|| Self(Duration::from_secs_f64(seconds)))
+            .ok_or("the allowed values are 0 to 86400 seconds")
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: String,
+    pub admin: String,
+    pub upstream: Option<String>,
+    pub state_dir: Option<PathBuf>,
+    pub shutdown_seconds: Seconds,
+    deadline_seconds: Option<Seconds>,
+    max_attempts: Option<NonZeroU32>,
+    first_backoff_seconds: Option<Seconds>,
+    longest_backoff_seconds: Option<Seconds>,
+    max_in_flight: Option<NonZeroU32>,
+    max_queued_calls: Option<NonZeroU32>,
+    max_queued_megabytes: Option<NonZeroU32>,
+    limits: Ceilings,
+    pools: BTreeMap<String, Ceilings>,
+    priorities: BTreeMap<Priority, ClassSettings>,
+    tenants: BTreeMap<String, TenantSettings>,
+    models: BTreeMap<String, ModelFacts>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ClassSettings {
+    deadline_seconds: Option<Seconds>,
+    max_attempts: Option<NonZeroU32>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TenantSettings {
+    /// Names of environment variables, so that the file holds no key.
+    #[serde(default)]
+    key_env: Vec<String>,
+    #[serde(default)]
+    workspaces: Vec<String>,
+    weight: Option<f64>,
+    highest_priority: Option<Priority>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: "127.0.0.1:8429".into(),
+            admin: "127.0.0.1:8430".into(),
+            upstream: None,
+            state_dir: None,
+            shutdown_seconds: Seconds(Duration::from_secs(30)),
+            deadline_seconds: None,
+            max_attempts: None,
+            first_backoff_seconds: None,
+            longest_backoff_seconds: None,
+            max_in_flight: None,
+            max_queued_calls: None,
+            max_queued_megabytes: None,
+            limits: Ceilings::default(),
+            pools: BTreeMap::new(),
+            priorities: BTreeMap::new(),
+            tenants: BTreeMap::new(),
+            models: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read the settings in {}", path.display()))?;
+        toml::from_str(&text).with_context(|| format!("bad setting in {}", path.display()))
+    }
+
+    pub fn models(&self) -> Models {
+        Models::new(self.models.clone())
+    }
+
+    pub fn policy(&self, models: &Models, hasher: &Hasher) -> Result<Policy> {
+        let default = Policy::default();
+        let effort = Priority::ALL.map(|priority| {
+            let (class, default) = (self.priorities.get(&priority), default.effort[priority as usize]);
+            let deadline = class.and_then(|class| class.deadline_seconds).or(self.deadline_seconds);
+            let attempts = class.and_then(|class| class.max_attempts).or(self.max_attempts);
+            Effort {
+                deadline: deadline.map_or(default.deadline, |seconds| seconds.0),
+                attempts: attempts.map_or(default.attempts, NonZeroU32::get),
+            }
+        });
+        for ceilings in self.pools.values().chain([&self.limits]) {
+            let share = ceilings.share.unwrap_or(1.0);
+            ensure!(
+                share > 0.0 && share <= 1.0,
+                "bad setting: share is {share}, but must be above 0 and at most 1"
+            );
+        }
+        let mut pool_ceilings = BTreeMap::new();
+        for (name, &ceilings) in &self.pools {
+            let (model, fast) =
+                name.strip_suffix("/fast").map_or((name.as_str(), false), |model| (model, true));
+            let pool = models.model(model, fast).pool.to_string();
+            ensure!(
+                pool_ceilings.insert(pool.clone(), ceilings).is_none(),
+                "bad setting: two [pools] tables name the pool {pool}; keep one"
+            );
+        }
+        Ok(Policy {
+            effort,
+            first_backoff: self.first_backoff_seconds.map_or(default.first_backoff, |seconds| seconds.0),
+            longest_backoff: self
+                .longest_backoff_seconds
+                .map_or(default.longest_backoff, |seconds| seconds.0),
+            max_queued_calls: self
+                .max_queued_calls
+                .map_or(default.max_queued_calls, |calls| calls.get() as usize),
+            max_queued_bytes: self
+                .max_queued_megabytes
+                .map_or(default.max_queued_bytes, |size| u64::from(size.get()) << 20),
+            max_in_flight: self.max_in_flight.map(NonZeroU32::get),
+            ceilings: self.limits,
+            pool_ceilings,
+            tenants: self.tenants(hasher)?,
+        })
+    }
+
+    fn tenants(&self, hasher: &Hasher) -> Result<BTreeMap<paceline_core::Digest, Tenant>> {
+        let mut tenants = BTreeMap::new();
+        for (name, settings) in &self.tenants {
+            let weight = settings.weight.unwrap_or(1.0);
+            ensure!(
+                (0.001..=1000.0).contains(&weight),
+                "bad setting: the weight of tenant {name:?} must be from 0.001 to 1000"
+            );
+            let highest_priority = settings.highest_priority.unwrap_or(Priority::Interactive);
+            let tenant = Tenant { id: hasher.digest(name.as_bytes()), weight, highest_priority };
+            // The variable is not named, in case a key was written in its place.
+            let unset = || {
+                format!(
+                    "bad setting: key_env of tenant {name:?} must name environment variables that are set"
+                )
+            };
+            let keys: Result<Vec<_>> = settings
+                .key_env
+                .iter()
+                .map(|variable| std::env::var(variable).ok().with_context(unset))
+                .collect();
+            let members = [keys?, settings.workspaces.clone()].concat();
+            ensure!(!members.is_empty(), "bad setting: tenant {name:?} needs key_env or workspaces");
+            for member in members {
+                let other = tenants.insert(hasher.digest(member.trim().as_bytes()), tenant);
+                ensure!(
+                    other.is_none(),
+                    "bad setting: a key or workspace of tenant {name:?} is listed twice"
+                );
+            }
+        }
+        Ok(tenants)
+    }
+}

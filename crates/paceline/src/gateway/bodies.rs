@@ -1,0 +1,64 @@
+//! Receives Messages bodies, which are held whole so that they can be priced and retried.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http::{header, request::Parts};
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use paceline_core::Shed;
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::OwnError;
+
+/// The API's own limit.
+const LARGEST_BODY: usize = 128 << 20;
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const DISCARD_FOR: Duration = Duration::from_secs(20);
+
+pub struct Intake {
+    bytes: Semaphore,
+}
+
+impl Intake {
+    pub fn new(bytes: u64) -> Self {
+        Self { bytes: Semaphore::new((bytes as usize).clamp(2 * LARGEST_BODY, u32::MAX as usize)) }
+    }
+
+    pub async fn receive(&self, head: &Parts, mut body: Incoming) -> Result<Bytes, OwnError> {
+        let received = self.collect(&mut body).await;
+        if received.is_err() {
+            discard(head, body);
+        }
+        received
+    }
+
+    async fn collect(&self, body: &mut Incoming) -> Result<Bytes, OwnError> {
+        let (mut whole, mut held) = (BytesMut::new(), self.room(0)?);
+        while body.size_hint().lower().saturating_add(whole.len() as u64) <= LARGEST_BODY as u64 {
+            let frame = timeout(LONGEST_PAUSE, body.frame()).await.map_err(|_| OwnError::BodyCutShort)?;
+            let Some(frame) = frame.transpose().map_err(|_| OwnError::BodyCutShort)? else {
+                return Ok(whole.freeze());
+            };
+            let data = frame.into_data().unwrap_or_default();
+            held.merge(self.room(data.len())?);
+            whole.extend_from_slice(&data);
+        }
+        Err(OwnError::BodyTooLarge)
+    }
+
+    fn room(&self, bytes: usize) -> Result<tokio::sync::SemaphorePermit<'_>, OwnError> {
+        self.bytes.try_acquire_many(bytes as u32).map_err(|_| {
+            let retry_after = Duration::from_secs(fastrand::u64(1..=8));
+            OwnError::TurnedAway { reason: Shed::QueueFull, cause: None, retry_after }
+        })
+    }
+}
+
+/// Reads an unwanted body away, since many clients do not look at a reply until they have sent all.
+pub fn discard(head: &Parts, mut body: Incoming) {
+    if !head.headers.contains_key(header::EXPECT) {
+        tokio::spawn(timeout(DISCARD_FOR, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    }
+}

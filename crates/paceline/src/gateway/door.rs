@@ -1,0 +1,86 @@
+//! One address that the gateway serves: the defaults of its calls, and a count of how they fared.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{Mutex, PoisonError},
+};
+
+use hyper::body::Incoming;
+use paceline_core::Cause;
+use paceline_governor::{Answer, Options, Outcome};
+use serde::{Deserialize, Serialize};
+
+#[derive(Default)]
+pub struct Door {
+    pub defaults: Options,
+    tally: Option<Mutex<Tally>>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Tally {
+    calls: u64,
+    succeeded: u64,
+    failed: u64,
+    turned_away: u64,
+    /// Attempts that the API refused or that failed, retried or not.
+    refusals: u64,
+    longest_wait_seconds: f64,
+    seconds_waited: BTreeMap<Cause, f64>,
+}
+
+impl Door {
+    pub fn counting(defaults: Options) -> Self {
+        Self { defaults, tally: Some(Mutex::default()) }
+    }
+
+    pub(super) fn count(&self, outcome: &Outcome<Incoming, String>) {
+        let Some(tally) = &self.tally else { return };
+        let tally = &mut *tally.lock().unwrap_or_else(PoisonError::into_inner);
+        *match &outcome.answer {
+            Answer::Reply(reply) if reply.status().is_success() && outcome.cause.is_none() => {
+                &mut tally.succeeded
+            }
+            Answer::TurnedAway { .. } => &mut tally.turned_away,
+            Answer::Reply(_) | Answer::Failed { .. } => &mut tally.failed,
+        } += 1;
+        tally.calls += 1;
+        tally.refusals += u64::from(outcome.refusals);
+        tally.longest_wait_seconds = tally.longest_wait_seconds.max(outcome.waited.as_secs_f64());
+        if let Some(cause) = outcome.waited_for {
+            *tally.seconds_waited.entry(cause).or_default() += outcome.waited.as_secs_f64();
+        }
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+            .as_ref()
+            .map(|tally| tally.lock().unwrap_or_else(PoisonError::into_inner).clone())
+            .unwrap_or_default()
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { calls, succeeded, failed, turned_away, refusals, longest_wait_seconds: longest, .. } =
+            *self;
+        let plural = |count| if count == 1 { "" } else { "s" };
+        if calls == 0 {
+            return write!(
+                f,
+                "0 calls went through the gateway. If the command made any, it does not read ANTHROPIC_BASE_URL."
+            );
+        }
+        write!(f, "{calls} call{}: {succeeded} succeeded, {failed} failed", plural(calls))?;
+        if turned_away > 0 {
+            write!(f, ", {turned_away} told to come back later")?;
+        }
+        write!(f, "; {refusals} refusal{} from the API.", plural(refusals))?;
+        match self.seconds_waited.iter().max_by(|a, b| a.1.total_cmp(b.1)).filter(|_| longest >= 1.0) {
+            Some((cause, _)) => {
+                write!(f, " Calls waited up to {longest:.0} s, mostly for: {}.", cause.name())
+            }
+            None => Ok(()),
+        }
+    }
+}

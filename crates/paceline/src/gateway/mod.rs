@@ -1,0 +1,124 @@
+//! The proxy. Every request is forwarded as it came; Messages calls wait for their turn first.
+
+mod admin;
+mod bodies;
+mod door;
+mod errors;
+mod headers;
+mod listener;
+mod origin;
+mod upstream;
+
+use std::sync::Arc;
+
+pub use admin::serve_admin;
+use bodies::Intake;
+use bytes::Bytes;
+pub use door::{Door, Tally};
+use errors::OwnError;
+pub use headers::{parse_deadline, parse_tenant};
+use http::{Method, Request, Response, request::Parts};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use listener::Connections;
+pub use listener::{accept, bind, raise_descriptor_limit};
+pub use origin::Origin;
+use paceline_claude::narrow_accept_encoding;
+use paceline_governor::{Answer, Governor, Options, Outcome, Paced, Relay};
+use upstream::Upload;
+pub use upstream::Upstream;
+
+/// A larger body is read off the threads that relay streams.
+const READ_IN_PLACE: usize = 512 * 1024;
+
+/// The upstream's body, or one of our own.
+type Reply = Response<Either<Relay<Incoming>, Full<Bytes>>>;
+
+pub struct Gateway {
+    pub governor: Governor,
+    upstream: Upstream,
+    intake: Intake,
+    connections: Connections,
+}
+
+impl Gateway {
+    /// `body_bytes` bounds the bodies that are being received at one time.
+    pub fn new(governor: Governor, upstream: Upstream, body_bytes: u64) -> Arc<Self> {
+        Arc::new(Self {
+            governor,
+            upstream,
+            intake: Intake::new(body_bytes),
+            connections: Connections::new(),
+        })
+    }
+
+    /// Turns waiting calls away, and ends when the running ones have.
+    pub async fn shut_down(&self) {
+        self.governor.drain();
+        self.connections.close().await;
+    }
+
+    async fn handle(&self, request: Request<Incoming>, door: &Door) -> Reply {
+        let (mut head, body) = request.into_parts();
+        let options = match headers::take_options(&mut head.headers, &door.defaults) {
+            Ok(options) if head.uri.path().starts_with('/') && head.method != Method::CONNECT => options,
+            Ok(_) => return OwnError::NotAPath.reply(),
+            Err(error) => {
+                bodies::discard(&head, body);
+                return error.reply();
+            }
+        };
+        if head.method != Method::POST || head.uri.path().trim_end_matches('/') != "/v1/messages" {
+            headers::prepare_request(&mut head.headers);
+            return self.pass_through(&head, Either::Left(body)).await;
+        }
+        let body = match self.intake.receive(&head, body).await {
+            Ok(body) => body,
+            Err(error) => return error.reply(),
+        };
+        headers::prepare_request(&mut head.headers);
+        let Some(call) = self.read(&head, &body, options).await else {
+            return self.pass_through(&head, Either::Right(Full::new(body))).await;
+        };
+        narrow_accept_encoding(&mut head.headers);
+        let outcome = self
+            .governor
+            .send(call, || self.upstream.send(&head, Either::Right(Full::new(body.clone()))))
+            .await;
+        door.count(&outcome);
+        answer(outcome)
+    }
+
+    async fn read(&self, head: &Parts, body: &Bytes, options: Options) -> Option<Paced> {
+        if body.len() <= READ_IN_PLACE && !head.headers.contains_key(http::header::CONTENT_ENCODING) {
+            return self.governor.read(&head.headers, body, &options);
+        }
+        let (governor, headers, body) = (self.governor.clone(), head.headers.clone(), body.clone());
+        tokio::task::spawn_blocking(move || governor.read(&headers, &body, &options)).await.ok()?
+    }
+
+    async fn pass_through(&self, head: &Parts, body: Upload) -> Reply {
+        match self.upstream.send(head, body).await {
+            Ok(reply) => relay(reply.map(Relay::new)),
+            Err(failure) => OwnError::Upstream { failure, is_final: false }.reply(),
+        }
+    }
+}
+
+fn relay(mut reply: Response<Relay<Incoming>>) -> Reply {
+    headers::remove_hop_by_hop(reply.headers_mut());
+    *reply.version_mut() = http::Version::HTTP_11;
+    reply.map(Either::Left)
+}
+
+fn answer(Outcome { answer, attempts, waited, cause, headroom, .. }: Outcome<Incoming, String>) -> Reply {
+    let mut reply = match answer {
+        Answer::Reply(reply) => relay(reply),
+        Answer::Failed { failure, is_final } => OwnError::Upstream { failure, is_final }.reply(),
+        Answer::TurnedAway { reason, retry_after } => {
+            OwnError::TurnedAway { reason, cause, retry_after }.reply()
+        }
+    };
+    headers::report(reply.headers_mut(), waited, attempts, headroom, cause);
+    reply
+}
