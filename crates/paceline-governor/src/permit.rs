@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use paceline_claude::{Opening, ReplyReader, read_head};
-use paceline_core::{CallId, Ending, Head, Model, Refusal, Verdict};
+use paceline_core::{CallId, Cause, Ending, Head, Model, Refusal, Verdict};
 use tokio::sync::oneshot;
 
 use crate::governor::{Inner, Paced};
@@ -25,6 +25,9 @@ pub(crate) struct Permit {
     model: Model,
     verdict: oneshot::Receiver<Verdict>,
     stage: Stage,
+    /// The body has ended, and should have stated its final usage.
+    owes_usage: bool,
+    pub on_failure: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl Permit {
@@ -35,7 +38,7 @@ impl Permit {
             state.waiters.insert(id, waiter);
             id
         });
-        Self { inner, id, model, verdict, stage: Stage::Waiting }
+        Self { inner, id, model, verdict, stage: Stage::Waiting, owes_usage: false, on_failure: None }
     }
 
     pub async fn verdict(&mut self) -> Verdict {
@@ -91,9 +94,10 @@ impl Permit {
         }
     }
 
-    pub fn on_last_byte(&mut self) {
+    pub fn on_last_byte(&mut self, is_cut: bool) {
         if let Stage::Replying { reader, .. } = &mut self.stage {
             reader.finish();
+            self.owes_usage = is_cut || reader.usage().is_some();
         }
     }
 
@@ -112,8 +116,10 @@ impl Drop for Permit {
             Stage::Waiting | Stage::Rejected => Ending::Rejected,
             Stage::Sent => Ending::Unmeasured,
             Stage::Replying { reader, .. } => {
-                if let Some(cause) = reader.failure() {
-                    tracing::warn!("{}: a stream ended with an error ({})", self.model.pool, cause.name());
+                let cut = (self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted);
+                if let Some(cause) = reader.failure().or(cut) {
+                    tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
+                    self.on_failure.take().into_iter().for_each(|report| report());
                 }
                 reader.usage().filter(|_| reader.is_complete()).map_or(Ending::Unmeasured, Ending::Complete)
             }

@@ -26,6 +26,13 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         Self { held: VecDeque::new(), rest: Some(body), error: None, has_paused: false, permit: None }
     }
 
+    /// `report` is called if a reply that began well is cut, or ends with an error event.
+    pub fn on_failure(&mut self, report: impl FnOnce() + Send + Sync + 'static) {
+        if let Some(permit) = &mut self.permit {
+            permit.on_failure = Some(Box::new(report));
+        }
+    }
+
     fn poll_upstream(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(&mut *rest).poll_frame(cx)).transpose().unwrap_or_else(|error| {
@@ -38,7 +45,7 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         if let Some(permit) = &mut self.permit {
             permit.on_bytes(frame.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes));
             if self.rest.is_none() {
-                permit.on_last_byte();
+                permit.on_last_byte(self.error.is_some());
             }
         }
         Poll::Ready(frame)

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use paceline_claude::{Hasher, ModelFacts, Models};
 use paceline_core::{Ceilings, Effort, Policy, Priority, Tenant};
 use serde::Deserialize;
@@ -93,10 +93,13 @@ impl Default for Config {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self> {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("cannot read the settings in {}", path.display()))?;
-        toml::from_str(&text).with_context(|| format!("bad setting in {}", path.display()))
+        toml::from_str(&text).map_err(|error| {
+            anyhow!("bad setting in {}: {}", path.display(), without_keys(&error.to_string()))
+        })
     }
 
     pub fn models(&self) -> Models {
@@ -183,4 +186,12 @@ impl Config {
         }
         Ok(tenants)
     }
+}
+
+/// The parser quotes the line at fault, where a key may have been written by mistake.
+fn without_keys(message: &str) -> String {
+    let in_key = |letter: char| letter.is_ascii_alphanumeric() || "-_".contains(letter);
+    let parts = message.trim_end().split("sk-ant-").enumerate();
+    let parts = parts.map(|(index, part)| if index == 0 { part } else { part.trim_start_matches(in_key) });
+    parts.collect::<Vec<_>>().join("sk-ant-...")
 }

@@ -165,7 +165,7 @@ impl Host {
         if !self.addresses.send_if_modified(|open| open.as_mut().is_some_and(|open| open.insert(address))) {
             return None;
         }
-        let door = Arc::new(Door::counting(Options {
+        let door = Arc::new(Door::new(Options {
             priority: priority.and_then(|name| name.parse().ok()),
             tenant,
             deadline,
@@ -174,7 +174,8 @@ impl Host {
         channel.send(&welcome(vec![address])).await;
         _ = channel.0.read_u8().await;
         serving.abort();
-        channel.send(&door.tally()).await;
+        let tally = door.tally().clone();
+        channel.send(&tally).await;
         self.addresses.send_if_modified(|open| open.as_mut().is_some_and(|open| open.remove(&address)));
         Some(())
     }

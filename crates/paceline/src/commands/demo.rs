@@ -1,6 +1,7 @@
 //! One batch, sent over real sockets to two like emulators: directly, and through a gateway.
 
 use std::{
+    io::{Write, stdout},
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -56,7 +57,7 @@ impl Demo {
         let (batch, tokens) = batch();
         let calls = batch.len();
         let ideal = (tokens - INPUT_TOKENS_PER_MINUTE) as f64 * 60.0 / INPUT_TOKENS_PER_MINUTE as f64;
-        eprintln!(
+        say!(
             "Sending {calls} calls from {WORKERS} workers to an emulated API that allows {INPUT_TOKENS_PER_MINUTE} input \
              tokens a minute.\nThe quota needs {ideal:.0} s for them.\n"
         );
@@ -66,11 +67,9 @@ impl Demo {
         let (direct, paced) =
             tokio::try_join!(run(&batch, false, bar("SDK retries")), run(&batch, true, bar("Paceline")))?;
         if self.json {
-            println!(
-                "{}",
-                json!({ "calls": calls, "ideal_seconds": ideal, "sdk_retries": direct, "paceline": paced })
-            );
-            return Ok(());
+            let results =
+                json!({ "calls": calls, "ideal_seconds": ideal, "sdk_retries": direct, "paceline": paced });
+            return Ok(writeln!(stdout(), "{results}")?);
         }
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(["", "SDK retries", "Paceline"]);
@@ -82,8 +81,10 @@ impl Demo {
         row("429s from the API", &|run| run.refusals.to_string());
         row("Time", &|run| format!("{:.1} s", run.seconds));
         table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        println!("\n{table}\n\nTry it on your own program: paceline exec -- python your_program.py");
-        Ok(())
+        Ok(writeln!(
+            stdout(),
+            "\n{table}\n\nTry it on your own program: paceline exec -- python your_program.py"
+        )?)
     }
 }
 

@@ -18,7 +18,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
     iterator::{SignalsInfo, exfiltrator::WithOrigin},
-    low_level::siginfo::Cause,
+    low_level::{emulate_default_handler, siginfo::Cause},
 };
 use tokio::process::{Child, Command};
 
@@ -69,20 +69,26 @@ impl Exec {
 
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env("ANTHROPIC_BASE_URL", format!("http://{}", session.address));
+        // Or else an `exec` within the command would take our gateway for the API, and retry on top of it.
+        command.env("PACELINE_STATE_DIR", std::path::absolute(&root)?);
         bypass_proxy(&mut command);
-        let signals = SignalsInfo::<WithOrigin>::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
+        let signals = SignalsInfo::<WithOrigin>::new([SIGTERM, SIGUSR1, SIGUSR2])?;
         let status = match command.spawn() {
             Ok(child) => supervise(child, signals).await?,
             Err(error) => {
-                eprintln!("paceline: cannot run {:?}: {error}", self.command[0]);
+                say!("paceline: cannot run {:?}: {error}", self.command[0]);
                 return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
             }
         };
         // Standard output belongs to the command.
         match session.close().await {
-            Some(tally) if self.json => eprintln!("{}", serde_json::to_string(&tally)?),
-            Some(tally) => eprintln!("paceline: {tally}"),
-            None => eprintln!("paceline: the gateway stopped before the command did, so there is no summary"),
+            Some(tally) if self.json => say!("{}", serde_json::to_string(&tally)?),
+            Some(tally) => say!("paceline: {tally}"),
+            None => say!("paceline: the gateway stopped before the command did, so there is no summary"),
+        }
+        if status.signal() == Some(SIGINT) {
+            // A shell leaves its script or loop only if Ctrl-C was the death of what it ran.
+            emulate_default_handler(SIGINT)?;
         }
         Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
     }
@@ -95,7 +101,7 @@ impl Exec {
         while began.elapsed() < START_WITHIN {
             if let Some(session) = Session::open(&state, origin, &defaults).await {
                 if started.is_none() && self.target.config.is_some() {
-                    eprintln!("paceline: joining a running gateway, whose own settings apply");
+                    say!("paceline: joining a running gateway, whose own settings apply");
                 }
                 return Ok(session);
             }
@@ -139,6 +145,8 @@ fn bypass_proxy(command: &mut Command) {
 }
 
 async fn supervise(mut child: Child, mut signals: SignalsInfo<WithOrigin>) -> Result<ExitStatus> {
+    // Caught only now, so that the command goes on ignoring them if `nohup` or a shell's `&` asked for that.
+    [SIGHUP, SIGINT, SIGQUIT].into_iter().try_for_each(|signal| signals.add_signal(signal))?;
     let (sender, mut received) = tokio::sync::mpsc::unbounded_channel();
     std::thread::spawn(move || signals.forever().try_for_each(|origin| sender.send(origin)));
     loop {

@@ -1,5 +1,6 @@
 mod demo;
 mod emulate;
+mod estimate;
 mod exec;
 mod serve;
 
@@ -19,6 +20,9 @@ pub enum Command {
     /// Run a command with its Claude API calls paced
     #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
     Exec(exec::Exec),
+    /// Estimate the input tokens of a file of requests, offline
+    #[command(after_help = "Example:\n  paceline estimate batch.jsonl")]
+    Estimate(estimate::Estimate),
     /// Send one batch to an emulated API, with and without Paceline. Needs no key
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
@@ -43,6 +47,7 @@ impl Command {
             match self {
                 Self::Serve(serve) => serve.run().await?,
                 Self::Exec(exec) => return exec.run().await,
+                Self::Estimate(estimate) => estimate.run()?,
                 Self::Demo(demo) => demo.run().await?,
                 Self::Emulate(emulate) => emulate.run().await?,
                 Self::Background(background) => background.run().await?,
@@ -72,7 +77,7 @@ struct Target {
 impl Target {
     /// The settings, with flags taking precedence over the file.
     fn config(&self) -> Result<Config> {
-        let mut config = self.config.as_deref().map_or_else(|| Ok(Config::default()), Config::load)?;
+        let mut config = Config::load(self.config.as_deref())?;
         config.upstream = self.upstream.clone().or(config.upstream);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         Ok(config)

@@ -27,16 +27,16 @@ impl Intake {
     }
 
     pub async fn receive(&self, head: &Parts, mut body: Incoming) -> Result<Bytes, OwnError> {
-        let received = self.collect(&mut body).await;
-        if received.is_err() {
-            discard(head, body);
+        if body.size_hint().lower() > LARGEST_BODY as u64 {
+            decline(head, body);
+            return Err(OwnError::BodyTooLarge);
         }
-        received
+        self.collect(&mut body).await.inspect_err(|_| discard(body))
     }
 
     async fn collect(&self, body: &mut Incoming) -> Result<Bytes, OwnError> {
         let (mut whole, mut held) = (BytesMut::new(), self.room(0)?);
-        while body.size_hint().lower().saturating_add(whole.len() as u64) <= LARGEST_BODY as u64 {
+        while whole.len() <= LARGEST_BODY {
             let frame = timeout(LONGEST_PAUSE, body.frame()).await.map_err(|_| OwnError::BodyCutShort)?;
             let Some(frame) = frame.transpose().map_err(|_| OwnError::BodyCutShort)? else {
                 return Ok(whole.freeze());
@@ -56,9 +56,14 @@ impl Intake {
     }
 }
 
-/// Reads an unwanted body away, since many clients do not look at a reply until they have sent all.
-pub fn discard(head: &Parts, mut body: Incoming) {
+/// For a body of which nothing has been read. A caller that waits to be asked for it is not asked.
+pub fn decline(head: &Parts, body: Incoming) {
     if !head.headers.contains_key(header::EXPECT) {
-        tokio::spawn(timeout(DISCARD_FOR, async move { while let Some(Ok(_)) = body.frame().await {} }));
+        discard(body);
     }
+}
+
+/// Reads an unwanted body away, since many clients do not look at a reply until they have sent all.
+fn discard(mut body: Incoming) {
+    tokio::spawn(timeout(DISCARD_FOR, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }

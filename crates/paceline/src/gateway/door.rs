@@ -3,18 +3,19 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use hyper::body::Incoming;
 use paceline_core::Cause;
-use paceline_governor::{Answer, Options, Outcome};
+use paceline_governor::{Answer, Options};
 use serde::{Deserialize, Serialize};
+
+use super::Outcome;
 
 #[derive(Default)]
 pub struct Door {
     pub defaults: Options,
-    tally: Option<Mutex<Tally>>,
+    tally: Mutex<Tally>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -30,33 +31,37 @@ pub struct Tally {
 }
 
 impl Door {
-    pub fn counting(defaults: Options) -> Self {
-        Self { defaults, tally: Some(Mutex::default()) }
+    pub fn new(defaults: Options) -> Self {
+        Self { defaults, tally: Mutex::default() }
     }
 
-    pub(super) fn count(&self, outcome: &Outcome<Incoming, String>) {
-        let Some(tally) = &self.tally else { return };
-        let tally = &mut *tally.lock().unwrap_or_else(PoisonError::into_inner);
-        *match &outcome.answer {
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) async fn count(self: &Arc<Self>, call: impl Future<Output = Outcome>) -> Outcome {
+        // Counted first, since a caller that hangs up leaves no outcome.
+        self.tally().calls += 1;
+        let mut outcome = call.await;
+        let tally = &mut *self.tally();
+        *match &mut outcome.answer {
             Answer::Reply(reply) if reply.status().is_success() && outcome.cause.is_none() => {
+                let door = self.clone();
+                reply.body_mut().on_failure(move || {
+                    let tally = &mut *door.tally();
+                    (tally.succeeded, tally.failed) = (tally.succeeded - 1, tally.failed + 1);
+                });
                 &mut tally.succeeded
             }
             Answer::TurnedAway { .. } => &mut tally.turned_away,
             Answer::Reply(_) | Answer::Failed { .. } => &mut tally.failed,
         } += 1;
-        tally.calls += 1;
         tally.refusals += u64::from(outcome.refusals);
         tally.longest_wait_seconds = tally.longest_wait_seconds.max(outcome.waited.as_secs_f64());
         if let Some(cause) = outcome.waited_for {
             *tally.seconds_waited.entry(cause).or_default() += outcome.waited.as_secs_f64();
         }
-    }
-
-    pub fn tally(&self) -> Tally {
-        self.tally
-            .as_ref()
-            .map(|tally| tally.lock().unwrap_or_else(PoisonError::into_inner).clone())
-            .unwrap_or_default()
+        outcome
     }
 }
 
@@ -68,12 +73,15 @@ impl fmt::Display for Tally {
         if calls == 0 {
             return write!(
                 f,
-                "0 calls went through the gateway. If the command made any, it does not read ANTHROPIC_BASE_URL."
+                "0 calls were paced. If the command called /v1/messages, it did not use ANTHROPIC_BASE_URL."
             );
         }
         write!(f, "{calls} call{}: {succeeded} succeeded, {failed} failed", plural(calls))?;
         if turned_away > 0 {
             write!(f, ", {turned_away} told to come back later")?;
+        }
+        if let abandoned @ 1.. = calls.saturating_sub(succeeded + failed + turned_away) {
+            write!(f, ", {abandoned} abandoned")?;
         }
         write!(f, "; {refusals} refusal{} from the API.", plural(refusals))?;
         match self.seconds_waited.iter().max_by(|a, b| a.1.total_cmp(b.1)).filter(|_| longest >= 1.0) {

@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use http::{HeaderValue, header};
+use http::{HeaderValue, Request, Version, header};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -89,11 +89,11 @@ impl Connections {
         self.closing.is_cancelled()
     }
 
-    /// Ends when every connection has given its last reply.
-    pub async fn close(&self) {
+    /// Takes effect at once. The future ends when every connection has given its last reply.
+    pub fn close(&self) -> impl Future<Output = ()> {
         self.closing.cancel();
         self.open.close();
-        self.open.wait().await;
+        self.open.wait()
     }
 
     async fn make_room(&self) -> Option<OwnedSemaphorePermit> {
@@ -119,17 +119,21 @@ impl Gateway {
 
     async fn converse(self: Arc<Self>, stream: TcpStream, door: Arc<Door>, _room: OwnedSemaphorePermit) {
         let (connections, has_asked) = (&self.connections, AtomicBool::new(false));
-        let service = service_fn(|request| async {
-            has_asked.store(true, Ordering::Relaxed);
-            let mut reply = self.handle(request, &door).await;
-            if connections.is_closing() || connections.room.available_permits() == 0 {
-                reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            }
-            Ok::<_, Infallible>(reply)
+        let lacks_chunks = AtomicBool::new(false);
+        let service = service_fn(|request: Request<_>| {
+            Box::pin(async {
+                has_asked.store(true, Ordering::Relaxed);
+                lacks_chunks.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
+                let mut reply = self.handle(request, &door).await;
+                if connections.is_closing() || connections.room.available_permits() == 0 {
+                    reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(reply)
+            })
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
-        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let mut connection = builder.serve_connection(TokioIo::new(stream), service);
         let is_unwelcome = async {
             tokio::select! {
                 () = connections.closing.cancelled() => {}
@@ -140,11 +144,17 @@ impl Gateway {
                 sleep(CROWDED_IDLE_FOR * if connections.is_closing() { 1 } else { 5 } / 2).await;
             }
         };
-        tokio::select! {
+        let ending = tokio::select! {
             biased;
-            _ = &mut connection => return,
-            () = is_unwelcome => connection.as_mut().graceful_shutdown(),
+            ending = &mut connection => ending,
+            () = is_unwelcome => {
+                std::pin::Pin::new(&mut connection).graceful_shutdown();
+                (&mut connection).await
+            }
+        };
+        if ending.is_err() && lacks_chunks.load(Ordering::Relaxed) {
+            // In HTTP/1.0, which reverse proxies still speak, only a reset tells a cut stream from a whole one.
+            _ = connection.into_parts().io.inner().set_zero_linger();
         }
-        _ = connection.await;
     }
 }

@@ -24,7 +24,7 @@ use listener::Connections;
 pub use listener::{accept, bind, raise_descriptor_limit};
 pub use origin::Origin;
 use paceline_claude::narrow_accept_encoding;
-use paceline_governor::{Answer, Governor, Options, Outcome, Paced, Relay};
+use paceline_governor::{Answer, Governor, Options, Paced, Relay};
 use upstream::Upload;
 pub use upstream::Upstream;
 
@@ -33,6 +33,7 @@ const READ_IN_PLACE: usize = 512 * 1024;
 
 /// The upstream's body, or one of our own.
 type Reply = Response<Either<Relay<Incoming>, Full<Bytes>>>;
+type Outcome = paceline_governor::Outcome<Incoming, String>;
 
 pub struct Gateway {
     pub governor: Governor,
@@ -54,17 +55,19 @@ impl Gateway {
 
     /// Turns waiting calls away, and ends when the running ones have.
     pub async fn shut_down(&self) {
+        // First, so that no caller that is turned away retries on a connection about to close.
+        let closed = self.connections.close();
         self.governor.drain();
-        self.connections.close().await;
+        closed.await;
     }
 
-    async fn handle(&self, request: Request<Incoming>, door: &Door) -> Reply {
+    async fn handle(&self, request: Request<Incoming>, door: &Arc<Door>) -> Reply {
         let (mut head, body) = request.into_parts();
         let options = match headers::take_options(&mut head.headers, &door.defaults) {
             Ok(options) if head.uri.path().starts_with('/') && head.method != Method::CONNECT => options,
             Ok(_) => return OwnError::NotAPath.reply(),
             Err(error) => {
-                bodies::discard(&head, body);
+                bodies::decline(&head, body);
                 return error.reply();
             }
         };
@@ -81,12 +84,8 @@ impl Gateway {
             return self.pass_through(&head, Either::Right(Full::new(body))).await;
         };
         narrow_accept_encoding(&mut head.headers);
-        let outcome = self
-            .governor
-            .send(call, || self.upstream.send(&head, Either::Right(Full::new(body.clone()))))
-            .await;
-        door.count(&outcome);
-        answer(outcome)
+        let transport = || self.upstream.send(&head, Either::Right(Full::new(body.clone())));
+        answer(door.count(self.governor.send(call, transport)).await)
     }
 
     async fn read(&self, head: &Parts, body: &Bytes, options: Options) -> Option<Paced> {
@@ -111,7 +110,7 @@ fn relay(mut reply: Response<Relay<Incoming>>) -> Reply {
     reply.map(Either::Left)
 }
 
-fn answer(Outcome { answer, attempts, waited, cause, headroom, .. }: Outcome<Incoming, String>) -> Reply {
+fn answer(Outcome { answer, attempts, waited, cause, headroom, .. }: Outcome) -> Reply {
     let mut reply = match answer {
         Answer::Reply(reply) => relay(reply),
         Answer::Failed { failure, is_final } => OwnError::Upstream { failure, is_final }.reply(),

@@ -4,7 +4,8 @@ use std::{error::Error, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use http::{Request, Response, Uri, request::Parts};
+use http::{HeaderValue, Request, Response, Uri, header::TRANSFER_ENCODING, request::Parts};
+use http_body::Body;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
@@ -37,6 +38,8 @@ pub type Upload = Either<Incoming, Full<Bytes>>;
 
 pub struct Upstream {
     origin: Origin,
+    /// For errors, so that a proxy's failure is not blamed on the API.
+    route: String,
     request: Box<dyn Fn(Request<Upload>) -> ResponseFuture + Send + Sync>,
 }
 
@@ -73,7 +76,8 @@ impl Upstream {
         if let Some(credentials) = proxy.basic_auth() {
             tunnel = tunnel.with_auth(credentials.clone());
         }
-        Ok(Self::over(origin, in_time(HttpsConnector::from((tunnel, tls)))))
+        let route = format!("{origin} through the proxy {}", proxy.uri());
+        Ok(Self { route, ..Self::over(origin, in_time(HttpsConnector::from((tunnel, tls)))) })
     }
 
     fn over(origin: Origin, connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
@@ -81,7 +85,7 @@ impl Upstream {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_FOR)
             .build(connector);
-        Self { origin, request: Box::new(move |request| client.request(request)) }
+        Self { route: origin.to_string(), origin, request: Box::new(move |request| client.request(request)) }
     }
 
     pub async fn send(&self, head: &Parts, body: Upload) -> Result<Response<Incoming>, Failure<String>> {
@@ -89,9 +93,13 @@ impl Upstream {
         *request.uri_mut() =
             self.origin.join(&head.uri).map_err(|error| Failure::Unreachable(error.to_string()))?;
         (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
+        if request.body().size_hint().exact().is_none() {
+            // Left to itself, hyper would drop the body of a GET.
+            request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
         (self.request)(request).await.map_err(|error| {
             let root = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            let detail = format!("{}: {}", self.origin, root.unwrap_or(&error));
+            let detail = format!("{}: {}", self.route, root.unwrap_or(&error));
             if error.is_connect() { Failure::Unreachable(detail) } else { Failure::Interrupted(detail) }
         })
     }
