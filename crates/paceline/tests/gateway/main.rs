@@ -1,0 +1,14 @@
+//! Drives the built program over real sockets. Each test plays both the caller and the API, one step
+//! at a time, so that the order of events needs no sleeps.
+
+mod estimate;
+mod exec;
+mod lifecycle;
+mod own_errors;
+mod proxy;
+mod recordings;
+mod refusals;
+mod settings;
+mod streams;
+mod support;
+mod tls;
