@@ -1,0 +1,100 @@
+// An SDK client at its defaults, a gateway, and the emulator behind it, all on free loopback ports.
+
+import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import type { TestContext } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { fileURLToPath } from "node:url";
+
+import Anthropic from "@anthropic-ai/sdk";
+
+export const BINARY =
+  process.env.PACELINE_BINARY ?? fileURLToPath(new URL("../../../target/debug/paceline", import.meta.url));
+export const CALL = {
+  model: "claude-sonnet-5",
+  max_tokens: 4096,
+  messages: [{ role: "user" as const, content: "Hello" }],
+};
+
+const FREE_PORT = "127.0.0.1:0";
+const QUICK_REPLIES = "--first-token-seconds 0.02 --reply-tokens 20";
+const QUICK_RETRIES = "first_backoff_seconds = 0.02\nlongest_backoff_seconds = 0.05\n";
+
+interface Stats {
+  accepted: number;
+  finished: number;
+  cancelled: number;
+  broken: number;
+  in_flight: number;
+  input_tokens: number;
+  output_tokens: number;
+  refusals: Record<string, number>;
+}
+
+interface Options {
+  flags?: string;
+  settings?: string;
+  upstream?: string;
+  descriptors?: number;
+}
+
+export async function start(t: TestContext, options: Options = {}) {
+  const { flags, settings = "", upstream, descriptors } = options;
+  const emulator = await startEmulator(t, flags);
+  const state = temporaryDirectory(t);
+  const config = join(state, "paceline.toml");
+  writeFileSync(config, QUICK_RETRIES + settings);
+  // With neither -S nor -H, ulimit sets the hard limit too.
+  const limited = descriptors ? ["sh", "-c", `ulimit -n ${descriptors} && exec "$@"`, "sh"] : [];
+  const target = ["--upstream", upstream ?? emulator, "--state-dir", state, "--config", config];
+  const gateway = await startServer(t, [...limited, BINARY, "serve", "--admin", FREE_PORT, ...target]);
+
+  // The status of every reply that the SDK got, its own retries included.
+  const statuses: number[] = [];
+  const client = new Anthropic({
+    baseURL: gateway,
+    apiKey: "sk-test",
+    fetch: async (url, init) => {
+      const reply = await fetch(url, init);
+      statuses.push(reply.status);
+      return reply;
+    },
+  });
+
+  const stats = async () => (await (await fetch(`${emulator}/emulator/stats`)).json()) as Stats;
+  const statsOnce = async (condition: (stats: Stats) => boolean) => {
+    for (const giveUp = Date.now() + 20_000; ; await sleep(20)) {
+      const latest = await stats();
+      if (condition(latest)) return latest;
+      assert.ok(Date.now() < giveUp, JSON.stringify(latest));
+    }
+  };
+  return { client, statuses, stats, statsOnce };
+}
+
+export function startEmulator(t: TestContext, flags = "") {
+  return startServer(t, [BINARY, "emulate", ...`${QUICK_REPLIES} ${flags}`.trim().split(" ")]);
+}
+
+export function temporaryDirectory(t: TestContext) {
+  const path = mkdtempSync(join(tmpdir(), "paceline-"));
+  t.after(() => rmSync(path, { recursive: true, force: true, maxRetries: 5 }));
+  return path;
+}
+
+async function startServer(t: TestContext, [program, ...args]: string[]) {
+  const server = spawn(program, [...args, "--listen", FREE_PORT], { stdio: ["ignore", "ignore", "pipe"] });
+  t.after(() => server.kill("SIGKILL"));
+  let log = "";
+  return new Promise<string>((resolve, reject) => {
+    server.stderr.on("data", (chunk) => {
+      const found = / on (http:\/\/[\d.]+:\d+)\D/.exec((log += chunk));
+      if (found) resolve(found[1]);
+    });
+    once(server, "close").then(() => reject(new Error(`paceline did not start: ${log}`)), reject);
+  });
+}
