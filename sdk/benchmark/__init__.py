@@ -1,0 +1,1 @@
+"""Drives the release binary with the official SDKs. `docs/benchmark.md` gives the method."""

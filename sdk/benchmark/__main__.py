@@ -1,0 +1,69 @@
+import argparse
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from . import report
+from .run import PACELINE, ROUTES, Figures, measure
+from .workloads import WORKLOADS
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/benchmark",
+        description="Sends batches through Paceline with the official SDKs. Exits with 1 on a missed target.",
+    )
+    parser.add_argument("workloads", nargs="*", metavar="workload", help=f"of {', '.join(WORKLOADS)} (all)")
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="give the worst of N runs (3)")
+    parser.add_argument("--jobs", type=int, default=14, metavar="N", help="runs at once (14)")
+    parser.add_argument("--baselines", action="store_true", help="also send each batch with no gateway")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the figures of every run")
+    options = parser.parse_args()
+    if unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if min(options.seeds, options.jobs) < 1:
+        parser.error("--seeds and --jobs must be at least 1")
+    return options
+
+
+def measure_aloud(name: str, route: str, seed: int) -> Figures:
+    figures = measure(WORKLOADS[name], route, seed)
+    shown = ", ".join(f"{figure} {value:.4g}" for figure, value in figures.items() if value)
+    sys.stderr.write(f"{name} ({route}), seed {seed}: {shown}\n")
+    return figures
+
+
+def main() -> int:
+    options = parse_options()
+    names = list(dict.fromkeys(options.workloads or WORKLOADS))
+    routes = list(ROUTES) if options.baselines else [PACELINE]
+    seeds = range(1, options.seeds + 1)
+    count = len(names) * len(routes) * len(seeds)
+    print(f"{count} runs of up to two minutes each, {options.jobs} at once", file=sys.stderr)
+
+    pool = ThreadPoolExecutor(options.jobs)
+    try:
+        runs = {
+            (name, route): [pool.submit(measure_aloud, name, route, seed) for seed in seeds]
+            for route in routes
+            for name in names
+        }
+        rows = [
+            report.summarize(
+                name,
+                route,
+                WORKLOADS[name].targets if route == PACELINE else None,
+                [run.result() for run in runs[name, route]],
+            )
+            for name in names
+            for route in routes
+        ]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(json.dumps([asdict(row) for row in rows], indent=2) if options.json else report.table(rows))
+    return int(any(row.missed for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
