@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# Sourced from the repository's root. Installs what the tests and the benchmark need, if it is not
+# there already, and writes only to standard error.
+
+stop() {
+  echo "setup: $1" >&2
+  exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+install_system_packages() {
+  local missing=() as_root=()
+  has cc || missing+=(build-essential)
+  python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+  has node || missing+=(nodejs)
+  has npm || missing+=(npm)
+  ((${#missing[@]})) || return 0
+
+  echo "setup: installing ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  if ! { has apt-get && "${as_root[@]}" apt-get update &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install --yes "${missing[@]}"; }; then
+    stop "install these packages, or your system's equivalents, and run this again: ${missing[*]}"
+  fi
+}
+
+check_versions() {
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    stop "python3 is $(python3 --version); put Python 3.11 or later first on PATH"
+  # Debian 12 has Node 18, which can load TypeScript with --import from 18.19 on.
+  printf 'v18.19\n%s\n' "$(node --version)" | sort --check=quiet --version-sort ||
+    stop "node is $(node --version); put Node 20 or later first on PATH"
+}
+
+# Each install ends by keeping a copy of its list, so a changed list or an interrupted install is redone.
+install_python_packages() {
+  cmp --silent sdk/requirements.txt .venv/installed.txt && return
+  python3 -m venv --clear .venv
+  .venv/bin/pip install --quiet --disable-pip-version-check --requirement sdk/requirements.txt
+  cp sdk/requirements.txt .venv/installed.txt
+}
+
+install_node_packages() {
+  cmp --silent sdk/package-lock.json sdk/node_modules/.installed.json && return
+  (cd sdk && npm ci --include=dev --no-audit --no-fund)
+  cp sdk/package-lock.json sdk/node_modules/.installed.json
+}
+
+{
+  has cargo || stop "install Rust 1.95 or later, for instance with rustup"
+  install_system_packages
+  check_versions
+  install_python_packages
+  install_node_packages
+} >&2
+
+# The user's own key, gateway settings and proxy must play no part in a run against the emulator.
+unset "${!ANTHROPIC_@}" "${!PACELINE_@}"
+exempt="127.0.0.1,${no_proxy:-${NO_PROXY:-}}"
+export no_proxy="${exempt%,}" NO_PROXY="${exempt%,}" PATH="$PWD/.venv/bin:$PATH"
+
+# Builds with the given Cargo profile and prints the binary's path, wherever the target directory is.
+build_paceline() {
+  cargo build --locked --profile "$1" --bin paceline --message-format json-render-diagnostics |
+    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
