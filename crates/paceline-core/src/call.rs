@@ -79,14 +79,31 @@ pub enum Verdict {
 /// Something that the operator should hear of.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
-    Limit { dimension: Dimension, per_minute: u64, of_workspace: bool },
+    Limit {
+        dimension: Dimension,
+        per_minute: u64,
+        of_workspace: bool,
+    },
     Holding(Cause),
-    Refused { cause: Cause, retry_after: Option<Duration> },
+    Refused {
+        cause: Cause,
+        retry_after: Option<Duration>,
+    },
     TurningAway(Shed),
-    Bursts(Dimension),
-    Ramp { dimension: Dimension, per_minute: u64 },
+    /// With the seconds of quota that may go at once.
+    Bursts {
+        dimension: Dimension,
+        seconds: f64,
+    },
+    Ramp {
+        dimension: Dimension,
+        per_minute: u64,
+    },
     Concurrency(u32),
-    Outside { dimension: Dimension, share: f64 },
+    Outside {
+        dimension: Dimension,
+        share: f64,
+    },
 }
 
 impl fmt::Display for Notice {
@@ -106,8 +123,11 @@ impl fmt::Display for Notice {
             Self::TurningAway(reason) => {
                 write!(f, "turning calls away with a time to come back ({})", reason.name())
             }
-            Self::Bursts(dimension) => {
-                write!(f, "{dimension} are limited within the minute too; sending them more evenly")
+            Self::Bursts { dimension, seconds } => {
+                write!(
+                    f,
+                    "learned that {dimension} are limited within the minute; sending at most {seconds:.1} s of them at once"
+                )
             }
             Self::Ramp { dimension, per_minute } => {
                 write!(

@@ -119,7 +119,7 @@ impl Pacer {
 
     /// How much output a stream has shown so far.
     pub fn on_output(&mut self, now: Time, id: CallId, tokens: u64) {
-        self.act_on(now, id, |pool, _| pool.on_output(id, tokens));
+        self.act_on(now, id, |pool, cx| pool.on_output(cx, id, tokens));
     }
 
     pub fn on_refusal(&mut self, now: Time, id: CallId, head: &Head, refusal: &Refusal) {

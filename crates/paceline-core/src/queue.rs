@@ -13,6 +13,10 @@ const SPARE: f64 = 0.15;
 const ACTIVE_FOR: f64 = 60.0;
 /// A class that has gone unserved for this long leaves nothing spare, and goes first.
 const STARVED_AFTER: f64 = 15.0;
+/// A flow earns no credit while idle, but one whose workers are all briefly in flight is not idle.
+const BUSY_FOR: f64 = 10.0;
+/// In minutes of quota: enough to make up for the time that a large call held the line.
+const MOST_CREDIT: f64 = 0.25;
 /// Flows looked at to predict a wait. Leaving out the rest errs early, which is the safe side.
 const FLOWS_COUNTED: usize = 64;
 
@@ -53,6 +57,9 @@ struct Flow {
     /// Turned away and expected back.
     promised: Amounts,
     tickets: usize,
+    /// The earliest place among them.
+    first_ticket: Option<CallId>,
+    emptied: Option<Time>,
 }
 
 type Turn = (bool, OrderedFloat<f64>, Place, FlowKey);
@@ -103,7 +110,9 @@ impl Queue {
         let (class, flow) = (&mut self.classes[key.priority as usize], self.flows.entry(key).or_default());
         let before = flow.turn(key);
         if before.is_none() {
-            flow.served = flow.served.max(class.clock);
+            let was_busy =
+                flow.emptied.zip(class.last_active).is_some_and(|(then, now)| now.since(then) < BUSY_FOR);
+            flow.served = flow.served.max(class.clock - if was_busy { MOST_CREDIT } else { 0.0 });
             (flow.backlog, flow.returned) = Default::default();
         }
         let result = change(flow);
@@ -142,6 +151,7 @@ impl Queue {
         self.classes[key.priority as usize].emptied = now;
         self.change(key, |flow| {
             let cost = flow.calls.remove(&place).unwrap_or_default();
+            flow.emptied = Some(now);
             flow.backlog -= cost;
             if place.has_returned() {
                 flow.returned -= cost;
@@ -164,12 +174,21 @@ impl Queue {
         self.classes[key.priority as usize].flows_of_account.get(&key.account).copied().unwrap_or(1)
     }
 
-    pub fn promise(&mut self, key: FlowKey, cost: Amounts) {
-        self.change(key, |flow| (flow.promised, flow.tickets) = (flow.promised + cost, flow.tickets + 1));
+    pub fn promise(&mut self, key: FlowKey, arrival: CallId, cost: Amounts) {
+        self.change(key, |flow| {
+            flow.first_ticket =
+                flow.first_ticket.filter(|&first| flow.tickets > 0 && first < arrival).or(Some(arrival));
+            (flow.promised, flow.tickets) = (flow.promised + cost, flow.tickets + 1);
+        });
     }
 
     pub fn withdraw_promise(&mut self, key: FlowKey, cost: Amounts) {
         self.change(key, |flow| (flow.promised, flow.tickets) = (flow.promised - cost, flow.tickets - 1));
+    }
+
+    /// Whether calls that were turned away will come back to places ahead of this one.
+    pub fn has_tickets_before(&self, key: FlowKey, arrival: CallId) -> bool {
+        self.flows.get(&key).is_some_and(|flow| flow.tickets > 0 && flow.first_ticket < Some(arrival))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,43 +1,63 @@
-//! A token budget that is enforced over less than a minute: a shallow bucket behind the one that
-//! the headers show.
+//! A token budget that is enforced over less than a minute: only the top of the bucket can be used.
 
 use super::probe::Probe;
-use crate::{Dimension, Time, bucket::Bucket, ledger::Demand};
+use crate::{Time, ledger::Depth};
+
+/// Seconds of depth added with each call of a probe: so little that it ends with a single refusal.
+const DEEPENING: f64 = 0.05;
+
+/// The part of the depth at a refusal that is then used.
+const SAFETY: f64 = 0.93;
+/// Refusals this close together are not a neighbour's separate bursts.
+const REPEAT_WITHIN: f64 = 10.0;
 
 #[derive(Debug)]
 pub(crate) struct Burst {
-    pub bucket: Option<Bucket>,
+    pub depth: Option<Depth>,
     probe: Probe,
+    /// The depth before the probe that is under way.
+    probed_from: Option<f64>,
+    refused: Option<Time>,
 }
 
 impl Default for Burst {
     fn default() -> Self {
-        Self { bucket: None, probe: Probe::new(400.0, 60.0) }
+        Self { depth: None, probed_from: None, refused: None, probe: Probe::for_bursts() }
     }
 }
 
 impl Burst {
-    pub fn wait(&self, now: Time, dimension: Dimension, demand: &Demand) -> f64 {
-        let Some(bucket) = &self.bucket else { return 0.0 };
-        bucket.wait(now, demand.level(dimension, bucket.capacity, bucket.rate, 0.05 * bucket.capacity))
-    }
-
-    /// `drawn` is how far we were ahead of the refill when the call was refused.
-    pub fn on_refusal(&mut self, now: Time, sent: Time, drawn: f64, rate: f64) -> bool {
-        let is_news = self.probe.on_refusal(now, sent);
-        if is_news {
-            let depth = self.bucket.as_ref().map_or(drawn, |bucket| bucket.capacity.min(drawn));
-            let bucket = self.bucket.insert(Bucket::full(now, (0.8 * depth).max(0.5 * rate), rate));
-            bucket.set_level(now, 0.0);
+    /// `drawn` is how far the bucket was seen to be drawn down when the call was refused. With a
+    /// neighbour about, that may be an old figure.
+    pub fn on_refusal(&mut self, now: Time, sent: Time, drawn: Depth, has_neighbour: bool) -> bool {
+        if !self.probe.on_refusal(now, sent) {
+            return false;
         }
-        is_news
+        let is_repeat = self.refused.replace(now).is_some_and(|last| now.since(last) < REPEAT_WITHIN);
+        let (seen, probed_from) = (SAFETY * drawn.seconds, self.probed_from.take());
+        let seconds = match (self.depth, probed_from) {
+            (_, Some(proven)) => seen.max(proven),
+            (None, None) => seen,
+            (Some(depth), None) if drawn.seconds > 1.5 * depth.seconds => seen,
+            (Some(depth), None) if has_neighbour && !is_repeat => depth.seconds,
+            (Some(depth), None) => seen.clamp(0.8 * depth.seconds, SAFETY * depth.seconds),
+        };
+        self.depth = Some(Depth { seconds: seconds.max(0.5), ..drawn });
+        true
     }
 
-    pub fn on_admission(&mut self, now: Time) {
-        let Some(bucket) = &mut self.bucket else { return };
-        if self.probe.on_admission(now, bucket.level(now) < 0.5 * bucket.capacity) {
-            bucket.reshape(now, 2.0 * bucket.capacity, bucket.rate);
-            self.bucket.take_if(|bucket| bucket.capacity >= 60.0 * bucket.rate);
+    /// `drawn` is the bucket's deficit in seconds of refill.
+    pub fn on_admission(&mut self, now: Time, drawn: f64) {
+        let Some(depth) = &mut self.depth else { return };
+        let binds = drawn > 0.25 * depth.seconds;
+        if self.probe.on_admission(now, binds) {
+            self.probed_from.get_or_insert(depth.seconds);
+        }
+        if self.probed_from.is_some() && binds {
+            depth.seconds += DEEPENING;
+            if depth.seconds >= 60.0 {
+                (self.depth, self.probed_from) = (None, None);
+            }
         }
     }
 }

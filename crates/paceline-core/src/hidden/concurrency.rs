@@ -3,12 +3,9 @@
 use super::probe::Probe;
 use crate::Time;
 
-/// How things stood when a call left.
+/// How many calls had ended when one left.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Slot {
-    others: u32,
-    ended: u64,
-}
+pub(crate) struct Slot(u64);
 
 #[derive(Debug)]
 pub(crate) struct Concurrency {
@@ -17,13 +14,15 @@ pub(crate) struct Concurrency {
     ended: u64,
     configured: u32,
     learned: Option<u32>,
+    /// What the last probe added to it.
+    raise: u32,
     probe: Probe,
 }
 
 impl Concurrency {
     pub fn new(configured: Option<u32>) -> Self {
         let configured = configured.unwrap_or(u32::MAX);
-        Self { in_flight: 0, ended: 0, configured, learned: None, probe: Probe::new(50.0, 5.0) }
+        Self { in_flight: 0, ended: 0, configured, learned: None, raise: 0, probe: Probe::new(100.0, 5.0) }
     }
 
     pub fn cap(&self) -> u32 {
@@ -35,12 +34,12 @@ impl Concurrency {
     }
 
     pub fn enter(&mut self, now: Time) -> Slot {
-        let slot = Slot { others: self.in_flight, ended: self.ended };
         self.in_flight += 1;
         if let Some(cap) = self.learned.filter(|&cap| self.probe.on_admission(now, self.in_flight >= cap)) {
-            self.learned = Some(cap.saturating_add((cap / 10).max(1)));
+            self.raise = self.raise.saturating_mul(2).max(1);
+            self.learned = Some(cap.saturating_add(self.raise));
         }
-        slot
+        Slot(self.ended)
     }
 
     pub fn leave(&mut self, was_accepted: bool) {
@@ -50,9 +49,11 @@ impl Concurrency {
 
     /// The cap is at most the number of our calls that can have been running. Returns it if it fell.
     pub fn on_refusal(&mut self, now: Time, sent: Time, slot: Slot) -> Option<u32> {
-        self.probe.on_refusal(now, sent);
-        let running = u64::from(slot.others).min(u64::from(self.in_flight) + self.ended - slot.ended);
-        let cap = (running as u32).max(1);
-        self.learned.is_none_or(|learned| cap < learned).then(|| *self.learned.insert(cap))
+        let is_news = self.probe.on_refusal(now, sent);
+        let running = u32::try_from(u64::from(self.in_flight) + self.ended - slot.0).unwrap_or(u32::MAX);
+        let step_back = std::mem::take(&mut self.raise).max(u32::from(is_news));
+        let cap =
+            self.learned.map_or(running, |learned| running.min(learned.saturating_sub(step_back))).max(1);
+        (self.learned.replace(cap) != Some(cap)).then_some(cap)
     }
 }

@@ -3,8 +3,11 @@
 
 use crate::Time;
 
-/// A limit that has not bound for this many of its intervals is tried again anyway.
-const IDLE_INTERVALS: f64 = 20.0;
+/// A limit that seldom binds is tried again anyway after this many of its shortest intervals.
+const IDLE_INTERVALS: f64 = 120.0;
+
+/// Calls held back by a limit that is only assumed. One refusal in that many is cheap.
+const FIRST_TRY_AFTER: f64 = 200.0;
 
 #[derive(Debug)]
 pub(super) struct Probe {
@@ -19,6 +22,11 @@ pub(super) struct Probe {
 }
 
 impl Probe {
+    /// A deeper burst gains at most a minute's quota, once, so it is not worth many refusals.
+    pub fn for_bursts() -> Self {
+        Self::new(2_000.0, 60.0)
+    }
+
     pub fn new(calls: f64, seconds: f64) -> Self {
         Self {
             calls,
@@ -45,10 +53,11 @@ impl Probe {
     pub fn on_admission(&mut self, now: Time, binds: bool) -> bool {
         self.held_back += f64::from(binds);
         let patience = if self.trying { 1.0 } else { 2f64.powi(self.refusals - 1) };
-        let intervals =
-            if self.refusals == 0 { 1.0 } else { now.since(self.since) / (self.seconds * patience) };
-        let is_due =
-            intervals >= IDLE_INTERVALS || (intervals >= 1.0 && self.held_back >= self.calls * patience);
+        let intervals = now.since(self.since) / (self.seconds * patience);
+        let is_due = match self.refusals {
+            0 => self.held_back >= FIRST_TRY_AFTER,
+            _ => intervals >= IDLE_INTERVALS || (intervals >= 1.0 && self.held_back >= self.calls * patience),
+        };
         if is_due {
             if self.trying {
                 self.refusals = self.refusals.min(1);

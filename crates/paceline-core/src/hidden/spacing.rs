@@ -8,15 +8,15 @@ use crate::{Time, bucket::Bucket};
 const OPENING_RATE: f64 = 10.0;
 const OPENING_BURST: f64 = 10.0;
 /// Seconds by which a timer may fire late without slowing the line.
-const TIMER_TOLERANCE: f64 = 0.004;
+const TIMER_TOLERANCE: f64 = 0.003;
 /// The share by which gaps are first widened, because calls arrive less evenly than they leave.
-const LEAST_SLACK: f64 = 0.005;
+const LEAST_SLACK: f64 = 0.008;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Gait {
     /// No refusal so far.
     Opening,
-    /// One call every 60 ÷ RPM seconds.
+    /// One call every 60 ÷ RPM seconds, beyond what is known to be allowed at once.
     Careful,
     /// Faster than the refill, to use what the bucket holds.
     Bold,
@@ -29,13 +29,21 @@ pub(crate) struct Spacing {
     /// The refill of requests per second: `None` at first, infinite if the upstream states none.
     rate: Option<f64>,
     slack: f64,
+    careful_burst: f64,
     probe: Probe,
 }
 
 impl Spacing {
     pub fn new(now: Time) -> Self {
         let gate = Bucket::full(now, 1.0, OPENING_RATE);
-        Self { gate, gait: Gait::Opening, rate: None, slack: LEAST_SLACK, probe: Probe::new(400.0, 60.0) }
+        Self {
+            gate,
+            gait: Gait::Opening,
+            rate: None,
+            slack: LEAST_SLACK,
+            probe: Probe::for_bursts(),
+            careful_burst: 1.0,
+        }
     }
 
     pub fn set_rate(&mut self, now: Time, rate: f64, in_flight: usize) {
@@ -51,15 +59,26 @@ impl Spacing {
         let burst = rate.clamp(1.0, OPENING_BURST).max(5.0 * TIMER_TOLERANCE * rate);
         let (burst, rate) = match self.gait {
             Gait::Opening => (burst, rate.max(OPENING_RATE)),
+            Gait::Careful if self.careful_burst > 1.0 => (self.careful_burst, rate),
             Gait::Careful => (1.0 + TIMER_TOLERANCE * rate, rate / (1.0 + self.slack)),
             Gait::Bold => (burst, (3.0 * rate).max(OPENING_RATE)),
         };
         self.gate.reshape(now, burst, rate);
     }
 
+    /// The calls that may go at once.
+    pub fn burst(&self) -> f64 {
+        self.gate.capacity
+    }
+
     pub fn wait(&self, now: Time, calls_ahead: f64) -> f64 {
         // The other gaits do not last, so they say little about a long line.
         self.gate.wait(now, 1.0 + if self.gait == Gait::Careful { calls_ahead } else { 0.0 })
+    }
+
+    /// A line that another limit has held resumes one call at a time, so that a mistake costs one refusal.
+    pub fn on_hold(&mut self, now: Time) {
+        self.gate.set_level(now, self.gate.level(now).min(1.0));
     }
 
     pub fn on_admission(&mut self, now: Time) {
@@ -70,16 +89,22 @@ impl Spacing {
         }
     }
 
-    /// `is_burst`: the minute's bucket had room. Returns whether this slowed the line.
-    pub fn on_refusal(&mut self, now: Time, sent: Time, is_burst: bool) -> bool {
+    /// `drawn`: if the minute's bucket had room, the calls by which we were ahead of its refill.
+    /// Returns whether this slowed the line.
+    pub fn on_refusal(&mut self, now: Time, sent: Time, drawn: Option<f64>) -> bool {
         if !self.probe.on_refusal(now, sent) {
             return false;
         }
         let was_careful = std::mem::replace(&mut self.gait, Gait::Careful) == Gait::Careful;
-        if was_careful && is_burst {
+        if was_careful && drawn.is_some() && self.careful_burst == 1.0 {
             self.slack = (3.0 * self.slack).min(0.5);
         }
+        // A small lead is no proof of a bucket: a window of one second allows none on top of its rate.
+        let lead =
+            drawn.filter(|&drawn| !was_careful && drawn > 2.0 * self.rate.unwrap_or(f64::MAX).max(2.0));
+        self.careful_burst = lead.map_or(1.0, |drawn| 0.7 * drawn);
         self.reshape(now);
+        self.gate.set_level(now, 0.0);
         !was_careful
     }
 }

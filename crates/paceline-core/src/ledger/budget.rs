@@ -21,7 +21,7 @@ const DEEPEST_DEBT: f64 = 15.0;
 const STALENESS: f64 = 10.0;
 /// Debits kept while waiting for a sample that includes them; fewer where none has ever come.
 const LOG_LENGTH: usize = 65_536;
-const UNSAMPLED_LOG_LENGTH: usize = 2_048;
+const UNSAMPLED_LOG_LENGTH: usize = 512;
 
 /// A header's figure, and the last of our debits that it includes.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +32,14 @@ pub(crate) struct Sample {
     pub inflated: bool,
     /// How far the estimates in flight could have put our prediction off.
     pub doubt: f64,
+}
+
+/// How much of a budget can be spent at once, where that is less than a minute's worth.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Depth {
+    pub seconds: f64,
+    /// Whether `remaining` counts down from this depth, and not from the limit.
+    pub is_shown: bool,
 }
 
 #[derive(Debug)]
@@ -84,6 +92,19 @@ impl Budget {
         self.outside.is_established()
     }
 
+    fn steady_rate(&self, now: Time) -> Option<f64> {
+        self.own.as_ref().map(|own| (own.rate - self.outside.steady_rate(now)).max(0.1 * own.rate))
+    }
+
+    pub fn has_outside_traffic(&self, now: Time) -> bool {
+        self.outside.rate(now) > 0.0
+    }
+
+    /// A call was refused although we thought there was room.
+    pub fn on_ambush(&mut self, now: Time) {
+        self.outside.on_ambush(now, self.limit().unwrap_or(0.0));
+    }
+
     /// How far our own calls have drawn the bucket down.
     pub fn own_deficit(&self, now: Time) -> f64 {
         self.own.as_ref().map_or(0.0, |own| own.capacity - own.level(now))
@@ -97,21 +118,31 @@ impl Budget {
     /// Not capped: the refill that a full bucket loses is the own bucket's business.
     fn reported_level(&self, now: Time) -> Option<f64> {
         let reported = self.reported.as_ref()?;
-        Some(reported.level + self.rate(now)? * now.since(reported.taken.at) - self.logged)
+        Some(reported.level + self.steady_rate(now)? * now.since(reported.taken.at) - self.logged)
     }
 
     fn rounding(&self, limit: f64) -> f64 {
         if self.dimension == Dimension::Requests { 0.0 } else { ROUNDING.min(0.1 * limit) }
     }
 
-    pub fn wait(&self, now: Time, demand: &Demand) -> f64 {
-        let (Some(own), Some(rate)) = (&self.own, self.rate(now)) else { return 0.0 };
-        let by_own =
-            own.wait(now, demand.level(self.dimension, own.capacity, own.rate, NETWORK_SLACK * own.rate));
+    pub fn wait(&self, now: Time, demand: &Demand, depth: Option<Depth>) -> f64 {
+        // Bursts average out over a long line.
+        let rate = if demand.ahead.requests > 0.0 { self.rate(now) } else { self.steady_rate(now) };
+        let (Some(own), Some(rate)) = (&self.own, rate) else { return 0.0 };
+        let (limit, usable) = (own.capacity, depth.map_or(own.capacity, |depth| depth.seconds * own.rate));
+        // Output is charged by the clock, so even our own count of it is only as good as the headers.
+        let inexact = if self.dimension == Dimension::OutputTokens { self.rounding(usable) } else { 0.0 };
+        let wanted =
+            demand.level(self.dimension, limit, usable, own.rate, NETWORK_SLACK * own.rate + inexact);
+        let by_own = own.wait(now, limit - usable + wanted);
         let Some(reported) = self.reported_level(now) else { return by_own };
-        let margin = self.rounding(own.capacity) + self.outside.floor(now).min(0.4 * own.capacity);
-        let wanted = demand.level(self.dimension, own.capacity, rate, margin);
-        by_own.max(refill_time(wanted - reported, rate))
+        let unusable = if depth.is_some_and(|depth| depth.is_shown) { 0.0 } else { limit - usable };
+        // A floor near the top of the bucket would let the refill run over, so in a bucket little
+        // deeper than the rounding the headers get the benefit of the doubt.
+        let rounding = self.rounding(limit);
+        let margin = (rounding + self.outside.floor(now).min(0.5 * limit)).min(0.8 * usable - 3.0 * rounding);
+        let wanted = demand.level(self.dimension, limit, usable - rounding, rate, margin.max(-rounding));
+        by_own.max(refill_time(unusable + wanted - reported, rate))
     }
 
     pub fn debit(&mut self, stamp: Stamp, amount: f64) {
@@ -119,19 +150,24 @@ impl Budget {
             return;
         }
         let amount = self.take_own(stamp.at, amount);
-        self.recent = (self.recent(stamp.at) + amount.max(0.0), self.recent.1.max(stamp.at));
-        if self.includes(stamp) {
-            return;
+        self.recent = (self.spent_lately(stamp.at) + amount.max(0.0), self.recent.1.max(stamp.at));
+        if !self.includes(stamp) {
+            self.log(stamp, amount);
         }
+    }
+
+    fn log(&mut self, stamp: Stamp, amount: f64) {
         self.logged += amount;
-        match self.log.binary_search_by_key(&stamp.order, |(logged, _)| logged.order) {
+        let is_last = self.log.back().is_none_or(|(last, _)| last.order < stamp.order);
+        let order = |(logged, _): &(Stamp, f64)| logged.order;
+        match if is_last { Err(self.log.len()) } else { self.log.binary_search_by_key(&stamp.order, order) } {
             Ok(index) => self.log[index].1 += amount,
             Err(index) => self.log.insert(index, (stamp, amount)),
         }
         let longest = if self.reported.is_some() { LOG_LENGTH } else { UNSAMPLED_LOG_LENGTH };
         if self.log.len() > longest {
             let oldest = self.log[0].0;
-            let level = self.predict(oldest);
+            let (level, _) = self.predict(oldest);
             if let (Some(reported), Some(level)) = (&mut self.reported, level) {
                 (reported.level, reported.taken) = (level, oldest);
             }
@@ -144,14 +180,7 @@ impl Budget {
             return;
         }
         let error = self.take_own(now, error);
-        match self.log.binary_search_by_key(&stamp.order, |(logged, _)| logged.order) {
-            _ if self.includes(stamp) => self.outside.explain(error),
-            Ok(index) => self.log[index].1 += error,
-            Err(index) => self.log.insert(index, (stamp, error)),
-        }
-        if !self.includes(stamp) {
-            self.logged += error;
-        }
+        if self.includes(stamp) { self.outside.explain(error) } else { self.log(stamp, error) }
     }
 
     /// Corrects output that was charged bit by bit between `start` and `end`.
@@ -166,7 +195,8 @@ impl Budget {
         self.reported.as_ref().is_some_and(|reported| stamp.order <= reported.taken.order)
     }
 
-    fn recent(&self, now: Time) -> f64 {
+    /// About the last `STALENESS` seconds of our debits.
+    pub fn spent_lately(&self, now: Time) -> f64 {
         self.recent.0 * (-now.since(self.recent.1) / STALENESS).exp()
     }
 
@@ -219,32 +249,46 @@ impl Budget {
             // Only `reset` shows debt. Beyond what we ran up ourselves, one bucket of it is believed;
             // a refusal will state the rest.
             Some(full_in) if remaining == 0.0 && self.dimension != Dimension::Requests => {
-                let by_reset = limit - rate * (full_in + age - RESET_PRECISION);
-                by_reset.max(-self.own_deficit(now).max(limit)).min(0.0)
+                let by_reset = limit - rate * (full_in + age);
+                let is_debt = by_reset < -rate * RESET_PRECISION;
+                if is_debt {
+                    (by_reset - rate * RESET_PRECISION).max(-self.own_deficit(now).max(limit))
+                } else {
+                    0.0
+                }
             }
             _ => remaining,
         };
         let last = self.reported.as_ref().map(|last| (last.taken.at, last.inflation));
-        let predicted = self.predict(sample.taken);
+        let (predicted, was_full) = self.predict(sample.taken);
         let mut inflation = 0.0;
         if sample.inflated {
             let expected = predicted.unwrap_or(limit - self.own_deficit(now) + self.logged);
             inflation = (expected + last.map_or(0.0, |last| last.1) - level).max(0.0);
         } else if let (Some(predicted), Some((last_taken, _))) = (predicted, last) {
             let noise = 2.0 * rounding + sample.doubt + 0.01 * limit + 1.0;
-            self.outside.learn(now, predicted - level, sample.taken.at.since(last_taken), noise);
+            // A full bucket forgets the errors that would have cancelled this one.
+            let was_full = predicted >= limit || was_full;
+            let gap = if was_full && predicted - level < noise {
+                (predicted - level).min(0.0)
+            } else {
+                predicted - level
+            };
+            self.outside.learn(now, gap, sample.taken.at.since(last_taken), noise);
         }
         self.reported = Some(Reported { level, taken: sample.taken, inflation });
 
         // We may count what the API does not. The own bucket is lifted to what is certainly there.
-        let certain = (level - rounding + rate * age).min(limit) - self.logged - self.recent(now);
+        let certain = (level - rounding + rate * age).min(limit) - self.logged - 2.0 * self.spent_lately(now);
         if let Some(own) = self.own.as_mut().filter(|own| remaining > 0.0 && own.level(now) < certain) {
             own.set_level(now, certain);
         }
     }
 
-    /// Drops the debits up to `until` from the log, and says where they should have left the level.
-    fn predict(&mut self, until: Stamp) -> Option<f64> {
+    /// Drops the debits up to `until` from the log, and says where they should have left the level and
+    /// whether the bucket was full on the way.
+    fn predict(&mut self, until: Stamp) -> (Option<f64>, bool) {
+        let mut was_full = false;
         let mut bucket = self.own.as_ref().zip(self.reported.as_ref()).map(|(own, reported)| {
             let mut bucket = Bucket::full(reported.taken.at, own.capacity, own.rate);
             bucket.set_level(reported.taken.at, reported.level);
@@ -253,10 +297,11 @@ impl Budget {
         while let Some((stamp, amount)) = self.log.pop_front_if(|(stamp, _)| stamp.order <= until.order) {
             self.logged -= amount;
             if let Some(bucket) = &mut bucket {
+                was_full |= bucket.level(stamp.at) >= bucket.capacity;
                 bucket.take(stamp.at, amount);
             }
         }
-        bucket.map(|bucket| bucket.level(until.at))
+        (bucket.map(|bucket| bucket.level(until.at)), was_full)
     }
 
     /// The overcharged calls have settled, so the API has given back what it took in advance.

@@ -7,6 +7,11 @@ use crate::{Dimension, amounts::Amounts};
 const SIGMAS: f64 = 4.0;
 /// The most of a bucket that doubt may keep unused.
 const WIDEST_FLOOR: f64 = 0.25;
+/// Output that is not streamed is out of sight for a whole reply.
+const WIDEST_OUTPUT_FLOOR: f64 = 0.7;
+
+/// By the time we think the output bucket is full, it may have been running over for a while.
+const NEARLY_FULL: f64 = 0.85;
 
 /// Output that calls have yet to produce.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,11 +21,13 @@ pub(crate) struct Burn {
     pub speed: f64,
 }
 
-impl Burn {
-    /// The most they can produce beyond the refill during their lives.
-    fn overrun(self, rate: f64) -> f64 {
-        if self.speed > rate { self.tokens * (1.0 - rate / self.speed) } else { 0.0 }
-    }
+/// The most that two groups of calls produce beyond the refill. That peaks as one of them ends.
+fn overrun(groups: [Burn; 2], rate: f64) -> f64 {
+    let beyond_refill = |seconds: f64| {
+        groups.iter().map(|group| group.tokens.min(group.speed * seconds)).sum::<f64>() - rate * seconds
+    };
+    let ends = groups.iter().filter(|group| group.speed > 0.5).map(|group| group.tokens / group.speed);
+    ends.map(beyond_refill).fold(0.0, f64::max)
 }
 
 /// What admitting one call asks of the budgets.
@@ -33,8 +40,8 @@ pub(crate) struct Demand {
     /// Of the estimates in flight and its own.
     pub variance: Amounts,
     pub own_burn: Burn,
-    /// Its own and that of the calls in flight.
-    pub all_burn: Burn,
+    /// That of the calls in flight.
+    pub other_burn: Burn,
     /// The share of each bucket to leave for a higher priority.
     pub spare: f64,
 }
@@ -44,18 +51,23 @@ impl Demand {
         SIGMAS * self.variance.of(dimension).max(0.0).sqrt()
     }
 
-    /// `margin` is the bucket's own reason for a floor. A call larger than the bucket leaves when
-    /// that is full.
-    pub fn level(&self, dimension: Dimension, capacity: f64, rate: f64, margin: f64) -> f64 {
-        let (own, all) = match dimension {
-            Dimension::OutputTokens | Dimension::Tokens => {
-                (self.own_burn.overrun(rate), self.all_burn.overrun(rate))
-            }
-            Dimension::Requests | Dimension::InputTokens => (0.0, 0.0),
-        };
-        let floor = margin + self.doubt(dimension).min(WIDEST_FLOOR * capacity) + self.spare * capacity;
-        (self.cost.of(dimension) + own + floor).min(capacity)
-            + (all - own).max(0.0)
-            + self.ahead.of(dimension)
+    /// The level wanted of a bucket that holds `capacity` and refills a minute's `limit` at `rate`.
+    /// `margin` is its own reason for a floor. A call larger than the bucket leaves when that is full.
+    pub fn level(&self, dimension: Dimension, limit: f64, capacity: f64, rate: f64, margin: f64) -> f64 {
+        let counts_output = matches!(dimension, Dimension::OutputTokens | Dimension::Tokens);
+        let overrun = if counts_output { overrun([self.own_burn, self.other_burn], rate) } else { 0.0 };
+        let widest = capacity * if counts_output { WIDEST_OUTPUT_FLOOR } else { WIDEST_FLOOR };
+        let wanted = self.cost.of(dimension)
+            + overrun
+            + margin
+            + self.doubt(dimension).min(widest)
+            + self.spare * limit;
+        // While the calls in flight outrun the refill, the bucket will not stay full and nothing is lost by waiting.
+        let will_drain = counts_output && self.other_burn.speed > rate;
+        (if will_drain {
+            wanted
+        } else {
+            wanted.min(capacity * if dimension == Dimension::OutputTokens { NEARLY_FULL } else { 1.0 })
+        }) + self.ahead.of(dimension)
     }
 }

@@ -5,7 +5,7 @@ mod budget;
 mod demand;
 mod outside;
 
-pub(crate) use budget::{Budget, Sample};
+pub(crate) use budget::{Budget, Depth, Sample};
 pub(crate) use demand::{Burn, Demand};
 
 use crate::{Cause, Dimension, Time, amounts::Amounts};
@@ -51,11 +51,13 @@ impl Ledger {
         &mut self.budgets[dimension as usize]
     }
 
-    pub fn wait(&self, now: Time, demand: &Demand) -> Wait {
+    pub fn wait(&self, now: Time, demand: &Demand, depths: [Option<Depth>; 4]) -> Wait {
         let held = self
             .hold
             .map_or(Wait::default(), |(until, cause)| Wait::default().at_least(until.since(now), cause));
-        Dimension::ALL.into_iter().fold(held, |wait, d| wait.at_least(self.budget(d).wait(now, demand), d))
+        Dimension::ALL
+            .into_iter()
+            .fold(held, |wait, d| wait.at_least(self.budget(d).wait(now, demand, depths[d as usize]), d))
     }
 
     pub fn debit(&mut self, stamp: Stamp, amounts: Amounts) {

@@ -17,6 +17,11 @@ const RECHECK_OUTPUT: f64 = 0.2;
 /// Ordinary spacing is not worth a line in the log.
 const NOTABLE_WAIT: f64 = 0.11;
 
+/// Until a reply has finished, calls beyond the first few are taken to be long. With that many in
+/// flight, holding the rest back wastes no refill.
+const FIRST_CALLS: usize = 10;
+const LONG_REPLY: f64 = 3_000.0;
+
 enum Step {
     Send(Quote),
     Park(Writer),
@@ -50,7 +55,12 @@ impl Pool {
                 continue;
             }
             let call = &self.calls[&id];
-            let quote = self.pricing.quote(now, &call.request, flow.workspace, false);
+            let mut quote = self.pricing.quote(now, &call.request, flow.workspace, false);
+            if !self.pricing.pace.is_learned() && self.flights.len() >= FIRST_CALLS {
+                quote.output_unseen =
+                    call.request.max_tokens.map_or(LONG_REPLY, |most| LONG_REPLY.min(most as f64))
+                        - quote.output.tokens;
+            }
             if let Some(writer) = quote.writer.filter(|writer| writer.readable_by < call.latest_start) {
                 return Some((id, Step::Park(writer)));
             }
@@ -80,6 +90,8 @@ impl Pool {
         let counts_output = matches!(cause, Some(Cause::OutputTokens | Cause::Workspace | Cause::Ramp));
         self.line_wake = Some(now.after(seconds.min(if counts_output { RECHECK_OUTPUT } else { RECHECK })));
         self.binding = cause;
+        self.is_held |=
+            seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Workspace | Cause::Concurrency));
         if let Some(cause) =
             cause.filter(|_| seconds > NOTABLE_WAIT || self.calls.len() > self.flights.len() + 10)
         {
@@ -88,13 +100,15 @@ impl Pool {
         None
     }
 
-    /// A call's share of the budget that binds, by which flows take turns.
-    fn service(&self, quote: &Quote) -> f64 {
+    /// A call's share of the budget that is most used, by which flows take turns.
+    fn service(&mut self, quote: &Quote) -> f64 {
         let cost = self.cost(quote);
-        let share = |dimension| Some(cost.of(dimension) / self.limits.limit(dimension)?);
-        let binding = Dimension::ALL.into_iter().find(|&dimension| self.binding == Some(dimension.into()));
-        let largest = || Dimension::ALL.into_iter().filter_map(share).reduce(f64::max);
-        binding.and_then(share).or_else(largest).unwrap_or(1e-3).max(1e-9)
+        self.served_lately = self.served_lately.zip(cost, |lately, cost| 0.995 * lately + cost);
+        let shares = Dimension::ALL.into_iter().filter_map(|dimension| {
+            let limit = self.limits.limit(dimension)?;
+            Some((self.served_lately.of(dimension) / limit, cost.of(dimension) / limit))
+        });
+        shares.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(1e-3, |(_, share)| share.max(1e-9))
     }
 
     /// A call larger than the budget counts as one bucket: it may well be refused, and spend nothing.
@@ -105,6 +119,11 @@ impl Pool {
 
     pub(super) fn send(&mut self, cx: &mut Context, id: CallId, quote: Quote) {
         self.set_state(cx, id, State::Out, None);
+        // A lower class must not use up the gap that a higher one may need at any moment.
+        let is_highest = self.queue.spare(cx.now, self.calls[&id].flow.priority) == 0.0;
+        if std::mem::take(&mut self.is_held) && is_highest && !self.queue.is_empty() {
+            self.limits.on_hold(cx.now);
+        }
         self.limits.on_admission(cx.now);
         self.call(id).attempts += 1;
         let call = &self.calls[&id];
@@ -113,13 +132,14 @@ impl Pool {
             sent: cx.stamp(cx.now),
             slot: Default::default(),
             workspace: call.flow.workspace,
+            kind: call.request.kind,
             quote,
             charged: Amounts { output: 0.0, ..self.cost(&quote) },
             load: Load::of(&quote, &self.pricing.pace),
             max_tokens: call.request.max_tokens.map_or(f64::MAX, |most| most as f64),
-            streamed: 0.0,
+            streamed: None,
             inflates: call.request.prompt.overcharged,
-            has_begun: false,
+            began: None,
             left_a_full_bucket: self.limits.is_full(cx.now, Dimension::InputTokens),
         };
         self.take_off(cx, id, flight);
@@ -130,7 +150,7 @@ impl Pool {
     pub(super) fn take_off(&mut self, cx: &mut Context, id: CallId, mut flight: Flight) {
         flight.slot = cx.concurrency.enter(cx.now);
         self.limits.debit(cx.now, flight.sent, flight.workspace, flight.charged);
-        if !flight.has_begun {
+        if flight.began.is_none() {
             self.pricing.claim(flight.sent.at, &self.calls[&id].request, flight.workspace, Some(id));
         }
         self.flights.insert(id, flight);
@@ -138,7 +158,7 @@ impl Pool {
 
     /// Charges the output that calls in flight have produced since the last time.
     pub(super) fn accrue(&mut self, cx: &mut Context) {
-        let Some((since, produced)) = self.flights.accrue(cx.now, &self.pricing.pace) else { return };
+        let Some((since, produced)) = self.flights.accrue(cx.now, &mut self.pricing) else { return };
         for (workspace, output) in produced {
             // Charged at the start of the interval, so that the refill during it counts.
             self.limits.debit(cx.now, cx.stamp(since), workspace, Amounts { output, ..Amounts::default() });

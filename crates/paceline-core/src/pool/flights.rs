@@ -8,7 +8,7 @@ use crate::{
     amounts::Amounts,
     hidden::Slot,
     ledger::{Burn, Demand, Stamp},
-    pricing::{Pace, Quote},
+    pricing::{Pace, Pricing, Quote},
 };
 
 /// Seconds between charges. Each takes a pass over the calls in flight.
@@ -28,7 +28,7 @@ pub(super) struct Load {
 impl Load {
     pub fn of(quote: &Quote, pace: &Pace) -> Self {
         Self {
-            to_come: quote.output.tokens,
+            to_come: quote.output.tokens + quote.output_unseen,
             to_come_variance: quote.output.variance,
             speed: pace.tokens_per_second,
             variance: Amounts { input: quote.input.variance, ..Amounts::default() },
@@ -43,15 +43,14 @@ impl Load {
     }
 
     fn burn(&self) -> Burn {
-        Burn { tokens: self.to_come + 2.0 * self.to_come_variance.max(0.0).sqrt(), speed: self.speed }
+        Burn { tokens: self.to_come + self.to_come_variance.max(0.0).sqrt(), speed: self.speed }
     }
 
     /// What one more call would ask on top of these.
-    pub fn demand(mut self, input: f64, call: &Load, spare: f64) -> Demand {
-        self.add(call, 1.0);
-        let cost = Amounts { requests: 1.0, input, output: 0.0 };
-        let ahead = Amounts::default();
-        Demand { cost, ahead, variance: self.variance, own_burn: call.burn(), all_burn: self.burn(), spare }
+    pub fn demand(self, input: f64, call: &Load, spare: f64) -> Demand {
+        let (cost, ahead) = (Amounts { requests: 1.0, input, output: 0.0 }, Amounts::default());
+        let variance = self.variance + call.variance;
+        Demand { cost, ahead, variance, own_burn: call.burn(), other_burn: self.burn(), spare }
     }
 }
 
@@ -60,33 +59,60 @@ pub(super) struct Flight {
     pub sent: Stamp,
     pub slot: Slot,
     pub workspace: Digest,
+    pub kind: Digest,
     pub quote: Quote,
     pub charged: Amounts,
     pub load: Load,
     pub max_tokens: f64,
-    /// Output that its stream has shown.
-    pub streamed: f64,
+    /// The output that its stream has shown, and when.
+    pub streamed: Option<(f64, Time)>,
     /// The API may be overcharging it for now.
     pub inflates: bool,
-    pub has_begun: bool,
+    pub began: Option<Time>,
     pub left_a_full_bucket: bool,
 }
 
 impl Flight {
+    /// The output so far and its speed, if the stream has gone on as it began.
+    pub fn by_stream(&self, now: Time) -> Option<(f64, f64)> {
+        let (tokens, at) = self.streamed?;
+        let span = at.since(self.began?).max(1.0);
+        Some((tokens * (1.0 + (now.since(at) / span).min(1.0)), tokens / span))
+    }
+
     /// Brings the output charged up to date, and returns what was added.
-    fn accrue(&mut self, now: Time, pace: &Pace) -> f64 {
-        let expected = self.quote.output;
+    fn accrue(&mut self, now: Time, pricing: &Pricing) -> f64 {
+        let pace = &pricing.pace;
+        let expected = if self.quote.is_first_guess {
+            pricing.output(self.kind, self.max_tokens)
+        } else {
+            self.quote.output
+        };
+        self.load.to_come_variance = expected.variance;
+        // Once some replies are known, the allowance for unknown ones must not hold the line for long.
+        let most_unseen = if pace.is_learned() { expected.tokens } else { f64::MAX };
         // A call that outlasts all like calls by far has more likely stalled than kept producing.
         let plausible =
             if pace.is_learned() { 2.0 * expected.tokens + 8.0 * expected.variance.sqrt() } else { f64::MAX };
-        let by_clock = pace.produced(now.since(self.sent.at)).min(plausible).min(self.max_tokens);
-        let produced = by_clock.max(self.streamed).max(self.charged.output);
+        let by_clock = pace
+            .produced(now.since(self.sent.at))
+            .min(plausible)
+            .max(self.streamed.map_or(0.0, |shown| shown.0));
+        // Hidden thinking can make a stream's own count the worse guide.
+        let ((ratio, stream_scatter), by_stream) = (pace.stream_correction(), self.by_stream(now));
+        let (produced, speed, scatter) = match by_stream.filter(|_| stream_scatter < pace.scatter) {
+            Some((tokens, speed)) => (tokens * ratio, speed * ratio, stream_scatter),
+            None => (by_clock, pace.tokens_per_second, pace.scatter),
+        };
+        let produced = produced.min(self.max_tokens).max(self.charged.output);
         // The longer a reply has run past what was expected, the longer it is likely to go on.
         let overtime = produced * if pace.is_learned() { 0.25 } else { 1.0 };
-        self.load.to_come =
-            (expected.tokens - produced).max(overtime).min(self.max_tokens - produced).max(0.0);
-        self.load.speed = pace.tokens_per_second;
-        self.load.variance.output = pace.scatter * produced * produced;
+        self.load.to_come = (expected.tokens + self.quote.output_unseen.min(most_unseen) - produced)
+            .max(overtime)
+            .min(self.max_tokens - produced)
+            .max(0.0);
+        self.load.speed = speed;
+        self.load.variance.output = scatter * produced * produced;
         produced - std::mem::replace(&mut self.charged.output, produced)
     }
 }
@@ -96,6 +122,8 @@ pub(super) struct Flights {
     flights: BTreeMap<CallId, Flight>,
     pub load: Load,
     by_workspace: BTreeMap<Digest, Load>,
+    /// Output so far. A kind stays for one tick after its last call, so that its zero is passed on.
+    by_kind: BTreeMap<Digest, f64>,
     /// How many the API may be overcharging.
     pub inflating: usize,
     accrued: Time,
@@ -130,18 +158,21 @@ impl Flights {
     }
 
     /// When a tick has passed: the time of the last one, and each workspace's output since.
-    pub fn accrue(&mut self, now: Time, pace: &Pace) -> Option<(Time, BTreeMap<Digest, f64>)> {
+    pub fn accrue(&mut self, now: Time, pricing: &mut Pricing) -> Option<(Time, BTreeMap<Digest, f64>)> {
         if now.since(self.accrued) < TICK {
             return None;
         }
+        self.by_kind.retain(|_, produced| std::mem::take(produced) > 0.0);
         let mut produced = BTreeMap::new();
         self.load = Load::default();
         self.by_workspace.clear();
         for flight in self.flights.values_mut() {
-            *produced.entry(flight.workspace).or_default() += flight.accrue(now, pace);
+            *produced.entry(flight.workspace).or_default() += flight.accrue(now, pricing);
+            *self.by_kind.entry(flight.kind).or_default() += flight.charged.output;
             self.load.add(&flight.load, 1.0);
             self.by_workspace.entry(flight.workspace).or_default().add(&flight.load, 1.0);
         }
+        self.by_kind.iter().for_each(|(&kind, &produced)| pricing.set_unfinished_output(kind, produced));
         Some((std::mem::replace(&mut self.accrued, now), produced))
     }
 }

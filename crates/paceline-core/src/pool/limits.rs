@@ -8,7 +8,7 @@ use crate::{
     amounts::Amounts,
     bucket::Bucket,
     hidden::{Burst, Ramp, RampRefusal, Spacing},
-    ledger::{Budget, Demand, Ledger, Sample, Stamp, Wait},
+    ledger::{Budget, Demand, Depth, Ledger, Sample, Stamp, Wait},
 };
 
 const TOKENS: [Dimension; 2] = [Dimension::InputTokens, Dimension::OutputTokens];
@@ -94,7 +94,7 @@ impl Limits {
             if let Some(limit) = self.settings.on(dimension, self.stated(dimension)) {
                 let first = || {
                     let mut ceiling = Bucket::per_minute(now, limit);
-                    ceiling.take(now, self.ledger.budget(dimension).own_deficit(now));
+                    ceiling.take(now, self.ledger.budget(dimension).spent_lately(now));
                     ceiling
                 };
                 self.ceilings[dimension as usize].get_or_insert_with(first).reshape(now, limit, limit / 60.0);
@@ -107,21 +107,27 @@ impl Limits {
         }
     }
 
+    fn depths(&self) -> [Option<Depth>; 4] {
+        [None, self.bursts[0].depth, self.bursts[1].depth, None]
+    }
+
     pub fn wait(&mut self, now: Time, demand: &Demand) -> Wait {
-        let mut wait = self.ledger.wait(now, demand);
+        let mut wait = self.ledger.wait(now, demand, self.depths());
         wait = wait.at_least(self.spacing.wait(now, demand.ahead.requests), Cause::Requests);
         for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&self.ceilings) {
             let Some(ceiling) = ceiling else { continue };
             wait = wait.at_least(
-                ceiling.wait(now, demand.level(dimension, ceiling.capacity, ceiling.rate, 0.0)),
+                ceiling.wait(
+                    now,
+                    demand.level(dimension, ceiling.capacity, ceiling.capacity, ceiling.rate, 0.0),
+                ),
                 dimension,
             );
         }
         // The API looks at a ramp only on admission, so output that is far off does not count yet.
-        let soon = demand.all_burn.tokens.min(10.0 * demand.all_burn.speed) - demand.own_burn.tokens;
+        let soon = demand.other_burn.tokens.min(10.0 * demand.other_burn.speed);
         let wanted = [demand.cost.input, soon.max(0.0)];
         for (index, dimension) in TOKENS.into_iter().enumerate() {
-            wait = wait.at_least(self.bursts[index].wait(now, dimension, demand), dimension);
             let wanted = wanted[index] + demand.doubt(dimension) / 2.0;
             wait =
                 wait.at_least(self.ramps[index].wait(now, wanted, demand.ahead.of(dimension)), Cause::Ramp);
@@ -130,12 +136,24 @@ impl Limits {
     }
 
     pub fn workspace_wait(&self, now: Time, workspace: Digest, demand: &Demand) -> f64 {
-        self.workspaces.get(&workspace).map_or(0.0, |workspace| workspace.ledger.wait(now, demand).seconds)
+        self.workspaces
+            .get(&workspace)
+            .map_or(0.0, |workspace| workspace.ledger.wait(now, demand, [None; 4]).seconds)
+    }
+
+    pub fn on_hold(&mut self, now: Time) {
+        self.spacing.on_hold(now);
     }
 
     pub fn on_admission(&mut self, now: Time) {
         self.spacing.on_admission(now);
-        self.bursts.iter_mut().for_each(|burst| burst.on_admission(now));
+        for (burst, budget) in
+            self.bursts.iter_mut().zip(TOKENS.map(|dimension| self.ledger.budget(dimension)))
+        {
+            if let Some((level, limit)) = burst.depth.and_then(|_| budget.level(now).zip(budget.limit())) {
+                burst.on_admission(now, 60.0 * (1.0 - level / limit));
+            }
+        }
     }
 
     pub fn debit(&mut self, now: Time, stamp: Stamp, workspace: Digest, amounts: Amounts) {
@@ -152,10 +170,9 @@ impl Limits {
 
     /// Charges the limits that no header corrects. Input counts from `start`, output from `end`.
     fn take_local(&mut self, now: Time, start: Time, end: Time, amounts: Amounts) {
-        let bursts = TOKENS.into_iter().zip(self.bursts.iter_mut().map(|burst| &mut burst.bucket));
-        for (dimension, bucket) in Dimension::ALL.into_iter().zip(&mut self.ceilings).chain(bursts) {
-            if let Some(bucket) = bucket {
-                bucket.take(end, amounts.of(dimension).min(900.0 * bucket.rate));
+        for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&mut self.ceilings) {
+            if let Some(ceiling) = ceiling {
+                ceiling.take(end, amounts.of(dimension).min(15.0 * ceiling.capacity));
             }
         }
         for (ramp, (at, amount)) in self.ramps.iter_mut().zip([(start, amounts.input), (end, amounts.output)])
@@ -233,21 +250,33 @@ impl Limits {
         let by_reset = reading.full_in.map(|full_in| limit - rate * (full_in + 2.0));
         let stated_room = reading.remaining.map(|remaining| (remaining as f64).max(by_reset.unwrap_or(0.0)));
         let cost = Amounts { output: 0.0, ..call.cost }.of(dimension);
-        let is_burst = stated_room.or(budget.level(now)).is_some_and(|room| room > 2.0 * cost + 0.1 * limit);
+        let has_room = |room: f64| room > 2.0 * cost + 0.1 * limit;
+        let own_deficit = budget.own_deficit(now);
+        let room = stated_room.or(budget.level(now)).unwrap_or(0.0).min(limit - own_deficit);
+        let is_burst = has_room(room);
+        budget.on_ambush(now);
         if !is_burst && stated_room.is_none() {
             let reading = Reading { remaining: Some(0), ..Reading::default() };
             budget.observe(now, Sample { reading, taken: call.sent, inflated: false, doubt: 0.0 });
         }
         let is_news = match TOKENS.iter().position(|&tokens| tokens == dimension) {
             Some(index) => {
-                let short =
-                    (rate * refusal.retry_after.map_or(0.0, |wait| wait.as_secs_f64())).max(cost) - cost;
-                let drawn = budget.own_deficit(now) - short;
-                is_burst && self.bursts[index].on_refusal(now, call.sent.at, drawn, rate)
+                let short = refusal.retry_after.map_or(1.0, |wait| wait.as_secs_f64()) - cost / rate;
+                let is_shown = reading.remaining.is_some_and(|remaining| !has_room(remaining as f64));
+                let drawn = Depth { seconds: (limit - room) / rate - short.max(0.5), is_shown };
+                is_burst
+                    && self.bursts[index].on_refusal(
+                        now,
+                        call.sent.at,
+                        drawn,
+                        budget.has_outside_traffic(now),
+                    )
             }
-            None => self.spacing.on_refusal(now, call.sent.at, is_burst) && is_burst,
+            None => self.spacing.on_refusal(now, call.sent.at, is_burst.then_some(own_deficit)) && is_burst,
         };
-        self.notices.extend(is_news.then_some(Notice::Bursts(dimension)));
+        let depth =
+            self.depths()[dimension as usize].map_or(self.spacing.burst() / rate, |depth| depth.seconds);
+        self.notices.extend(is_news.then_some(Notice::Bursts { dimension, seconds: depth }));
     }
 
     pub fn on_ramp_refusal(&mut self, now: Time, refusal: &Refusal, call: Refused) {

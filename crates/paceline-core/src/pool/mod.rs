@@ -145,10 +145,16 @@ pub(crate) struct Pool {
     line_wake: Option<Time>,
     /// When to price the whole line afresh.
     review_at: Option<Time>,
+    /// Seconds by which the end of the line's wait may be wrong, as of the last review and since.
+    doubt: (f64, f64),
     /// Since when a caller's connections may all have been waiting here.
     crowded_since: Option<Time>,
     /// What last held the line up.
     binding: Option<Cause>,
+    /// Whether it has done so since the last call left.
+    is_held: bool,
+    /// The cost of about the last 200 calls.
+    served_lately: Amounts,
     pub wants_slot: bool,
     quiet_until: HashMap<(Discriminant<Notice>, Option<Cause>), Time>,
 }
@@ -168,8 +174,11 @@ impl Pool {
             timers: BTreeSet::new(),
             line_wake: None,
             review_at: None,
+            doubt: (0.0, 0.0),
             crowded_since: None,
             binding: None,
+            is_held: false,
+            served_lately: Amounts::default(),
             wants_slot: false,
             quiet_until: HashMap::new(),
         }
@@ -287,11 +296,11 @@ impl Pool {
     /// Passes a notice on, unless its like was said a moment ago.
     fn say(&mut self, cx: &mut Context, notice: Notice) {
         let (subject, quiet_for) = match notice {
-            Notice::Limit { .. } | Notice::Concurrency(_) => (None, 0.0),
+            Notice::Limit { .. } | Notice::Bursts { .. } | Notice::Concurrency(_) => (None, 0.0),
             Notice::Refused { cause, .. } => (Some(cause), 1.0),
             Notice::Holding(cause) => (Some(cause), 60.0),
             Notice::Outside { dimension, .. } => (Some(dimension.into()), 300.0),
-            Notice::TurningAway(_) | Notice::Bursts(_) | Notice::Ramp { .. } => (None, 60.0),
+            Notice::TurningAway(_) | Notice::Ramp { .. } => (None, 60.0),
         };
         let quiet_until = self.quiet_until.entry((discriminant(&notice), subject)).or_default();
         if *quiet_until <= cx.now {

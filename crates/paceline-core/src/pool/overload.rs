@@ -14,10 +14,13 @@ use crate::{
 
 /// A call goes first when its cache entry or thread has this long to live.
 const LAPSE_WARNING: f64 = 30.0;
-/// How long a long line may wait for like calls to finish, so that the times it is given are good.
-const PRICE_GRACE: f64 = 15.0;
+/// A call has few attempts, so the time it is given must be good. One that could not be given such a
+/// time yet stays in line while like calls finish, for up to this part of its deadline.
+const PRICE_GRACE: f64 = 0.5;
+/// A shorter deadline is no time to learn in.
+const SHORTEST_GRACE: f64 = 10.0;
 /// The part of its next deadline by which a call is asked back early. Late returns idle the quota.
-const LEAD: f64 = 0.4;
+const LEAD: f64 = 1.0 / 3.0;
 /// The Python SDK fails a call that has waited 600 s for one of its connections.
 const CROWDED_FOR: f64 = 300.0;
 const TICKET_GRACE: f64 = 600.0;
@@ -72,16 +75,27 @@ impl Pool {
         let keeps_place = call.place.arrival != id || call.attempts > 0;
         let wait =
             self.expected_wait(cx, id, &quote, if keeps_place { Ahead::Returned } else { Ahead::Queued });
-        let like_calls_wanted = match wait.cause {
-            Some(Cause::Requests) => 0,
-            Some(Cause::InputTokens) => 5,
-            _ => 30,
+        // In a line of any length, those who come back with tickets will get ahead of a newcomer.
+        let is_overtaken = !keeps_place
+            && wait.seconds > LEAD / 2.0 * window
+            && self.queue.has_tickets_before(self.calls[&id].flow, id);
+        let turn =
+            if is_overtaken { self.expected_wait(cx, id, &quote, Ahead::QueuedAndPromised) } else { wait };
+        let is_late = turn.seconds > window * if keeps_place { 1.5 } else { 1.0 };
+        let call = &self.calls[&id];
+        let error = match wait.cause {
+            None | Some(Cause::Requests) => 0.0,
+            _ if self.flights.inflating > 0 => 1.0,
+            Some(cause) => self.pricing.shared_error(&call.request, cause != Cause::InputTokens),
         };
-        let is_guess = self.flights.inflating > 0 || quote.like_calls < like_calls_wanted;
-        let can_learn = (age < PRICE_GRACE || !self.pricing.pace.is_learned()) && self.flights.len() > 0;
-        if is_guess && can_learn && window > 2.0 * PRICE_GRACE && wait.seconds > window / 4.0 {
+        // Those ahead are kept too: their prices are part of its time.
+        self.doubt.1 = self.doubt.1.max(2.0 * error * turn.seconds);
+        let is_guess = self.doubt.0.max(self.doubt.1) > LEAD * window && self.flights.len() > 0;
+        let grace = PRICE_GRACE * (age + window);
+        // Times are given out in the order of the line, so a newcomer waits for a review that is due.
+        if (is_guess || (is_late && self.review_at.is_some())) && grace >= SHORTEST_GRACE && age < grace {
             self.schedule_review(now);
-        } else if wait.seconds > window * if keeps_place { 1.5 } else { 1.05 } {
+        } else if is_late {
             return self.shed(cx, id, Shed::Deadline);
         }
         let call = &self.calls[&id];
@@ -130,7 +144,7 @@ impl Pool {
     fn expected_wait(&mut self, cx: &Context, id: CallId, quote: &Quote, counted: Ahead) -> Wait {
         let Call { flow, weight, cost, .. } = self.calls[&id];
         let (in_pool, in_workspace) = self.queue.ahead(flow, weight, cost, counted);
-        let load = Load::of(quote, &self.pricing.pace);
+        let load = Load::of(&Quote { output_unseen: 0.0, ..*quote }, &self.pricing.pace);
         let demand =
             |in_flight: Load, ahead| Demand { ahead, ..in_flight.demand(quote.input.tokens, &load, 0.0) };
         let for_workspace = demand(self.flights.load_in(flow.workspace), in_workspace);
@@ -150,6 +164,7 @@ impl Pool {
         if self.review_at.take_if(|at| *at <= cx.now).is_some() {
             let ids = self.call_ids(|call| call.state == State::Queued);
             ids.iter().for_each(|&id| self.set_state(cx, id, State::Out, None));
+            self.doubt = (self.doubt.1, 0.0);
             ids.iter().for_each(|&id| self.enqueue(cx, id));
         }
     }
@@ -186,22 +201,22 @@ impl Pool {
             let retry_after = Duration::from_secs_f64(1.0 + 3.0 * cx.shared.random.f64());
             return self.conclude(cx, id, Verdict::TurnAway { reason, waited_for: None, retry_after });
         }
-        let was_in_line = call.state != State::Out || call.place.arrival != id;
+        let (has_ticket, has_waited) = (call.place.arrival != id, call.state != State::Out);
+        let counted = match self.queue.has_tickets_before(call.flow, id) {
+            true if !has_ticket => Ahead::QueuedAndPromised,
+            _ if has_ticket || has_waited => Ahead::Returned,
+            _ => Ahead::Queued,
+        };
         let quote = self.price(cx, id);
         let queued = self.expected_wait(cx, id, &quote, Ahead::Queued);
-        let turn = self.expected_wait(
-            cx,
-            id,
-            &quote,
-            if was_in_line { Ahead::Returned } else { Ahead::QueuedAndPromised },
-        );
+        let turn = self.expected_wait(cx, id, &quote, counted);
         let call = &self.calls[&id];
         let due = call.due.max(cx.now.after(turn.seconds.min(LONGEST_RETRY_AFTER)));
         let lead = (LEAD * call.latest_start.since(call.arrived)).min(queued.seconds / 2.0);
         let longest = call.caller.longest_retry_after.map_or(f64::MAX, |longest| longest.as_secs_f64());
         let seconds = (due.since(cx.now) - lead).min(longest).max(1.0);
         let expires = cx.now.after(seconds + TICKET_GRACE);
-        self.queue.promise(call.flow, call.cost);
+        self.queue.promise(call.flow, call.place.arrival, call.cost);
         self.tickets.issue(
             fingerprint(call),
             Ticket { arrival: call.place.arrival, flow: call.flow, cost: call.cost, due, expires },

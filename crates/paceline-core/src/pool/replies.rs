@@ -46,7 +46,7 @@ impl Pool {
 
     /// The reply has begun: the prompt's length is known, and what it wrote to the cache is readable.
     pub fn on_prompt_usage(&mut self, cx: &mut Context, id: CallId, tokens: &Tokens) {
-        if self.flights.get_mut(id).is_none_or(|flight| flight.has_begun) {
+        if self.flights.get_mut(id).is_none_or(|flight| flight.began.is_some()) {
             return;
         }
         let Some(mut flight) = self.flights.remove(id) else { return };
@@ -61,15 +61,15 @@ impl Pool {
         }
         let error = Amounts { input: input - flight.charged.input, ..Amounts::default() };
         self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, error);
-        (flight.charged.input, flight.has_begun) = (input, true);
+        (flight.charged.input, flight.began) = (input, Some(cx.now));
         let workspace = flight.workspace;
         self.flights.insert(id, flight);
         self.release_prefixes(cx, id, workspace);
     }
 
-    pub fn on_output(&mut self, id: CallId, tokens: u64) {
+    pub fn on_output(&mut self, cx: &Context, id: CallId, tokens: u64) {
         if let Some(flight) = self.flights.get_mut(id) {
-            flight.streamed = tokens as f64;
+            flight.streamed = Some((tokens as f64, cx.now));
         }
     }
 
@@ -83,6 +83,9 @@ impl Pool {
                 let input = counted_input(self.calls[&id].request.model.cache_reads_count, &usage.tokens);
                 let spent = Amounts { requests: 1.0, input, output: usage.tokens.output as f64 };
                 if let Some(flight) = self.land(cx, id, Some(spent)) {
+                    if let Some((suggested, _)) = flight.by_stream(cx.now) {
+                        self.pricing.pace.learn_stream(spent.output, suggested);
+                    }
                     self.pricing.learn_reply(
                         flight.sent.at,
                         cx.now,
@@ -111,14 +114,16 @@ impl Pool {
     /// The one way in which a reservation ends. Where `spent` is unknown, the estimate stands.
     pub(super) fn land(&mut self, cx: &mut Context, id: CallId, spent: Option<Amounts>) -> Option<Flight> {
         let flight = self.flights.remove(id)?;
-        let spent =
-            spent.unwrap_or(Amounts { output: flight.charged.output.max(flight.streamed), ..flight.charged });
+        let spent = spent.unwrap_or(Amounts {
+            output: flight.charged.output.max(flight.streamed.map_or(0.0, |shown| shown.0)),
+            ..flight.charged
+        });
         self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, spent - flight.charged);
         cx.concurrency.leave(spent.requests > 0.0);
         if flight.inflates && self.flights.inflating == 0 {
             self.limits.deflate(flight.workspace);
         }
-        if !flight.has_begun {
+        if flight.began.is_none() {
             self.release_prefixes(cx, id, flight.workspace);
         }
         Some(flight)

@@ -41,6 +41,12 @@ impl Calibration {
         Estimate { tokens, variance: of_weights.max(0.0) + self.scatter * tokens * tokens }
     }
 
+    /// The relative error that comes from the weights, and so does not average out over a long line.
+    pub fn shared_error(&self, size: &Size) -> f64 {
+        let Estimate { tokens, variance } = self.estimate(size);
+        (variance - self.scatter * tokens * tokens).max(0.0).sqrt() / tokens.max(1.0)
+    }
+
     pub fn learn(&mut self, size: &Size, real: f64) {
         let Estimate { tokens, variance } = self.estimate(size);
         let variance = variance + LEAST_ERROR * LEAST_ERROR;

@@ -14,6 +14,8 @@ use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, recent::
 
 /// Assumed of a reply before any has finished: ten such calls fit the smallest output limit seen.
 const FIRST_GUESS: Estimate = Estimate { tokens: 500.0, variance: 250.0 * 250.0 };
+/// Finished calls of one kind after which its prices are as good as they will get.
+const WELL_KNOWN: f64 = 300.0;
 /// A thread lapses after five idle minutes.
 const THREAD_LIFE: f64 = 300.0;
 /// No model's context or reply comes near this.
@@ -30,24 +32,35 @@ pub(crate) struct Quote {
     /// What counts against the input limit.
     pub input: Estimate,
     pub output: Estimate,
-    /// How many like calls it rests on.
-    pub like_calls: u32,
+    /// What to add to `output` if like calls in flight are about to end: the first to finish are the shortest.
+    pub output_unseen: f64,
+    /// No like call had finished.
+    pub is_first_guess: bool,
     /// When the cache entry or thread that it builds on will be gone.
     pub lapses: Option<Time>,
     /// The call whose cache entry it could read by waiting.
     pub writer: Option<Writer>,
     /// The part of `input` that the body shows.
-    visible: f64,
+    pub visible: f64,
     /// The prefix that it should read from the cache, and its length.
-    read: Option<(usize, f64)>,
+    pub read: Option<(usize, f64)>,
     /// The longest prefix of known length, and that length.
-    anchor: Option<(usize, f64)>,
+    pub anchor: Option<(usize, f64)>,
 }
 
 #[derive(Debug, Default)]
 struct Kind {
     output: Average,
     hidden_input: Average,
+    finished: f64,
+    /// What its calls in flight have produced so far.
+    unfinished_output: f64,
+}
+
+impl Kind {
+    fn output_unseen(&self) -> f64 {
+        self.unfinished_output / self.finished.max(1.0)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -121,16 +134,13 @@ impl Pricing {
                 variance: input.variance + hidden.variance,
             };
         }
-        let like = kind.and_then(|kind| kind.output.estimate());
-        let output = like.or(self.any_output.estimate()).unwrap_or(FIRST_GUESS);
         let most = request.max_tokens.map_or(MOST_TOKENS, |most| most as f64);
+        let output = self.output(request.kind, most);
         Quote {
             input,
-            output: Estimate {
-                tokens: output.tokens.min(most),
-                variance: output.variance.min(most * most / 4.0),
-            },
-            like_calls: kind.map_or(0, |kind| kind.output.count),
+            output,
+            output_unseen: kind.map_or(0.0, Kind::output_unseen).min(most - output.tokens),
+            is_first_guess: kind.is_none(),
             lapses,
             writer: hit
                 .and_then(|hit| hit.writer)
@@ -138,6 +148,36 @@ impl Pricing {
             visible,
             read,
             anchor,
+        }
+    }
+
+    pub fn output(&self, kind: Digest, max_tokens: f64) -> Estimate {
+        let like = self.kinds.get(kind).and_then(|kind| kind.output.estimate());
+        let Estimate { tokens, variance } = like.or(self.any_output.estimate()).unwrap_or(FIRST_GUESS);
+        Estimate { tokens: tokens.min(max_tokens), variance: variance.min(max_tokens * max_tokens / 4.0) }
+    }
+
+    /// The relative error that the prices of a whole line of such calls may have in common. Zero once
+    /// more finished calls would no longer reduce it much.
+    pub fn shared_error(&self, request: &Request, counts_output: bool) -> f64 {
+        let Some((kind, output)) =
+            self.kinds.get(request.kind).and_then(|kind| Some((kind, kind.output.estimate()?)))
+        else {
+            return 1.0;
+        };
+        let of_mean =
+            ((output.variance / kind.finished).sqrt() + kind.output_unseen() / 4.0) / output.tokens.max(1.0);
+        match counts_output {
+            _ if kind.finished >= WELL_KNOWN && kind.output_unseen() < output.tokens / 4.0 => 0.0,
+            true => of_mean,
+            false if has_hidden_input(request) => 0.5 / kind.finished.sqrt(),
+            false => self.calibration.shared_error(&request.prompt.size),
+        }
+    }
+
+    pub fn set_unfinished_output(&mut self, kind: Digest, tokens: f64) {
+        if let Some(kind) = self.kinds.get_mut(kind) {
+            kind.unfinished_output = tokens;
         }
     }
 
@@ -191,6 +231,7 @@ impl Pricing {
         let output = (tokens.output as f64).min(MOST_TOKENS);
         let kind = self.kinds.entry(request.kind);
         kind.output.add(output);
+        kind.finished += 1.0;
         if has_hidden_input(request) {
             kind.hidden_input.add(counted_input(request.model.cache_reads_count, tokens) - quote.visible);
         }

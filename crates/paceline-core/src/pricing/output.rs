@@ -10,7 +10,7 @@ pub(super) struct Average {
     variance: f64,
 }
 
-const MEMORY: u32 = 200;
+const MEMORY: u32 = 500;
 
 impl Average {
     pub fn add(&mut self, value: f64) {
@@ -42,12 +42,22 @@ pub(crate) struct Pace {
     tokens: Average,
     seconds: Average,
     covariance: f64,
+    /// Real output ÷ what its stream suggested.
+    stream_ratio: Average,
 }
 
 impl Default for Pace {
     fn default() -> Self {
         let (tokens, seconds) = Default::default();
-        Self { delay: 0.0, tokens_per_second: 60.0, scatter: 0.3 * 0.3, tokens, seconds, covariance: 0.0 }
+        Self {
+            delay: 0.0,
+            tokens_per_second: 60.0,
+            scatter: 0.3 * 0.3,
+            tokens,
+            seconds,
+            covariance: 0.0,
+            stream_ratio: Average::default(),
+        }
     }
 }
 
@@ -62,6 +72,17 @@ impl Pace {
 
     pub fn duration(&self, tokens: f64) -> f64 {
         self.delay + tokens / self.tokens_per_second
+    }
+
+    /// What to multiply a stream's own count by, and the squared relative error of the result.
+    pub fn stream_correction(&self) -> (f64, f64) {
+        let Average { count, mean, variance } = self.stream_ratio;
+        let unseen = 0.2 * 0.2 / f64::from(count + 1).powi(2);
+        if count == 0 { (1.0, unseen) } else { (mean, variance / (mean * mean) + unseen) }
+    }
+
+    pub fn learn_stream(&mut self, real: f64, suggested: f64) {
+        self.stream_ratio.add((real / suggested.max(1.0)).clamp(0.1, 100.0));
     }
 
     pub fn mean_duration(&self) -> f64 {
