@@ -1,0 +1,349 @@
+//! The event loop: programs, their SDKs, the sender, a network and the API.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use paceline_core::{Action, CallId, Caller, Digest, Ending, Head, Notice, Pacer, Usage, Verdict};
+use paceline_emulator::{Accepted, Api, Call, Limits, Refused, Stats};
+
+use crate::{
+    Job, Sender, Setup,
+    baselines::{FixedPacer, sdk_backoff},
+    reading::{self, MAX_TOKENS, MODEL, Reader},
+};
+
+/// Seconds each way: the least, and how much more a message may take.
+const LATENCY: (f64, f64) = (0.02, 0.005);
+const POOL_TIMEOUT: Duration = Duration::from_secs(600);
+/// Tokens between a stream's reports of its progress.
+const PROGRESS_EVERY: u64 = 256;
+
+/// A call that the API accepted. Times are seconds from the start.
+#[derive(Clone, Copy, Debug)]
+pub struct Admission {
+    pub lane: usize,
+    pub at: f64,
+    /// From the program's making the call until it left for the API.
+    pub waited: f64,
+    pub duration: f64,
+    /// Requests, input and output, as charged.
+    pub cost: [f64; 3],
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub calls: usize,
+    pub finished: usize,
+    pub turned_away: usize,
+    pub admissions: Vec<Admission>,
+    /// What outside traffic had taken by the last admission.
+    pub outside: [f64; 3],
+    pub notices: Vec<(f64, Notice)>,
+    pub api: Stats,
+}
+
+/// A job in a worker's hands.
+#[derive(Clone, Copy)]
+struct Task {
+    lane: usize,
+    job: usize,
+    began: Duration,
+    sent: Duration,
+    retry: u32,
+    paced: Option<CallId>,
+}
+
+enum Event {
+    /// The SDK makes an attempt.
+    Attempt(Task),
+    PoolTimeout(usize),
+    Send(Task),
+    Arrive(Task),
+    HeadLeaves(Task, Accepted),
+    Head(Task, Accepted, Box<Head>),
+    Progress(Task, u64),
+    EndLeaves(Task, Accepted),
+    End(Task, Accepted),
+    Refused(Task, Box<Refused>),
+    ChangeLimits(Limits),
+}
+
+#[derive(Default)]
+struct Program {
+    next_job: usize,
+    connections: u32,
+    /// Waiting inside the SDK for a connection, and since when.
+    pooled: VecDeque<(Task, Duration)>,
+}
+
+struct Engine<'a> {
+    setup: &'a Setup,
+    sender: Sender,
+    now: Duration,
+    agenda: BTreeMap<(Duration, u64), Event>,
+    scheduled: u64,
+    random: Rng,
+    api: Api,
+    pacer: Pacer,
+    fixed: FixedPacer,
+    reader: Reader,
+    programs: Vec<Program>,
+    /// With the `retry-after` of the last refusal.
+    waiting: HashMap<CallId, (Task, Option<Duration>)>,
+    report: Report,
+}
+
+/// Panics on API settings that the emulator rejects.
+pub fn simulate(setup: &Setup, sender: Sender) -> Report {
+    let seed = setup.api.seed;
+    let mut engine = Engine {
+        setup,
+        sender,
+        now: setup.start,
+        agenda: BTreeMap::new(),
+        scheduled: 0,
+        random: Rng::with_seed(!seed),
+        api: Api::new(setup.api.clone()).expect("valid API settings"),
+        pacer: Pacer::new(setup.policy.clone(), seed),
+        fixed: FixedPacer::new(setup),
+        reader: Reader::new(),
+        programs: setup.lanes.iter().map(|_| Program::default()).collect(),
+        waiting: HashMap::new(),
+        report: Report { calls: setup.jobs().count(), ..Report::default() },
+    };
+    for &(after, limits) in &setup.limit_changes {
+        engine.at(setup.start + Duration::from_secs_f64(after), Event::ChangeLimits(limits));
+    }
+    for (index, lane) in setup.lanes.iter().enumerate() {
+        (0..lane.workers.min(lane.jobs.len())).for_each(|_| engine.take_job(index));
+    }
+    engine.run();
+    Report { api: engine.api.stats(), ..engine.report }
+}
+
+impl<'a> Engine<'a> {
+    fn run(&mut self) {
+        loop {
+            let next_event = self.agenda.first_key_value().map(|(key, _)| key.0);
+            let wake = self
+                .pacer
+                .next_wake()
+                .map(Duration::from)
+                .filter(|&wake| next_event.is_none_or(|event| wake < event));
+            if let Some(wake) = wake {
+                self.now = self.now.max(wake);
+                self.pacer.on_time(self.now.into());
+            } else if let Some(((at, _), event)) = self.agenda.pop_first() {
+                self.now = at;
+                self.handle(event);
+            } else {
+                return;
+            }
+            while let Some(action) = self.pacer.poll_action() {
+                self.carry_out(action);
+            }
+        }
+    }
+
+    fn at(&mut self, time: Duration, event: Event) {
+        self.scheduled += 1;
+        self.agenda.insert((time.max(self.now), self.scheduled), event);
+    }
+
+    fn over_network(&mut self, event: Event) {
+        let latency = Duration::from_secs_f64(LATENCY.0 + LATENCY.1 * self.random.f64());
+        self.at(self.now + latency, event);
+    }
+
+    fn job(&self, task: Task) -> &'a Job {
+        &self.setup.lanes[task.lane].jobs[task.job]
+    }
+
+    fn elapsed(&self) -> f64 {
+        (self.now - self.setup.start).as_secs_f64()
+    }
+
+    fn take_job(&mut self, lane: usize) {
+        let job = self.programs[lane].next_job;
+        let Some(next) = self.setup.lanes[lane].jobs.get(job) else { return };
+        self.programs[lane].next_job += 1;
+        let began = self.now.max(self.setup.start + Duration::from_secs_f64(next.at));
+        let retry = self.setup.lanes[lane].attempts_spent;
+        self.at(began, Event::Attempt(Task { lane, job, began, sent: began, retry, paced: None }));
+    }
+
+    fn handle(&mut self, event: Event) {
+        let now = self.now;
+        match event {
+            Event::Attempt(task) => self.attempt(task),
+            Event::PoolTimeout(lane) => {
+                if let Some((task, _)) =
+                    self.programs[lane].pooled.pop_front_if(|(_, since)| *since + POOL_TIMEOUT <= now)
+                {
+                    self.retry(task, None, false);
+                }
+            }
+            Event::Send(task) => self.over_network(Event::Arrive(Task { sent: now, ..task })),
+            Event::Arrive(task) => self.arrive(task),
+            Event::HeadLeaves(task, accepted) => {
+                let head =
+                    self.reader.head(self.setup.lanes[task.lane].key, self.api.gauges(now, accepted.id));
+                self.over_network(Event::Head(task, accepted, Box::new(head)));
+                if !self.job(task).streamed {
+                    self.api.finish(now, accepted.id);
+                }
+            }
+            Event::Head(task, accepted, head) => self.on_head(task, accepted, &head),
+            Event::Progress(task, tokens) => {
+                task.paced.into_iter().for_each(|id| self.pacer.on_output(now.into(), id, tokens))
+            }
+            Event::EndLeaves(task, accepted) => {
+                self.api.finish(now, accepted.id);
+                self.over_network(Event::End(task, accepted));
+            }
+            Event::End(task, accepted) => self.on_end(task, accepted),
+            Event::Refused(task, refused) => match task.paced {
+                Some(id) => {
+                    let (head, refusal) = self.reader.refusal(&refused);
+                    self.waiting.insert(id, (task, refusal.retry_after));
+                    self.pacer.on_refusal(now.into(), id, &head, &refusal);
+                }
+                None => self.fail(task, refused.retry_after, !refused.kind.should_retry()),
+            },
+            Event::ChangeLimits(limits) => self.api.set_limits(now, limits).expect("valid limits"),
+        }
+    }
+
+    fn attempt(&mut self, task: Task) {
+        let (lane, program) = (&self.setup.lanes[task.lane], &mut self.programs[task.lane]);
+        if lane.connection_pool.is_some_and(|most| program.connections >= most) {
+            program.pooled.push_back((task, self.now));
+            return self.at(self.now + POOL_TIMEOUT, Event::PoolTimeout(task.lane));
+        }
+        program.connections += 1;
+        if self.sender != Sender::Paceline {
+            let turn = if self.sender == Sender::FixedPacer {
+                self.fixed.turn(self.now, self.job(task))
+            } else {
+                self.now
+            };
+            return self.at(turn, Event::Send(task));
+        }
+        let caller = Caller {
+            key: Digest(lane.key.wrapping_mul(0x2545_F491_4F6C_DD1D)),
+            priority: lane.priority,
+            patience: lane.patience.map(Duration::from_secs_f64),
+            retry_count: task.retry,
+            connection_pool: lane.connection_pool,
+            ..Caller::default()
+        };
+        let job = self.job(task);
+        let id = self.pacer.submit(self.now.into(), caller, self.reader.request(job), 4 * job.input());
+        self.waiting.insert(id, (Task { paced: Some(id), ..task }, None));
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Notify(_, notice) => self.report.notices.push((self.elapsed(), notice)),
+            Action::Decide(id, verdict) => {
+                let (task, asked) = self.waiting.remove(&id).expect("one verdict for each call that waits");
+                match verdict {
+                    Verdict::Send { .. } => self.handle(Event::Send(task)),
+                    Verdict::Relay { is_final, .. } => self.fail(task, asked, is_final),
+                    Verdict::TurnAway { retry_after, .. } => {
+                        self.report.turned_away += 1;
+                        self.fail(task, Some(Duration::from_secs(retry_after.as_secs())), false);
+                    }
+                }
+            }
+        }
+    }
+
+    fn arrive(&mut self, task: Task) {
+        let (job, workspace) = (self.job(task), reading::workspace(self.setup.lanes[task.lane].key));
+        let (prompt, output_tokens) = (&reading::blocks(job), job.output);
+        let call = Call {
+            model: MODEL,
+            workspace,
+            prompt,
+            output_tokens,
+            max_tokens: MAX_TOKENS,
+            streamed: job.streamed,
+        };
+        let accepted = match self.api.arrive(self.now, &call) {
+            Ok(accepted) => accepted,
+            Err(refused) => return self.over_network(Event::Refused(task, Box::new(refused))),
+        };
+        self.report.admissions.push(Admission {
+            lane: task.lane,
+            at: self.elapsed(),
+            waited: (task.sent - task.began).as_secs_f64(),
+            duration: (accepted.ends_at - self.now).as_secs_f64(),
+            cost: [1, accepted.usage.charged_input(), accepted.usage.output_tokens]
+                .map(|amount| amount as f64),
+        });
+        if self.setup.api.outside_share > 0.0 {
+            let outside = self.api.stats().outside;
+            self.report.outside = [outside.requests, outside.input_tokens, outside.output_tokens];
+        }
+        self.at(accepted.first_byte_at, Event::HeadLeaves(task, accepted));
+    }
+
+    fn on_head(&mut self, task: Task, accepted: Accepted, head: &Head) {
+        if let Some(id) = task.paced {
+            self.pacer.on_head(self.now.into(), id, head, true);
+        }
+        if !self.job(task).streamed {
+            return self.on_end(task, accepted);
+        }
+        if let Some(id) = task.paced {
+            self.pacer.on_prompt_usage(self.now.into(), id, &reading::tokens(accepted.usage));
+            let (output, span) = (accepted.usage.output_tokens, accepted.ends_at - accepted.first_byte_at);
+            for tokens in (PROGRESS_EVERY..output).step_by(PROGRESS_EVERY as usize) {
+                // A stream's bytes give only a rough count of its tokens.
+                self.at(
+                    self.now + span.mul_f64(tokens as f64 / output as f64),
+                    Event::Progress(task, tokens * 9 / 10),
+                );
+            }
+        }
+        self.at(accepted.ends_at, Event::EndLeaves(task, accepted));
+    }
+
+    fn on_end(&mut self, task: Task, accepted: Accepted) {
+        let usage = Usage { tokens: reading::tokens(accepted.usage), ..Usage::default() };
+        if let Some(id) = task.paced {
+            self.pacer.on_end(
+                self.now.into(),
+                id,
+                if accepted.broken { Ending::Unmeasured } else { Ending::Complete(usage) },
+            );
+        }
+        self.report.finished += usize::from(!accepted.broken);
+        self.free_connection(task.lane);
+        self.take_job(task.lane);
+    }
+
+    fn free_connection(&mut self, lane: usize) {
+        self.programs[lane].connections -= 1;
+        if let Some((task, _)) = self.programs[lane].pooled.pop_front() {
+            self.attempt(task);
+        }
+    }
+
+    fn fail(&mut self, task: Task, asked: Option<Duration>, is_final: bool) {
+        self.free_connection(task.lane);
+        self.retry(task, asked, is_final);
+    }
+
+    fn retry(&mut self, task: Task, asked: Option<Duration>, is_final: bool) {
+        if is_final || task.retry >= self.sender.retries() {
+            return self.take_job(task.lane);
+        }
+        let wait = sdk_backoff(task.retry, asked, &mut self.random);
+        self.at(self.now + wait, Event::Attempt(Task { retry: task.retry + 1, paced: None, ..task }));
+    }
+}

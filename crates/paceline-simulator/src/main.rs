@@ -1,0 +1,112 @@
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use comfy_table::{Table, presets};
+use paceline_core::Dimension;
+use paceline_simulator::{Sender, scenarios, scorecard::Row, simulate};
+use serde_json::json;
+
+/// Prints the scorecard: Paceline beside three baselines, in virtual time. Fails if a target is missed.
+#[derive(Parser)]
+struct Scorecard {
+    /// Only the rows whose names contain this
+    #[arg(default_value = "")]
+    rows: String,
+    /// Each figure is the worst of this many
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..=10_000))]
+    seeds: u64,
+    #[arg(long, default_value_t = 0, value_name = "SEED")]
+    first_seed: u32,
+    /// Simulated minutes in each run. The targets are set for 60
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..=600))]
+    minutes: u32,
+    /// Run Paceline alone
+    #[arg(long)]
+    no_baselines: bool,
+    /// The folder with the Azure and Mooncake traces
+    #[arg(long, default_value = "../shared/traces", value_name = "DIR")]
+    traces: PathBuf,
+    /// In place of the table, print what Paceline would log in the first seed's run
+    #[arg(long)]
+    log: bool,
+    /// Print one line of JSON for each row
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> Result<ExitCode> {
+    let options = Scorecard::parse();
+    let mut rows = scenarios::synthetic();
+    if options.traces.is_dir() {
+        rows.extend(scenarios::traces(&options.traces)?);
+    } else {
+        eprintln!("Leaving out the two trace rows: there is no {}", options.traces.display());
+    }
+    rows.retain(|row| row.name.to_lowercase().contains(&options.rows.to_lowercase()));
+    ensure!(!rows.is_empty(), "no row's name contains {:?}", options.rows);
+    let (first, minutes) = (u64::from(options.first_seed), f64::from(options.minutes));
+    if options.log {
+        rows.iter().for_each(|row| print_log(row, first, minutes));
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let senders = &Sender::ALL[..if options.no_baselines { 1 } else { Sender::ALL.len() }];
+    let names = &["Paceline", "SDK defaults", "100 retries", "90% pacer"][..senders.len()];
+    let (mut table, mut is_met) = (Table::new(), true);
+    table.load_style(presets::ASCII_MARKDOWN).set_header(["Workload", "Target", "Met"].iter().chain(names));
+    for row in &rows {
+        eprintln!("{}", row.name);
+        let scores: Vec<_> = senders
+            .iter()
+            .filter_map(|&sender| row.worst(sender, first..first + options.seeds, minutes))
+            .collect();
+        let missed = &scores[0].missed_seeds;
+        is_met &= missed.is_empty();
+        if options.json {
+            let scores: serde_json::Map<_, _> =
+                names.iter().zip(&scores).map(|(name, score)| (name.to_string(), json!(score))).collect();
+            println!(
+                "{}",
+                json!({ "workload": row.name, "refusals": row.refusals, "targets": row.targets, "scores": scores })
+            );
+        }
+        let target = row
+            .targets
+            .iter()
+            .fold(format!("100%, {}", row.refusals), |all, target| format!("{all}, {target}"));
+        let met = if missed.is_empty() { "yes".into() } else { format!("not seeds {missed:?}") };
+        table.add_row(
+            [row.name.clone(), target, met].into_iter().chain(scores.iter().map(ToString::to_string)),
+        );
+    }
+    if !options.json {
+        println!(
+            "Calls finished, 429s per 100 calls, and the row's own measures; each the worst of {} seeds.\n\n{table}",
+            options.seeds
+        );
+    }
+    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn print_log(row: &Row, seed: u64, minutes: f64) {
+    let setup = (row.setup)(seed, minutes);
+    let report = simulate(&setup, Sender::Paceline);
+    println!("{}\n{:?}", row.name, setup.api);
+    report.notices.iter().for_each(|(seconds, notice)| println!("{seconds:9.2} s  {notice}"));
+    for (index, limit) in [setup.api.rpm, setup.api.itpm, setup.api.otpm].into_iter().enumerate() {
+        let mut minutes = vec![0.0; report.admissions.last().map_or(0, |last| last.at as usize / 60 + 1)];
+        report
+            .admissions
+            .iter()
+            .for_each(|call| minutes[call.at as usize / 60] += 100.0 * call.cost[index] / limit as f64);
+        println!("% of the {} limit admitted in each minute: {minutes:.0?}", Dimension::ALL[index]);
+    }
+    println!(
+        "{} calls, {} turned away; {:?}\n{}",
+        report.calls,
+        report.turned_away,
+        report.api,
+        row.score(&setup, &report)
+    );
+}

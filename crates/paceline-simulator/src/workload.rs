@@ -1,0 +1,103 @@
+//! What is sent, by whom, and to what kind of API.
+
+use std::{rc::Rc, time::Duration};
+
+use paceline_core::{Content, Policy, Priority};
+use paceline_emulator::{Limits, Settings};
+
+/// One block of a prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    pub hash: u64,
+    pub tokens: u64,
+    pub content: Content,
+    /// What an uncalibrated estimator makes of it.
+    pub estimate: f32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// It is not started before this many seconds have passed.
+    pub at: f64,
+    /// The prompt is the first `length` of these, so the turns of a conversation share them.
+    pub pieces: Rc<[Piece]>,
+    pub length: usize,
+    /// The piece that carries a cache breakpoint.
+    pub breakpoint: Option<usize>,
+    pub output: u64,
+    pub streamed: bool,
+}
+
+impl Job {
+    pub fn prompt(&self) -> &[Piece] {
+        &self.pieces[..self.length]
+    }
+
+    pub fn input(&self) -> u64 {
+        self.prompt().iter().map(|piece| piece.tokens).sum()
+    }
+}
+
+/// One program: its workers take its jobs in order, through an SDK.
+#[derive(Clone, Debug)]
+pub struct Lane {
+    pub jobs: Vec<Job>,
+    pub workers: usize,
+    pub key: u64,
+    pub priority: Priority,
+    /// The SDK's connections, beyond which calls wait inside it.
+    pub connection_pool: Option<u32>,
+    /// Seconds that the SDK waits for a reply to begin.
+    pub patience: Option<f64>,
+    /// SDK attempts that each call has used up before it first arrives.
+    pub attempts_spent: u32,
+}
+
+impl Lane {
+    pub fn new(jobs: Vec<Job>, workers: usize) -> Self {
+        let (priority, patience) = (Priority::Normal, Some(600.0));
+        Self { jobs, workers, key: 0, priority, connection_pool: None, patience, attempts_spent: 0 }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub api: Settings,
+    pub lanes: Vec<Lane>,
+    pub policy: Policy,
+    /// On the API's clock, whose calendar minutes start at zero.
+    pub start: Duration,
+    /// Seconds after the start, and the limits from then on.
+    pub limit_changes: Vec<(f64, Limits)>,
+}
+
+impl Setup {
+    pub fn new(api: Settings, lanes: Vec<Lane>) -> Self {
+        let start = Duration::from_secs(api.seed * 17 % 60);
+        Self { api, lanes, policy: Policy::default(), start, limit_changes: Vec::new() }
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.lanes.iter().flat_map(|lane| &lane.jobs)
+    }
+}
+
+/// What stands between the programs and the API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sender {
+    Paceline,
+    /// Nothing but the SDK's two retries.
+    SdkDefaults,
+    /// The SDK with 100 retries.
+    ManyRetries,
+    /// Evenly at 90% of limits that it is told, with the SDK's two retries.
+    FixedPacer,
+}
+
+impl Sender {
+    pub const ALL: [Self; 4] = [Self::Paceline, Self::SdkDefaults, Self::ManyRetries, Self::FixedPacer];
+
+    pub(crate) fn retries(self) -> u32 {
+        if self == Self::ManyRetries { 100 } else { 2 }
+    }
+}
