@@ -44,13 +44,20 @@ pub(crate) fn time(setup: &Setup, report: &Report) -> f64 {
     let head_start =
         if setup.api.ramp_window == RampWindow::Calendar { setup.start.as_secs_f64() % 60.0 } else { 0.0 };
     let last = report.admissions.last().map_or(0.0, |last| last.at);
-    // Output and slots go on being used after the last admission; that part needed no time before it.
-    let by_then = |call: &Admission| ((last - call.at) / call.duration).min(1.0);
     let sum = |amount: &dyn Fn(&Admission) -> f64| report.admissions.iter().map(amount).sum::<f64>();
-    let work =
-        [sum(&|call| call.cost[0]), sum(&|call| call.cost[1]), sum(&|call| call.cost[2] * by_then(call))];
+    // Output and slots go on being used after the last admission. Of that output, only what outruns
+    // the refill had to be in the bucket by then.
+    let done_by = |call: &Admission, time: f64| ((time - call.at) / call.duration).min(1.0);
+    let running: Vec<_> = report.admissions.iter().filter(|call| done_by(call, last) < 1.0).collect();
+    let overrun = |end: f64| {
+        let produced = running.iter().map(|call| call.cost[2] * (done_by(call, end) - done_by(call, last)));
+        produced.sum::<f64>() - (end - last) * setup.api.otpm as f64 / 60.0
+    };
+    let overrun = running.iter().map(|call| overrun(call.at + call.duration)).fold(0.0, f64::max);
+    let output = sum(&|call| call.cost[2] * done_by(call, last)) + overrun;
+    let work = [sum(&|call| call.cost[0]), sum(&|call| call.cost[1]), output];
     let slots =
-        setup.api.concurrency.map_or(0.0, |cap| sum(&|call| call.duration * by_then(call)) / cap as f64);
+        setup.api.concurrency.map_or(0.0, |cap| sum(&|call| call.duration * done_by(call, last)) / cap as f64);
     let budgets = budgets(&setup.api);
     (0..3)
         .map(|index| budgets[index].time_for(work[index] + report.outside[index], head_start))

@@ -7,7 +7,7 @@ use crate::{Time, ledger::Depth};
 const DEEPENING: f64 = 0.05;
 
 /// The part of the depth at a refusal that is then used.
-const SAFETY: f64 = 0.93;
+const SAFETY: f64 = 0.95;
 /// Refusals this close together are not a neighbour's separate bursts.
 const REPEAT_WITHIN: f64 = 10.0;
 

@@ -26,7 +26,7 @@ enum Gait {
 pub(crate) struct Spacing {
     gate: Bucket,
     gait: Gait,
-    /// The refill of requests per second: `None` at first, infinite if the upstream states none.
+    /// The refill of requests per second: `None` until a reply has said.
     rate: Option<f64>,
     slack: f64,
     careful_burst: f64,
@@ -55,7 +55,7 @@ impl Spacing {
     }
 
     fn reshape(&mut self, now: Time) {
-        let Some(rate) = self.rate.map(|rate| rate.min(1e9)) else { return };
+        let Some(rate) = self.rate else { return };
         let burst = rate.clamp(1.0, OPENING_BURST).max(5.0 * TIMER_TOLERANCE * rate);
         let (burst, rate) = match self.gait {
             Gait::Opening => (burst, rate.max(OPENING_RATE)),

@@ -63,6 +63,8 @@ pub(crate) struct Budget {
     /// The debits of about the last `STALENESS` seconds, and when that was worked out.
     recent: (f64, Time),
     outside: Outside,
+    /// Debits up to this one were in no gap, so their errors explain none.
+    watched_from: u64,
 }
 
 impl Budget {
@@ -76,6 +78,7 @@ impl Budget {
             logged: 0.0,
             recent: Default::default(),
             outside: Outside::default(),
+            watched_from: 0,
         }
     }
 
@@ -164,13 +167,18 @@ impl Budget {
             Ok(index) => self.log[index].1 += amount,
             Err(index) => self.log.insert(index, (stamp, amount)),
         }
-        let longest = if self.reported.is_some() { LOG_LENGTH } else { UNSAMPLED_LOG_LENGTH };
-        if self.log.len() > longest {
-            let oldest = self.log[0].0;
-            let (level, _) = self.predict(oldest);
-            if let (Some(reported), Some(level)) = (&mut self.reported, level) {
-                (reported.level, reported.taken) = (level, oldest);
+        match &self.reported {
+            None if self.log.len() > UNSAMPLED_LOG_LENGTH => {
+                // Kept as part of the oldest, since a debt may have built up before any limit is known.
+                self.log[0].1 += self.log.remove(1).map_or(0.0, |(_, amount)| amount);
             }
+            Some(_) if self.log.len() > LOG_LENGTH => {
+                let oldest = self.log[0].0;
+                if let ((Some(level), _), Some(reported)) = (self.predict(oldest), &mut self.reported) {
+                    (reported.level, reported.taken) = (level, oldest);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -180,7 +188,11 @@ impl Budget {
             return;
         }
         let error = self.take_own(now, error);
-        if self.includes(stamp) { self.outside.explain(error) } else { self.log(stamp, error) }
+        if !self.includes(stamp) {
+            self.log(stamp, error);
+        } else if stamp.order > self.watched_from {
+            self.outside.explain(error);
+        }
     }
 
     /// Corrects output that was charged bit by bit between `start` and `end`.
@@ -213,7 +225,9 @@ impl Budget {
             Some(own) => own.reshape(now, limit, limit / 60.0),
             None => {
                 let own = self.own.insert(Bucket::per_minute(Time::default(), limit));
-                self.log.iter().for_each(|(stamp, amount)| own.take(stamp.at, amount.min(limit)));
+                self.log
+                    .iter()
+                    .for_each(|(stamp, amount)| own.take(stamp.at, amount.min(DEEPEST_DEBT * limit)));
             }
         }
     }
@@ -262,6 +276,9 @@ impl Budget {
         let last = self.reported.as_ref().map(|last| (last.taken.at, last.inflation));
         let (predicted, was_full) = self.predict(sample.taken);
         let mut inflation = 0.0;
+        if sample.inflated || last.is_none() {
+            self.watched_from = sample.taken.order;
+        }
         if sample.inflated {
             let expected = predicted.unwrap_or(limit - self.own_deficit(now) + self.logged);
             inflation = (expected + last.map_or(0.0, |last| last.1) - level).max(0.0);

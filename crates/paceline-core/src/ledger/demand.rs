@@ -7,11 +7,9 @@ use crate::{Dimension, amounts::Amounts};
 const SIGMAS: f64 = 4.0;
 /// The most of a bucket that doubt may keep unused.
 const WIDEST_FLOOR: f64 = 0.25;
-/// Output that is not streamed is out of sight for a whole reply.
-const WIDEST_OUTPUT_FLOOR: f64 = 0.7;
-
-/// By the time we think the output bucket is full, it may have been running over for a while.
-const NEARLY_FULL: f64 = 0.85;
+/// The most of a filling bucket that is kept for output. A long reply that is not streamed is out of
+/// sight, so by the time we thought the bucket full it could have been running over for a while.
+const MOST_FOR_OUTPUT: f64 = 0.5;
 
 /// Output that calls have yet to produce.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,20 +52,19 @@ impl Demand {
     /// The level wanted of a bucket that holds `capacity` and refills a minute's `limit` at `rate`.
     /// `margin` is its own reason for a floor. A call larger than the bucket leaves when that is full.
     pub fn level(&self, dimension: Dimension, limit: f64, capacity: f64, rate: f64, margin: f64) -> f64 {
-        let counts_output = matches!(dimension, Dimension::OutputTokens | Dimension::Tokens);
-        let overrun = if counts_output { overrun([self.own_burn, self.other_burn], rate) } else { 0.0 };
-        let widest = capacity * if counts_output { WIDEST_OUTPUT_FLOOR } else { WIDEST_FLOOR };
-        let wanted = self.cost.of(dimension)
-            + overrun
-            + margin
-            + self.doubt(dimension).min(widest)
-            + self.spare * limit;
-        // While the calls in flight outrun the refill, the bucket will not stay full and nothing is lost by waiting.
-        let will_drain = counts_output && self.other_burn.speed > rate;
-        (if will_drain {
-            wanted
+        let certain = self.cost.of(dimension) + margin + self.spare * limit;
+        let wanted = if matches!(dimension, Dimension::OutputTokens | Dimension::Tokens) {
+            let for_output = overrun([self.own_burn, self.other_burn], rate)
+                + self.doubt(dimension).min(MOST_FOR_OUTPUT * capacity);
+            // While the calls in flight clearly outrun the refill, nothing is lost by waiting.
+            if self.other_burn.speed > 1.2 * rate {
+                certain + for_output
+            } else {
+                (certain + for_output.min(MOST_FOR_OUTPUT * capacity)).min(capacity)
+            }
         } else {
-            wanted.min(capacity * if dimension == Dimension::OutputTokens { NEARLY_FULL } else { 1.0 })
-        }) + self.ahead.of(dimension)
+            (certain + self.doubt(dimension).min(WIDEST_FLOOR * capacity)).min(capacity)
+        };
+        wanted + self.ahead.of(dimension)
     }
 }

@@ -89,6 +89,9 @@ impl Outside {
     pub fn floor(&self, now: Time) -> f64 {
         let caution =
             self.ambushed.map_or(0.0, |last| self.caution * (-now.since(last) / CAUTION_MEMORY).exp());
-        (1.25 * self.largest_burst).min(4.0 * self.lasting(now)).max(3.0 * self.unrest).max(caution)
+        (1.25 * self.largest_burst)
+            .min(4.0 * self.lasting(now))
+            .max(3.0 * self.unrest - self.noise / 2.0)
+            .max(caution)
     }
 }

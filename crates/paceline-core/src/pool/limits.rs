@@ -40,7 +40,7 @@ pub(super) struct Limits {
     settings: Ceilings,
     ceilings: [Option<Bucket>; 4],
     spacing: Spacing,
-    silent_replies: u32,
+    successes: u32,
     bursts: [Burst; 2],
     ramps: [Ramp; 2],
     /// For the pool to pass on.
@@ -55,7 +55,7 @@ impl Limits {
             settings,
             ceilings: Default::default(),
             spacing: Spacing::new(now),
-            silent_replies: 0,
+            successes: 0,
             bursts: Default::default(),
             ramps: [settings.input_ramp, settings.output_ramp].map(|setting| Ramp::new(now, setting)),
             notices: Vec::new(),
@@ -101,7 +101,8 @@ impl Limits {
             }
         }
         let configured = self.limit(Dimension::Requests).map(|limit| limit / 60.0);
-        let unlimited = (self.silent_replies >= SILENT_REPLIES).then_some(f64::INFINITY);
+        // An upstream that states no limit is let speed up with each success, and so meets its limit gently.
+        let unlimited = (self.successes >= SILENT_REPLIES).then_some(10.0 + f64::from(self.successes) / 2.0);
         if let Some(rate) = self.ledger.budget(Dimension::Requests).rate(now).or(configured).or(unlimited) {
             self.spacing.set_rate(now, rate, in_flight);
         }
@@ -189,7 +190,7 @@ impl Limits {
     }
 
     pub fn on_success(&mut self) {
-        self.silent_replies = self.silent_replies.saturating_add(1);
+        self.successes = self.successes.saturating_add(1);
     }
 
     pub fn observe(&mut self, now: Time, workspace: Digest, dimension: Dimension, sample: Sample) {
@@ -250,7 +251,9 @@ impl Limits {
         let by_reset = reading.full_in.map(|full_in| limit - rate * (full_in + 2.0));
         let stated_room = reading.remaining.map(|remaining| (remaining as f64).max(by_reset.unwrap_or(0.0)));
         let cost = Amounts { output: 0.0, ..call.cost }.of(dimension);
-        let has_room = |room: f64| room > 2.0 * cost + 0.1 * limit;
+        let asked = refusal.retry_after.map_or(1.0, |wait| wait.as_secs_f64().min(60.0));
+        let has_room =
+            |room: f64| room > cost && room + rate * (asked - 2.0).max(0.0) > 2.0 * cost + 0.1 * limit;
         let own_deficit = budget.own_deficit(now);
         let room = stated_room.or(budget.level(now)).unwrap_or(0.0).min(limit - own_deficit);
         let is_burst = has_room(room);
@@ -261,7 +264,7 @@ impl Limits {
         }
         let is_news = match TOKENS.iter().position(|&tokens| tokens == dimension) {
             Some(index) => {
-                let short = refusal.retry_after.map_or(1.0, |wait| wait.as_secs_f64()) - cost / rate;
+                let short = asked - cost / rate;
                 let is_shown = reading.remaining.is_some_and(|remaining| !has_room(remaining as f64));
                 let drawn = Depth { seconds: (limit - room) / rate - short.max(0.5), is_shown };
                 is_burst

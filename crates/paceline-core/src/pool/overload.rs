@@ -89,7 +89,7 @@ impl Pool {
             Some(cause) => self.pricing.shared_error(&call.request, cause != Cause::InputTokens),
         };
         // Those ahead are kept too: their prices are part of its time.
-        self.doubt.1 = self.doubt.1.max(2.0 * error * turn.seconds);
+        self.doubt.1 = self.doubt.1.max(2.5 * error * turn.seconds);
         let is_guess = self.doubt.0.max(self.doubt.1) > LEAD * window && self.flights.len() > 0;
         let grace = PRICE_GRACE * (age + window);
         // Times are given out in the order of the line, so a newcomer waits for a review that is due.
@@ -212,7 +212,12 @@ impl Pool {
         let turn = self.expected_wait(cx, id, &quote, counted);
         let call = &self.calls[&id];
         let due = call.due.max(cx.now.after(turn.seconds.min(LONGEST_RETRY_AFTER)));
-        let lead = (LEAD * call.latest_start.since(call.arrived)).min(queued.seconds / 2.0);
+        // A short line of long replies is the hardest to foresee.
+        let spread =
+            quote.output.variance.sqrt() / quote.output.tokens.max(1.0) / (self.calls.len() as f64).sqrt();
+        let unsure = if turn.cause == Some(Cause::OutputTokens) { spread * queued.seconds } else { 0.0 };
+        let lead = LEAD * call.latest_start.since(call.arrived);
+        let lead = (lead + unsure.min(lead)).min(queued.seconds / 2.0);
         let longest = call.caller.longest_retry_after.map_or(f64::MAX, |longest| longest.as_secs_f64());
         let seconds = (due.since(cx.now) - lead).min(longest).max(1.0);
         let expires = cx.now.after(seconds + TICKET_GRACE);
