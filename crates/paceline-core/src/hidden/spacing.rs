@@ -12,14 +12,18 @@ const TIMER_TOLERANCE: f64 = 0.003;
 /// The share by which gaps are first widened, because calls arrive less evenly than they leave.
 const LEAST_SLACK: f64 = 0.008;
 
+/// A probe adds this share of the refill each second, so that few calls are on their way when it fails.
+const BOLDNESS: f64 = 0.1;
+const BOLDEST: f64 = 4.0;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Gait {
     /// No refusal so far.
     Opening,
     /// One call every 60 ÷ RPM seconds, beyond what is known to be allowed at once.
     Careful,
-    /// Faster than the refill, to use what the bucket holds.
-    Bold,
+    /// Ever faster than the refill, to use what the bucket holds.
+    Bold { since: Time },
 }
 
 #[derive(Debug)]
@@ -61,7 +65,9 @@ impl Spacing {
             Gait::Opening => (burst, rate.max(OPENING_RATE)),
             Gait::Careful if self.careful_burst > 1.0 => (self.careful_burst, rate),
             Gait::Careful => (1.0 + TIMER_TOLERANCE * rate, rate / (1.0 + self.slack)),
-            Gait::Bold => (burst, (3.0 * rate).max(OPENING_RATE)),
+            Gait::Bold { since } => {
+                (burst, (rate * (1.0 + BOLDNESS * now.since(since)).min(BOLDEST)).max(OPENING_RATE))
+            }
         };
         self.gate.reshape(now, burst, rate);
     }
@@ -76,15 +82,11 @@ impl Spacing {
         self.gate.wait(now, 1.0 + if self.gait == Gait::Careful { calls_ahead } else { 0.0 })
     }
 
-    /// A line that another limit has held resumes one call at a time, so that a mistake costs one refusal.
-    pub fn on_hold(&mut self, now: Time) {
-        self.gate.set_level(now, self.gate.level(now).min(1.0));
-    }
-
     pub fn on_admission(&mut self, now: Time) {
         self.gate.take(now, 1.0);
-        if self.rate.is_some() && self.probe.on_admission(now, self.gate.level(now) < 1.0) {
-            (self.gait, self.slack) = (Gait::Bold, (self.slack / 1.5).max(LEAST_SLACK));
+        let is_bold = matches!(self.gait, Gait::Bold { .. });
+        if !is_bold && self.rate.is_some() && self.probe.on_admission(now, self.gate.level(now) < 1.0) {
+            (self.gait, self.slack) = (Gait::Bold { since: now }, (self.slack / 1.5).max(LEAST_SLACK));
             self.reshape(now);
         }
     }

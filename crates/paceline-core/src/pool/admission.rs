@@ -20,7 +20,13 @@ const NOTABLE_WAIT: f64 = 0.11;
 /// Until a reply has finished, calls beyond the first few are taken to be long. With that many in
 /// flight, holding the rest back wastes no refill.
 const FIRST_CALLS: usize = 10;
-const LONG_REPLY: f64 = 3_000.0;
+const LONG_REPLY: f64 = 16_000.0;
+
+/// A line that a token budget has held resumes at no more than this multiple of the refill, so that
+/// a mistake is found out before many calls have made it.
+const CATCH_UP: f64 = 10.0;
+const LONGEST_GAP: f64 = 0.1;
+const SMOOTH_FOR: f64 = 30.0;
 
 enum Step {
     Send(Quote),
@@ -34,6 +40,10 @@ impl Pool {
                 Step::Send(quote) => {
                     let (flow, service) = (self.call(id).flow, self.service(&quote));
                     self.queue.serve(cx.now, flow, service);
+                    if cx.now < self.smooth_until {
+                        self.gap =
+                            (cx.now.after((60.0 * service / CATCH_UP).min(LONGEST_GAP)), flow.priority);
+                    }
                     self.send(cx, id, quote);
                 }
                 Step::Park(Writer { call: writer, readable_by }) => {
@@ -76,7 +86,12 @@ impl Pool {
                 note(Wait { seconds, cause: Some(Cause::Workspace) });
                 continue;
             }
-            match self.limits.wait(now, &demand(self.flights.load)) {
+            let gap = if flow.priority < self.gap.1 { 0.0 } else { self.gap.0.since(now) };
+            match self
+                .limits
+                .wait(now, &demand(self.flights.load))
+                .at_least(gap, self.binding.unwrap_or(Cause::Requests))
+            {
                 wait if wait.seconds > 0.0 => note(wait),
                 _ if cx.concurrency.is_full() => {
                     self.wants_slot = true;
@@ -90,8 +105,9 @@ impl Pool {
         let counts_output = matches!(cause, Some(Cause::OutputTokens | Cause::Workspace | Cause::Ramp));
         self.line_wake = Some(now.after(seconds.min(if counts_output { RECHECK_OUTPUT } else { RECHECK })));
         self.binding = cause;
-        self.is_held |=
-            seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Workspace | Cause::Concurrency));
+        if seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Requests | Cause::Concurrency)) {
+            self.smooth_until = now.after(SMOOTH_FOR);
+        }
         if let Some(cause) =
             cause.filter(|_| seconds > NOTABLE_WAIT || self.calls.len() > self.flights.len() + 10)
         {
@@ -119,11 +135,6 @@ impl Pool {
 
     pub(super) fn send(&mut self, cx: &mut Context, id: CallId, quote: Quote) {
         self.set_state(cx, id, State::Out, None);
-        // A lower class must not use up the gap that a higher one may need at any moment.
-        let is_highest = self.queue.spare(cx.now, self.calls[&id].flow.priority) == 0.0;
-        if std::mem::take(&mut self.is_held) && is_highest && !self.queue.is_empty() {
-            self.limits.on_hold(cx.now);
-        }
         self.limits.on_admission(cx.now);
         self.call(id).attempts += 1;
         let call = &self.calls[&id];

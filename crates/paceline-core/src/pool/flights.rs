@@ -163,6 +163,13 @@ impl Flights {
             return None;
         }
         self.by_kind.retain(|_, produced| std::mem::take(produced) > 0.0);
+        if !pricing.pace.is_learned() {
+            let speeds: Vec<_> =
+                self.flights.values().filter_map(|flight| Some(flight.by_stream(now)?.1)).collect();
+            if !speeds.is_empty() {
+                pricing.pace.tokens_per_second = speeds.iter().sum::<f64>() / speeds.len() as f64;
+            }
+        }
         let mut produced = BTreeMap::new();
         self.load = Load::default();
         self.by_workspace.clear();

@@ -142,10 +142,6 @@ impl Limits {
             .map_or(0.0, |workspace| workspace.ledger.wait(now, demand, [None; 4]).seconds)
     }
 
-    pub fn on_hold(&mut self, now: Time) {
-        self.spacing.on_hold(now);
-    }
-
     pub fn on_admission(&mut self, now: Time) {
         self.spacing.on_admission(now);
         for (burst, budget) in

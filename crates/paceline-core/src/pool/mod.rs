@@ -17,7 +17,7 @@ use flights::{Flight, Flights};
 use limits::Limits;
 
 use crate::{
-    Action, CallId, Caller, Cause, Digest, Dimension, Notice, Policy, Request, Time, Verdict,
+    Action, CallId, Caller, Cause, Digest, Dimension, Notice, Policy, Priority, Request, Time, Verdict,
     amounts::Amounts,
     hidden::Concurrency,
     ledger::Stamp,
@@ -151,8 +151,9 @@ pub(crate) struct Pool {
     crowded_since: Option<Time>,
     /// What last held the line up.
     binding: Option<Cause>,
-    /// Whether it has done so since the last call left.
-    is_held: bool,
+    smooth_until: Time,
+    /// Until when the next call of this class or a lower one keeps its distance from the last.
+    gap: (Time, Priority),
     /// The cost of about the last 200 calls.
     served_lately: Amounts,
     pub wants_slot: bool,
@@ -177,7 +178,8 @@ impl Pool {
             doubt: (0.0, 0.0),
             crowded_since: None,
             binding: None,
-            is_held: false,
+            smooth_until: now,
+            gap: Default::default(),
             served_lately: Amounts::default(),
             wants_slot: false,
             quiet_until: HashMap::new(),
