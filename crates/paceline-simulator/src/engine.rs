@@ -12,7 +12,7 @@ use paceline_emulator::{Accepted, Api, Call, Limits, Refused, Stats};
 use crate::{
     Job, Sender, Setup,
     baselines::{FixedPacer, sdk_backoff},
-    reading::{self, MAX_TOKENS, MODEL, Reader},
+    reading::{self, MODEL, Reader},
 };
 
 /// Seconds each way: the least, and how much more a message may take.
@@ -241,7 +241,12 @@ impl<'a> Engine<'a> {
             ..Caller::default()
         };
         let job = self.job(task);
-        let id = self.pacer.submit(self.now.into(), caller, self.reader.request(job), 4 * job.input());
+        let id = self.pacer.submit(
+            self.now.into(),
+            caller,
+            self.reader.request(job, self.setup.max_tokens),
+            4 * job.input(),
+        );
         self.waiting.insert(id, (Task { paced: Some(id), ..task }, None));
     }
 
@@ -270,7 +275,7 @@ impl<'a> Engine<'a> {
             workspace,
             prompt,
             output_tokens,
-            max_tokens: MAX_TOKENS,
+            max_tokens: self.setup.max_tokens,
             streamed: job.streamed,
         };
         let accepted = match self.api.arrive(self.now, &call) {

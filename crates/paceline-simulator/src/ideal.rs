@@ -56,8 +56,10 @@ pub(crate) fn time(setup: &Setup, report: &Report) -> f64 {
     let overrun = running.iter().map(|call| overrun(call.at + call.duration)).fold(0.0, f64::max);
     let output = sum(&|call| call.cost[2] * done_by(call, last)) + overrun;
     let work = [sum(&|call| call.cost[0]), sum(&|call| call.cost[1]), output];
-    let slots =
-        setup.api.concurrency.map_or(0.0, |cap| sum(&|call| call.duration * done_by(call, last)) / cap as f64);
+    let slots = setup
+        .api
+        .concurrency
+        .map_or(0.0, |cap| sum(&|call| call.duration * done_by(call, last)) / cap as f64);
     let budgets = budgets(&setup.api);
     (0..3)
         .map(|index| budgets[index].time_for(work[index] + report.outside[index], head_start))

@@ -10,7 +10,7 @@ use paceline_emulator::{Block, Gauge, Gauges, ORGANIZATION_ID, Refused, Ttl, Usa
 use crate::Job;
 
 pub(crate) const MODEL: &str = "claude-sonnet-5";
-pub(crate) const MAX_TOKENS: u64 = 20_000;
+
 const LOOKBACK: usize = 20;
 
 pub(crate) fn workspace(key: u64) -> &'static str {
@@ -45,7 +45,7 @@ impl Reader {
         Self { hasher, model: Models::default().model(MODEL, false), organization, workspaces }
     }
 
-    pub fn request(&self, job: &Job) -> Request {
+    pub fn request(&self, job: &Job, max_tokens: u64) -> Request {
         let (mut prompt, mut digest) = (Prompt::default(), 0u64);
         for (index, piece) in job.prompt().iter().enumerate() {
             prompt.size.add(piece.content, piece.estimate);
@@ -65,7 +65,7 @@ impl Reader {
             model: self.model.clone(),
             prompt,
             kind: Digest(0),
-            max_tokens: Some(MAX_TOKENS),
+            max_tokens: Some(max_tokens),
             streamed: job.streamed,
         }
     }

@@ -68,7 +68,7 @@ fn an_error_fails_the_opening_only_before_anything_else() {
     for sign_of_life in [": keep-alive\n\n".to_owned(), event(json!({"type": "ping"}))] {
         assert_eq!(fed(STREAM, sign_of_life + &error("overloaded_error")).opening(), Opening::Began);
     }
-    let mut reader = fed(STREAM, "\n".to_owned());
+    let mut reader = fed(STREAM, "\n");
     assert_eq!(reader.opening(), Opening::Pending);
     reader.feed(error("overloaded_error").as_bytes());
     assert_eq!((reader.opening(), reader.failure()), (Opening::Failed(Cause::Overloaded.into()), None));

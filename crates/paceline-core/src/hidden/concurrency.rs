@@ -3,6 +3,8 @@
 use super::probe::Probe;
 use crate::Time;
 
+const LONE_AFTER: u32 = 10;
+
 /// How many calls had ended when one left.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Slot(u64);
@@ -16,13 +18,23 @@ pub(crate) struct Concurrency {
     learned: Option<u32>,
     /// What the last probe added to it.
     raise: u32,
+    /// Calls admitted since the last refusal.
+    unrefused: u32,
     probe: Probe,
 }
 
 impl Concurrency {
     pub fn new(configured: Option<u32>) -> Self {
         let configured = configured.unwrap_or(u32::MAX);
-        Self { in_flight: 0, ended: 0, configured, learned: None, raise: 0, probe: Probe::new(100.0, 5.0) }
+        Self {
+            in_flight: 0,
+            ended: 0,
+            configured,
+            learned: None,
+            raise: 0,
+            unrefused: 0,
+            probe: Probe::new(100.0, 5.0),
+        }
     }
 
     pub fn cap(&self) -> u32 {
@@ -35,6 +47,7 @@ impl Concurrency {
 
     pub fn enter(&mut self, now: Time) -> Slot {
         self.in_flight += 1;
+        self.unrefused = self.unrefused.saturating_add(1);
         if let Some(cap) = self.learned.filter(|&cap| self.probe.on_admission(now, self.in_flight >= cap)) {
             self.raise = self.raise.saturating_mul(2).max(1);
             self.learned = Some(cap.saturating_add(self.raise));
@@ -49,6 +62,11 @@ impl Concurrency {
 
     /// The cap is at most the number of our calls that can have been running. Returns it if it fell.
     pub fn on_refusal(&mut self, now: Time, sent: Time, slot: Slot) -> Option<u32> {
+        // The API may free a slot a moment after we have its reply, so a lone refusal proves nothing.
+        let is_lone = std::mem::take(&mut self.unrefused) > LONE_AFTER;
+        if is_lone && self.learned.is_some() && self.raise == 0 {
+            return None;
+        }
         let is_news = self.probe.on_refusal(now, sent);
         let running = u32::try_from(u64::from(self.in_flight) + self.ended - slot.0).unwrap_or(u32::MAX);
         let step_back = std::mem::take(&mut self.raise).max(u32::from(is_news));

@@ -11,6 +11,8 @@ use crate::{RampFigures, RampSetting, Time};
 const GRAIN: f64 = 0.1;
 /// Assumed: the vendor says only that the peak "decays after quiet periods".
 const PEAK_MEMORY: f64 = 300.0;
+/// A smaller figure is a misreading, and would stall the pool.
+const LEAST_ALLOWANCE: f64 = 1_000.0;
 /// The vendor changes steps and floors, so a learned ramp is not kept for ever.
 const LEARNED_FOR: f64 = 3600.0;
 
@@ -28,7 +30,8 @@ impl Minute {
 
     fn pop_if(&mut self, has_left: impl Fn(Time) -> bool) -> Option<(Time, f64)> {
         let entry = self.entries.pop_front_if(|(at, _)| has_left(*at))?;
-        self.total -= entry.1;
+        // Starting afresh keeps rounding errors from adding up.
+        self.total = if self.entries.is_empty() { 0.0 } else { self.total - entry.1 };
         Some(entry)
     }
 }
@@ -82,6 +85,8 @@ impl Ramp {
     /// Adds to what was used at `at`, unless that has left the window.
     pub fn record(&mut self, now: Time, at: Time, amount: f64) {
         self.advance(now);
+        // Whoever configures a ramp wants no refusal, even from a window that slides in whole seconds.
+        let at = if self.is_configured { at.after(1.0) } else { at };
         let minute = if leaves(self.boundary, at) > now { &mut self.current } else { &mut self.previous };
         let index = minute.entries.partition_point(|&(end, _)| end < at);
         match minute.entries.get_mut(index) {
@@ -123,7 +128,8 @@ impl Ramp {
             (rule.step, rule.grown) = (rule.step * rule.growth, now);
         }
         // Whole minutes at an allowance that rises by a step in each.
-        let minutes = ((allowance.powi(2) + 2.0 * rule.step * excess).sqrt() - allowance) / rule.step;
+        let minutes =
+            ((allowance.powi(2) + 2.0 * rule.step * excess.min(ahead)).sqrt() - allowance) / rule.step;
         leaves(self.boundary, oldest).since(now) + 60.0 * minutes.floor()
     }
 
@@ -137,9 +143,12 @@ impl Ramp {
         let last = self.rule.take();
         let is_news = last.as_ref().and_then(|last| last.refused).is_none_or(|refused| sent > refused);
         // With nothing sent there is no successful level to hold, so a few calls a minute stand in.
-        let used =
-            if self.current.total > cost { self.current.total + cost / 2.0 } else { 4.0 * cost.max(250.0) };
-        let level = match (figures.allowance.map(|stated| stated.max(1) as f64), &last) {
+        let used = if self.current.total > cost {
+            self.current.total + cost / 2.0
+        } else {
+            (4.0 * cost).max(LEAST_ALLOWANCE)
+        };
+        let level = match (figures.allowance.map(|stated| (stated as f64).max(LEAST_ALLOWANCE)), &last) {
             // Refused again well under the stated figure: others spend part of it.
             (Some(stated), Some(_)) if is_news && used + cost < 0.8 * stated => used,
             (Some(stated), _) => stated,
@@ -185,7 +194,8 @@ pub(crate) struct RampRefusal {
 fn leaves(boundary: Option<Time>, at: Time) -> Time {
     match boundary {
         Some(boundary) if at < boundary => boundary.min(at.after(60.0)),
-        Some(boundary) => boundary.after(60.0 * ((at.since(boundary) / 60.0).floor() + 1.0)),
+        // `retry-after` is rounded up, so the real boundary comes up to a second before ours.
+        Some(boundary) => boundary.after(60.0 * (((at.since(boundary) + 1.1) / 60.0).floor() + 1.0)),
         None => at.after(60.0),
     }
 }

@@ -78,8 +78,10 @@ impl Spacing {
     }
 
     pub fn wait(&self, now: Time, calls_ahead: f64) -> f64 {
-        // The other gaits do not last, so they say little about a long line.
-        self.gate.wait(now, 1.0 + if self.gait == Gait::Careful { calls_ahead } else { 0.0 })
+        // A long line would make the gait bold.
+        let rate = self.rate.map_or(f64::MAX, |rate| (BOLDEST * rate).max(OPENING_RATE));
+        let quickest = if self.gait == Gait::Careful { self.gate.rate } else { rate };
+        self.gate.wait(now, 1.0 + calls_ahead * self.gate.rate / quickest)
     }
 
     pub fn on_admission(&mut self, now: Time) {

@@ -214,22 +214,25 @@ impl Budget {
 
     /// Returns the amount, bounded so that an absurd `usage` cannot stall the pool for ever.
     fn take_own(&mut self, now: Time, amount: f64) -> f64 {
-        let Some(own) = &mut self.own else { return amount };
-        let amount = amount.min(own.level(now) + DEEPEST_DEBT * own.capacity);
+        let Some((level, own)) = self.level(now).zip(self.own.as_mut()) else { return amount };
+        let amount = amount.min((level + DEEPEST_DEBT * own.capacity).max(0.0));
         own.take(now, amount);
         amount
     }
 
     pub fn set_limit(&mut self, now: Time, limit: f64) {
-        match &mut self.own {
-            Some(own) => own.reshape(now, limit, limit / 60.0),
+        let own = match &mut self.own {
+            Some(own) => {
+                own.reshape(now, limit, limit / 60.0);
+                own
+            }
             None => {
                 let own = self.own.insert(Bucket::per_minute(Time::default(), limit));
-                self.log
-                    .iter()
-                    .for_each(|(stamp, amount)| own.take(stamp.at, amount.min(DEEPEST_DEBT * limit)));
+                self.log.iter().for_each(|&(stamp, amount)| own.take(stamp.at, amount));
+                own
             }
-        }
+        };
+        own.set_level(now, own.level(now).max(-DEEPEST_DEBT * limit));
     }
 
     pub fn observe(&mut self, now: Time, sample: Sample) {
@@ -239,7 +242,9 @@ impl Budget {
         self.limit_is_stated |= limit.is_some();
         let limit = match (limit, remaining) {
             (Some(limit), _) => Some(limit as f64).filter(|_| is_newest),
-            (None, Some(remaining @ 1..)) if !self.limit_is_stated => {
+            (None, Some(remaining))
+                if !self.limit_is_stated && remaining as f64 > self.rounding(f64::MAX) =>
+            {
                 // `requests-remaining` already has the call itself taken off.
                 let highest = (remaining + u64::from(self.dimension == Dimension::Requests)) as f64;
                 Some(highest.max(known.unwrap_or(0.0)))
@@ -293,6 +298,8 @@ impl Budget {
             };
             self.outside.learn(now, gap, sample.taken.at.since(last_taken), noise);
         }
+
+        let level = level.max(self.logged - DEEPEST_DEBT * limit);
         self.reported = Some(Reported { level, taken: sample.taken, inflation });
 
         // We may count what the API does not. The own bucket is lifted to what is certainly there.

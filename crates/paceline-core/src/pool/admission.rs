@@ -137,6 +137,7 @@ impl Pool {
         self.set_state(cx, id, State::Out, None);
         self.limits.on_admission(cx.now);
         self.call(id).attempts += 1;
+        self.call(id).first_sent.get_or_insert(cx.now);
         let call = &self.calls[&id];
         let waited_for = self.binding.filter(|_| cx.now > call.arrived);
         let flight = Flight {

@@ -86,6 +86,8 @@ pub(crate) struct Call {
     /// As the queue counts it.
     cost: Amounts,
     attempts: u32,
+    /// When its first attempt left.
+    first_sent: Option<Time>,
     last_refusal: Option<Cause>,
     state: State,
     timer: Option<Time>,
@@ -106,6 +108,7 @@ impl Call {
             latest_start: now,
             cost: Amounts::default(),
             attempts: 0,
+            first_sent: None,
             last_refusal: None,
             state: State::Out,
             timer: None,

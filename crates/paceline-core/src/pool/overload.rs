@@ -34,7 +34,7 @@ impl Pool {
         while let Some(ticket) = self.tickets.pop_expired(cx.now) {
             self.queue.withdraw_promise(ticket.flow, ticket.cost);
         }
-        if let Some(ticket) = self.tickets.redeem(fingerprint(&call)) {
+        if let Some(ticket) = self.tickets.redeem(cx.now, fingerprint(&call), call.caller.retry_count) {
             self.queue.withdraw_promise(ticket.flow, ticket.cost);
             (call.place.arrival, call.due) = (ticket.arrival, ticket.due);
         }
@@ -193,8 +193,11 @@ impl Pool {
     pub(super) fn shed(&mut self, cx: &mut Context, id: CallId, reason: Shed) {
         let call = &self.calls[&id];
         if let Some(cause) = call.last_refusal {
-            // If we never retried it, the caller can be the one layer that does.
-            let is_final = call.attempts > 1 && reason != Shed::ShuttingDown;
+            // If we never retried it, or the line left us no time to, the caller can be the layer that does.
+            let had_time =
+                call.first_sent.is_some_and(|sent| sent.since(call.arrived) < call.latest_start.since(sent));
+            let is_spent = call.attempts >= cx.shared.policy.effort[call.flow.priority as usize].attempts;
+            let is_final = call.attempts > 1 && (had_time || is_spent) && reason != Shed::ShuttingDown;
             return self.conclude(cx, id, Verdict::Relay { cause, is_final });
         }
         if reason == Shed::ShuttingDown {
@@ -220,11 +223,21 @@ impl Pool {
         let lead = (lead + unsure.min(lead)).min(queued.seconds / 2.0);
         let longest = call.caller.longest_retry_after.map_or(f64::MAX, |longest| longest.as_secs_f64());
         let seconds = (due.since(cx.now) - lead).min(longest).max(1.0);
-        let expires = cx.now.after(seconds + TICKET_GRACE);
+        // The header has whole seconds, and the caller's timer may run a little fast.
+        let (opens, expires) = (cx.now.after(0.95 * seconds.floor()), cx.now.after(seconds + TICKET_GRACE));
+        let retry_count = call.caller.retry_count;
         self.queue.promise(call.flow, call.place.arrival, call.cost);
         self.tickets.issue(
             fingerprint(call),
-            Ticket { arrival: call.place.arrival, flow: call.flow, cost: call.cost, due, expires },
+            Ticket {
+                arrival: call.place.arrival,
+                flow: call.flow,
+                cost: call.cost,
+                retry_count,
+                opens,
+                due,
+                expires,
+            },
         );
         self.say(cx, Notice::TurningAway(reason));
         let (waited_for, retry_after) = (queued.cause.or(self.binding), Duration::from_secs_f64(seconds));

@@ -7,7 +7,7 @@ use crate::{
     CallId, Digest, Dimension, Ending, Notice, Reading, Tokens,
     amounts::Amounts,
     ledger::{Demand, Sample, Stamp},
-    pricing::{counted_input, has_hidden_input},
+    pricing::{counted, has_hidden_input},
 };
 
 impl Pool {
@@ -52,7 +52,7 @@ impl Pool {
         let Some(mut flight) = self.flights.remove(id) else { return };
         let request = &self.calls[&id].request;
         self.pricing.learn_prompt(flight.sent.at, request, flight.workspace, &flight.quote, tokens);
-        let mut input = counted_input(request.model.cache_reads_count, tokens);
+        let mut input = counted(request.model.cache_reads_count, tokens).input;
         if has_hidden_input(request) {
             // Server tools go on adding input while they run.
             input = input.max(flight.charged.input);
@@ -80,8 +80,7 @@ impl Pool {
         match ending {
             Ending::Complete(usage) if self.flights.get_mut(id).is_some() => {
                 self.on_prompt_usage(cx, id, &usage.tokens);
-                let input = counted_input(self.calls[&id].request.model.cache_reads_count, &usage.tokens);
-                let spent = Amounts { requests: 1.0, input, output: usage.tokens.output as f64 };
+                let spent = counted(self.calls[&id].request.model.cache_reads_count, &usage.tokens);
                 if let Some(flight) = self.land(cx, id, Some(spent)) {
                     if let Some((suggested, _)) = flight.by_stream(cx.now) {
                         self.pricing.pace.learn_stream(spent.output, suggested);
@@ -106,8 +105,7 @@ impl Pool {
 
     /// Charges what a call to another pool used of this one.
     pub fn charge(&mut self, cx: &mut Context, workspace: Digest, tokens: &Tokens) {
-        let amounts =
-            Amounts { requests: 0.0, input: counted_input(false, tokens), output: tokens.output as f64 };
+        let amounts = Amounts { requests: 0.0, ..counted(false, tokens) };
         self.limits.debit(cx.now, cx.stamp(cx.now), workspace, amounts);
     }
 

@@ -10,7 +10,7 @@ pub(crate) use output::Pace;
 pub(crate) use prefixes::Writer;
 use prefixes::{Prefixes, Scoped};
 
-use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, recent::Recent};
+use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, amounts::Amounts, recent::Recent};
 
 /// Assumed of a reply before any has finished: ten such calls fit the smallest output limit seen.
 const FIRST_GUESS: Estimate = Estimate { tokens: 500.0, variance: 250.0 * 250.0 };
@@ -228,12 +228,12 @@ impl Pricing {
 
     pub fn learn_reply(&mut self, sent: Time, now: Time, request: &Request, quote: &Quote, usage: &Usage) {
         let tokens = &usage.tokens;
-        let output = (tokens.output as f64).min(MOST_TOKENS);
+        let Amounts { input, output, .. } = counted(request.model.cache_reads_count, tokens);
         let kind = self.kinds.entry(request.kind);
         kind.output.add(output);
         kind.finished += 1.0;
         if has_hidden_input(request) {
-            kind.hidden_input.add(counted_input(request.model.cache_reads_count, tokens) - quote.visible);
+            kind.hidden_input.add(input - quote.visible);
         }
         self.any_output.add(output);
         self.pace.learn(output, now.since(sent));
@@ -249,9 +249,12 @@ pub(crate) fn has_hidden_input(request: &Request) -> bool {
     request.prompt.hidden_tokens > 0.0 || request.prompt.continues.is_some()
 }
 
-pub(crate) fn counted_input(cache_reads_count: bool, tokens: &Tokens) -> f64 {
+/// What counts against the limits.
+pub(crate) fn counted(cache_reads_count: bool, tokens: &Tokens) -> Amounts {
     let free = if cache_reads_count { 0 } else { tokens.cache_read };
-    (tokens.prompt().saturating_sub(free) as f64).min(MOST_TOKENS)
+    let [input, output] =
+        [tokens.prompt() - free, tokens.output].map(|tokens| (tokens as f64).min(MOST_TOKENS));
+    Amounts { requests: 1.0, input, output }
 }
 
 fn is_cacheable(calibration: &Calibration, request: &Request) -> impl Fn(&Prefix) -> bool {

@@ -1,0 +1,203 @@
+use std::num::NonZeroU64;
+
+use super::*;
+
+#[test]
+fn ten_calls_wait_for_nothing_at_1000_rpm() {
+    let mut rig = Rig::new();
+    rig.hear(&head(Dimension::Requests, reading(1_000, 999)));
+    let calls = rig.calls(10, 100);
+    assert_eq!(rig.sent(&calls), 10);
+}
+
+#[test]
+fn ten_calls_leave_within_a_second_when_cold_or_at_50_rpm() {
+    for mut rig in [Rig::new(), Rig::new().warm(&head(Dimension::Requests, reading(50, 49)))] {
+        let calls = rig.calls(10, 100);
+        assert_eq!(rig.sent(&calls), 1);
+        assert_between(rig.wait_of(calls[9]), 0.85, 1.0);
+    }
+}
+
+#[test]
+fn remembered_limits_are_a_first_guess() {
+    let (learned, mut rig) = (Rig::new().warm(&ample()).pacer.memory(), Rig::new());
+    rig.act(|pacer, now| pacer.recall(now, learned));
+    let calls = rig.calls(10, 100);
+    assert_eq!(rig.sent(&calls), 10);
+    rig.finish(calls[9], &input_budget(6_000, 0), uncached(100));
+    let next = rig.call(1_000);
+    assert!(rig.wait_of(next) > 10.0);
+}
+
+#[test]
+fn simultaneous_calls_cannot_overshoot() {
+    let mut rig = Rig::new().warm(&input_budget(30_000, 30_000));
+    let calls = rig.calls(5, 10_000);
+    rig.pass(1.0);
+    assert!((2..=3).contains(&rig.sent(&calls)));
+}
+
+#[test]
+fn cache_reads_are_free_unless_the_model_counts_them() {
+    let wait_of_fourth = |cache_reads_count| {
+        let mut rig = Rig::new().warm(&input_budget(10_000, 10_000));
+        let (mut cached, mut wait) = (request(2_000), 0.0);
+        // Hidden input keeps the estimator from learning that these prompts are long.
+        (cached.model.cache_reads_count, cached.prompt.hidden_tokens) = (cache_reads_count, 1.0);
+        for _ in 0..4 {
+            let id = rig.submit(Caller::default(), cached.clone());
+            wait = rig.wait_of(id);
+            rig.end(id, Tokens { cache_read: 8_000, ..uncached(2_000) });
+        }
+        wait
+    };
+    assert!(wait_of_fourth(false) < 6.0);
+    assert!(wait_of_fourth(true) > 50.0);
+}
+
+#[test]
+fn an_oversize_call_goes_on_a_full_bucket_and_its_debt_is_carried() {
+    let mut rig = Rig::new().warm(&input_budget(30_000, 30_000));
+    let (first, large) = (rig.call(10_000), rig.call(56_919));
+    rig.leaves(first);
+    assert_between(rig.wait_of(large), 20.0, 22.0);
+    rig.finish(large, &input_budget(30_000, 0), uncached(56_919));
+    let next = rig.call(1_000);
+    assert_between(rig.wait_of(next), 55.0, 62.0);
+}
+
+#[test]
+fn only_reset_shows_another_clients_debt() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    rig.hear(&head(Dimension::InputTokens, Reading { full_in: Some(90.0), ..reading(60_000, 0) }));
+    let next = rig.call(1_000);
+    assert_between(rig.wait_of(next), 30.0, 36.0);
+}
+
+#[test]
+fn an_empty_request_budget_waits_for_one_request_not_for_the_reset() {
+    let mut rig = Rig::new();
+    rig.hear(&head(Dimension::Requests, Reading { full_in: Some(600.0), ..reading(60, 0) }));
+    let next = rig.call(10);
+    assert_between(rig.wait_of(next), 0.9, 1.5);
+}
+
+#[test]
+fn a_slow_replys_stale_figure_does_not_undo_a_newer_one() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    let slow = rig.call(10);
+    rig.leaves(slow);
+    rig.pass(5.0);
+    rig.hear(&input_budget(60_000, 0));
+    rig.finish(slow, &input_budget(60_000, 60_000), uncached(10));
+    let next = rig.call(10_000);
+    assert!(rig.wait_of(next) > 10.0);
+}
+
+#[test]
+fn a_passing_overcharge_is_obeyed_and_then_forgotten() {
+    let mut rig = Rig::new().warm(&input_budget(30_000, 30_000));
+    let mut pdf = request(1_600);
+    pdf.prompt.overcharged = true;
+    let pdf = rig.submit(Caller::default(), pdf);
+    rig.leaves(pdf);
+    rig.act(|pacer, now| pacer.on_head(now, pdf, &input_budget(30_000, 3_000), true));
+    let next = rig.call(15_000);
+    rig.pass(3.0);
+    assert_eq!(rig.sent(&[next]), 0);
+    rig.end(pdf, uncached(1_600));
+    assert_eq!(rig.sent(&[next]), 1);
+}
+
+#[test]
+fn with_no_limit_header_the_highest_remaining_stands_in() {
+    let mut rig = Rig::new();
+    for remaining in [40_000, 60_000, 0] {
+        rig.hear(&head(Dimension::InputTokens, Reading { remaining: Some(remaining), ..Reading::default() }));
+    }
+    let next = rig.call(1_000);
+    assert_between(rig.wait_of(next), 1.0, 5.0);
+    assert!(rig.notices.contains(&Notice::Limit {
+        dimension: Dimension::InputTokens,
+        per_minute: 60_000,
+        of_workspace: false
+    }));
+}
+
+#[test]
+fn a_ceiling_or_share_holds_under_the_stated_limit_or_without_one() {
+    let ceiling = Ceilings { requests_per_minute: NonZeroU64::new(10), ..Ceilings::default() };
+    let share = Ceilings { share: Some(0.001), ..Ceilings::default() };
+    for (ceilings, head) in [(ceiling, ample()), (ceiling, Head::default()), (share, ample())] {
+        let mut rig = Rig::with(Policy { ceilings, ..Policy::default() });
+        let first = rig.call(10);
+        rig.pass(0.5);
+        rig.finish(first, &head, uncached(10));
+        let mut brief = request(10);
+        brief.max_tokens = Some(10);
+        let calls: Vec<_> = (0..30).map(|_| rig.submit(Caller::default(), brief.clone())).collect();
+        rig.pass(4.0);
+        assert_eq!(rig.sent(&calls), 9);
+        rig.pass(60.0);
+        assert_eq!(rig.sent(&calls), 19);
+    }
+}
+
+#[test]
+fn keys_share_a_budget_only_once_a_reply_names_their_organization() {
+    let mut rig = Rig::new();
+    rig.hear(&input_budget(60_000, 0));
+    let stranger = Caller { key: Digest(7), ..Caller::default() };
+    let (first, second) = (rig.submit(stranger, request(10)), rig.submit(stranger, request(20_000)));
+    assert_eq!(rig.wait_of(first), 0.0);
+    rig.finish(first, &Head { readings: Default::default(), ..ample() }, uncached(10));
+    assert!(rig.wait_of(second) > 20.0);
+}
+
+#[test]
+fn one_pool_never_holds_up_another() {
+    let mut rig = Rig::with(Policy { max_queued_calls: 1, ..Policy::default() });
+    rig.hear(&input_budget(60_000, 0));
+    let (held, mut other) = (rig.call(30_000), request(30_000));
+    other.model.pool = "haiku".into();
+    let other = rig.submit(Caller::default(), other);
+    assert_eq!((rig.sent(&[held]), rig.sent(&[other])), (0, 1));
+}
+
+#[test]
+fn a_workspaces_budget_holds_that_workspace_alone_and_a_later_sum_does_not_erase_it() {
+    let mut rig = Rig::new().warm(&ample());
+    let neighbour = Caller { key: Digest(7), ..Caller::default() };
+    let id = rig.submit(neighbour, request(10));
+    rig.leaves(id);
+    rig.finish(id, &Head { workspace: Some(Digest(3_000)), ..ample() }, uncached(10));
+    rig.hear(&head(Dimension::Tokens, reading(60_000, 5_000)));
+    rig.hear(&ample());
+    let (held, free) = (rig.call(30_000), rig.submit(neighbour, request(30_000)));
+    assert_between(rig.wait_of(free), 0.0, 0.1);
+    assert_between(rig.wait_of(held), 24.0, 35.0);
+}
+
+#[test]
+fn an_advisors_tokens_are_charged_to_its_own_pool() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    let mut asking = request(10);
+    asking.model.pool = "haiku".into();
+    let id = rig.submit(Caller::default(), asking);
+    let usage = Usage { elsewhere: vec![("sonnet".into(), uncached(60_000))], ..Usage::default() };
+    rig.act(|pacer, now| pacer.on_end(now, id, Ending::Complete(usage)));
+    let next = rig.call(10_000);
+    assert!(rig.wait_of(next) > 10.0);
+}
+
+#[test]
+fn subscription_calls_pass_through_and_are_not_retried() {
+    let mut rig = Rig::new();
+    let caller = Caller { subscription: true, ..Caller::default() };
+    let calls: Vec<_> = (0..50).map(|_| rig.submit(caller, request(100_000))).collect();
+    assert_eq!(rig.sent(&calls), 50);
+    rig.leaves(calls[0]);
+    rig.refuse(calls[0], &Head::default(), &Cause::Overloaded.into());
+    assert_eq!(rig.verdict(calls[0]).1, Verdict::Relay { cause: Cause::Overloaded, is_final: false });
+}

@@ -1,0 +1,115 @@
+use super::*;
+
+/// Blocks of these sizes, with a breakpoint on the one at `breakpoint`. `last` tells prompts apart.
+fn conversation(blocks: &[u64], breakpoint: usize, last: u64) -> Request {
+    let mut request = request(0);
+    for (index, &tokens) in blocks.iter().enumerate() {
+        request.prompt.size.add(Content::Letters, tokens as f32);
+        request.prompt.prefixes.push(Prefix {
+            digest: Digest(if index + 1 == blocks.len() { last } else { index as u64 }),
+            size: request.prompt.size,
+            breakpoint: (index == breakpoint).then_some(seconds(300.0)),
+            in_lookback: index <= breakpoint,
+        });
+    }
+    request
+}
+
+fn ask(rig: &mut Rig, question: u64) -> CallId {
+    rig.submit(Caller::default(), conversation(&[20_000, 100], 0, 100 + question))
+}
+
+const WROTE: Tokens = Tokens { input: 100, cache_write: 20_000, cache_read: 0, output: 10 };
+
+fn small_budget() -> Rig {
+    Rig::new().warm(&input_budget(30_000, 30_000))
+}
+
+#[test]
+fn one_call_writes_a_cold_prefix_and_the_rest_read_it_free() {
+    let mut rig = small_budget();
+    let calls: Vec<_> = (0..30).map(|question| ask(&mut rig, question)).collect();
+    rig.pass(2.0);
+    assert_eq!(rig.sent(&calls), 1);
+    rig.act(|pacer, now| pacer.on_prompt_usage(now, calls[0], &WROTE));
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 30);
+}
+
+#[test]
+fn the_wait_for_a_writer_is_bounded_and_a_failed_one_is_replaced() {
+    let mut rig = Rig::new().warm(&ample());
+    let [first, second, third] = [0, 1, 2].map(|question| ask(&mut rig, question));
+    rig.cancel(first);
+    assert_eq!((rig.sent(&[second]), rig.sent(&[third])), (1, 0));
+    assert_between(rig.wait_of(third), 5.0, 10.0);
+}
+
+#[test]
+fn nobody_waits_again_for_a_prefix_that_was_not_cached() {
+    let mut rig = Rig::new().warm(&ample());
+    let first = ask(&mut rig, 0);
+    rig.end(first, uncached(20_100));
+    let calls = [1, 2, 3].map(|question| ask(&mut rig, question));
+    assert_eq!(rig.sent(&calls), 3);
+}
+
+#[test]
+fn an_entry_lapses_unless_it_is_read() {
+    for (pauses, is_warm) in [(&[200.0, 200.0][..], true), (&[400.0], false)] {
+        let mut rig = small_budget();
+        let (mut last, mut tokens) = (ask(&mut rig, 0), WROTE);
+        for &pause in pauses {
+            rig.leaves(last);
+            rig.end(last, tokens);
+            rig.pass(pause);
+            rig.hear(&input_budget(30_000, 5_000));
+            (last, tokens) = (ask(&mut rig, 1), Tokens { cache_read: 20_000, cache_write: 0, ..WROTE });
+        }
+        assert_eq!(rig.wait_of(last) < 1.0, is_warm);
+    }
+}
+
+#[test]
+fn a_call_whose_cache_is_about_to_lapse_goes_first() {
+    let mut rig = small_budget();
+    let first = ask(&mut rig, 0);
+    rig.end(first, WROTE);
+    rig.pass(200.0);
+    rig.hear(&input_budget(30_000, 0));
+    rig.calls(100, 1_000);
+    let reader = ask(&mut rig, 1);
+    assert_between(rig.wait_of(reader), 65.0, 80.0);
+}
+
+#[test]
+fn a_continued_conversation_or_thread_is_priced_from_its_last_real_usage() {
+    let mut thread = request(100);
+    thread.prompt.continues = Some(Digest(9));
+    for next_turn in [conversation(&[1_000, 100], 9, 1), thread] {
+        let mut rig = small_budget();
+        let first = rig.submit(Caller::default(), conversation(&[1_000], 9, 0));
+        let usage = Usage { tokens: uncached(10_000), reply: Some(Digest(9)), ..Usage::default() };
+        rig.act(|pacer, now| pacer.on_end(now, first, Ending::Complete(usage)));
+        rig.hear(&input_budget(30_000, 0));
+        let next = rig.submit(Caller::default(), next_turn);
+        assert_between(rig.wait_of(next), 20.0, 25.0);
+    }
+}
+
+#[test]
+fn input_that_the_body_does_not_show_is_learned_from_like_calls() {
+    let mut rig = small_budget();
+    let mut search = Request { kind: Digest(5), ..request(100) };
+    search.prompt.hidden_tokens = 500.0;
+    for _ in 0..20 {
+        let id = rig.submit(Caller::default(), search.clone());
+        rig.leaves(id);
+        rig.end(id, uncached(10_000));
+        rig.pass(60.0);
+    }
+    rig.hear(&input_budget(30_000, 0));
+    let (plain, searching) = (rig.call(100), rig.submit(Caller::default(), search));
+    assert!(rig.wait_of(plain) < 3.0);
+    assert_between(rig.wait_of(searching), 18.0, 32.0);
+}

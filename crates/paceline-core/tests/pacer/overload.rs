@@ -1,0 +1,94 @@
+use super::*;
+
+/// One call a second, with none to spare.
+fn slow(policy: Policy) -> Rig {
+    let mut rig = Rig::with(policy).warm(&head(Dimension::Requests, reading(60, 59)));
+    rig.hear(&head(Dimension::Requests, reading(60, 0)));
+    rig
+}
+
+fn told_to_wait(rig: &Rig, id: CallId) -> Option<f64> {
+    match rig.verdicts.get(&id)?.1 {
+        Verdict::TurnAway { retry_after, .. } => Some(retry_after.as_secs_f64()),
+        _ => None,
+    }
+}
+
+#[test]
+fn calls_that_cannot_start_in_time_are_told_at_once_and_staggered_and_early() {
+    let mut rig = slow(Policy::default());
+    let calls = rig.calls(1_000, 10);
+    let waits: Vec<_> = calls.iter().filter_map(|&id| told_to_wait(&rig, id)).collect();
+    assert!((755..=765).contains(&waits.len()), "{}", waits.len());
+    assert!(waits.windows(2).all(|pair| (pair[1] - pair[0] - 1.0).abs() < 0.1));
+    assert_between(waits[waits.len() - 1], 1_000.0 - 120.0, 1_000.0 - 60.0);
+}
+
+#[test]
+fn a_returning_call_keeps_its_place_and_its_twin_does_not_get_one() {
+    let mut rig = slow(Policy::default());
+    let hasty = Caller { deadline: Some(Duration::ZERO), ..Caller::default() };
+    let twin = Request { kind: Digest(77), ..request(10) };
+    let id = rig.submit(hasty, twin.clone());
+    assert!(told_to_wait(&rig, id).is_some());
+    let line = rig.calls(20, 10);
+    let newcomer = rig.submit(Caller::default(), twin.clone());
+    let returned = rig.submit(Caller { retry_count: 1, ..Caller::default() }, twin);
+    assert!(rig.leaves(returned) < rig.leaves(line[0]) && rig.leaves(newcomer) > rig.leaves(line[19]));
+}
+
+#[test]
+fn the_gaps_between_calls_count_towards_the_wait() {
+    let mut rig = Rig::new().warm(&head(Dimension::Requests, reading(300, 299)));
+    let caller = Caller { deadline: Some(seconds(3.0)), ..Caller::default() };
+    let calls: Vec<_> = (0..200).map(|_| rig.submit(caller, request(10))).collect();
+    assert!(told_to_wait(&rig, calls[20]).is_none() && told_to_wait(&rig, calls[80]).is_some());
+}
+
+#[test]
+fn an_older_client_is_never_told_more_than_it_will_obey() {
+    let mut rig = slow(Policy::default());
+    rig.calls(1_000, 10);
+    let id =
+        rig.submit(Caller { longest_retry_after: Some(seconds(59.0)), ..Caller::default() }, request(10));
+    assert_eq!(told_to_wait(&rig, id), Some(59.0));
+}
+
+#[test]
+fn a_callers_patience_less_the_replys_duration_bounds_the_wait() {
+    let is_kept = |streamed| {
+        let mut rig = Rig::new();
+        let id = rig.call(10);
+        rig.pass(20.0);
+        rig.finish(id, &ample(), Tokens { output: 1_000, ..uncached(10) });
+        rig.hear(&head(Dimension::Requests, reading(60, 0)));
+        rig.calls(40, 10);
+        rig.pass(2.0);
+        let id = rig.submit(
+            Caller { patience: Some(seconds(60.0)), ..Caller::default() },
+            Request { streamed, ..request(10) },
+        );
+        matches!(rig.verdict(id).1, Verdict::Send { .. })
+    };
+    assert_eq!((is_kept(true), is_kept(false)), (true, false));
+}
+
+#[test]
+fn a_call_with_no_time_at_all_still_leaves_if_it_need_not_wait() {
+    let mut rig = Rig::new();
+    let id = rig.submit(Caller { deadline: Some(Duration::ZERO), ..Caller::default() }, request(10));
+    assert_eq!(rig.wait_of(id), 0.0);
+}
+
+#[test]
+fn queued_calls_and_bytes_are_capped() {
+    for policy in [
+        Policy { max_queued_calls: 5, ..Policy::default() },
+        Policy { max_queued_bytes: 5_000, ..Policy::default() },
+    ] {
+        let mut rig = slow(policy);
+        let calls = rig.calls(6, 10);
+        assert_eq!(rig.pacer.waiting_calls(), 5);
+        assert!(matches!(rig.verdicts[&calls[5]].1, Verdict::TurnAway { reason: Shed::QueueFull, .. }));
+    }
+}

@@ -1,0 +1,96 @@
+use super::*;
+
+fn drained() -> Rig {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    rig.hear(&input_budget(60_000, 0));
+    rig
+}
+
+fn of_class(priority: Priority) -> Caller {
+    Caller { priority, ..Caller::default() }
+}
+
+#[test]
+fn a_call_leaves_the_line_from_any_place() {
+    let mut rig = drained();
+    let [a, b, c] = [10_000, 30_000, 1_000].map(|input| rig.call(input));
+    rig.cancel(b);
+    assert!(rig.leaves(a) + 3.0 > rig.leaves(c));
+    assert_eq!((rig.pacer.waiting_calls(), rig.verdicts.len()), (0, 0));
+}
+
+#[test]
+fn small_calls_do_not_starve_a_large_one() {
+    let mut rig = drained();
+    let (large, small) = (rig.call(40_000), rig.calls(20, 100));
+    assert!(rig.leaves(large) <= rig.leaves(small[0]));
+}
+
+#[test]
+fn a_person_goes_ahead_of_a_batch() {
+    let mut rig = drained();
+    (0..100).for_each(|_| _ = rig.submit(of_class(Priority::Background), request(1_000)));
+    let person = rig.submit(of_class(Priority::Interactive), request(1_000));
+    assert!(rig.wait_of(person) < 3.0);
+}
+
+#[test]
+fn constant_interactive_load_does_not_starve_a_batch_call() {
+    let mut rig = drained();
+    (0..200).for_each(|_| _ = rig.submit(of_class(Priority::Interactive), request(1_000)));
+    let batch = rig.submit(of_class(Priority::Background), request(1_000));
+    assert_between(rig.wait_of(batch), 10.0, 20.0);
+}
+
+#[test]
+fn tenants_divide_their_keys_share_and_configuration_sets_weight_and_highest_class() {
+    let heavy = Tenant { id: Digest(50), weight: 2.0, highest_priority: Priority::Normal };
+    let ceilings = Ceilings { requests_per_minute: 600.try_into().ok(), ..Ceilings::default() };
+    let mut rig = Rig::with(Policy { tenants: [(Digest(3), heavy)].into(), ceilings, ..Policy::default() });
+    let callers = [
+        (1, None, Priority::Normal),
+        (2, Some(1), Priority::Normal),
+        (2, Some(2), Priority::Normal),
+        (3, None, Priority::Interactive),
+    ];
+    let callers = callers.map(|(key, tenant, priority)| Caller {
+        key: Digest(key),
+        tenant: tenant.map(Digest),
+        priority,
+        ..Caller::default()
+    });
+    for caller in callers {
+        let id = rig.submit(caller, request(10));
+        rig.leaves(id);
+        rig.finish(id, &head(Dimension::Requests, reading(600, 0)), uncached(10));
+    }
+    let calls = callers.map(|caller| (0..300).map(|_| rig.submit(caller, request(10))).collect::<Vec<_>>());
+    rig.pass(40.0);
+    for (calls, share) in calls.iter().zip([100.0, 50.0, 50.0, 200.0]) {
+        assert_between(rig.sent(calls) as f64, 0.9 * share, 1.1 * share);
+    }
+}
+
+#[test]
+fn pools_take_turns_at_a_cap_on_calls_in_flight() {
+    let mut rig = Rig::with(Policy { max_in_flight: Some(1), ..Policy::default() }).warm(&ample());
+    let (busy, mut other) = (rig.calls(10, 100), request(100));
+    other.model.pool = "haiku".into();
+    let other = rig.submit(Caller::default(), other);
+    for &id in &busy[..2] {
+        assert_eq!(rig.sent(&[other]), 0);
+        rig.leaves(id);
+        rig.cancel(id);
+    }
+    assert_eq!((rig.sent(&[other]), rig.sent(&busy)), (1, 0));
+}
+
+#[test]
+fn draining_turns_waiting_and_later_calls_away() {
+    let mut rig = drained();
+    let waiting = rig.call(10_000);
+    rig.act(|pacer, now| pacer.drain(now));
+    for id in [waiting, rig.call(10)] {
+        assert!(matches!(rig.verdicts[&id].1, Verdict::TurnAway { reason: Shed::ShuttingDown, .. }));
+    }
+}

@@ -1,0 +1,143 @@
+//! A short version of the scorecard, and behaviours that need a whole run to show.
+
+use std::{io::Write, num::NonZeroU64, path::Path};
+
+use paceline_core::{Dimension, Notice, RampSetting};
+use paceline_emulator::{HeaderMode, Limits, RampWindow};
+use paceline_simulator::{
+    Report, Sender, Setup,
+    scenarios::{self, INPUT_BOUND, World},
+    scorecard::Row,
+    simulate,
+};
+
+fn assert_met(row: &Row, seeds: u64, minutes: f64) {
+    let score = row.worst(Sender::Paceline, 0..seeds, minutes).unwrap();
+    assert!(score.missed_seeds.is_empty(), "{}: {score} in seeds {:?}", row.name, score.missed_seeds);
+}
+
+#[test]
+fn every_workload_meets_its_targets() {
+    for row in scenarios::synthetic() {
+        // Seed 0 has no hidden limit, whose learning a short run could not make up for.
+        let is_large = row.name.contains("Scale") && !row.name.contains("2 min");
+        if is_large { assert_met(&row, 1, 8.0) } else { assert_met(&row, 3, 60.0) }
+    }
+}
+
+#[test]
+fn both_traces_meet_their_targets() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/traces");
+    if !folder.is_dir() {
+        return writeln!(std::io::stderr(), "LEFT OUT: the trace rows, since there is no ../shared/traces")
+            .unwrap();
+    }
+    scenarios::traces(&folder).unwrap().iter().for_each(|row| assert_met(row, 3, 60.0));
+}
+
+#[test]
+fn the_baselines_miss_the_same_targets() {
+    let rows = scenarios::synthetic();
+    let row = rows.iter().find(|row| row.name == "Cold shared prefix").unwrap();
+    for sender in &Sender::ALL[1..] {
+        assert_eq!(row.worst(*sender, 0..1, 10.0).unwrap().missed_seeds, [0], "{sender:?}");
+    }
+}
+
+fn run(minutes: f64, change: impl FnOnce(&mut Setup)) -> Report {
+    let mut setup = World::new(0, minutes, INPUT_BOUND).saturated(2_000.0, 100.0);
+    change(&mut setup);
+    let report = simulate(&setup, Sender::Paceline);
+    assert_eq!(report.finished, report.calls);
+    report
+}
+
+fn input_in_minute(report: &Report, minute: usize) -> f64 {
+    report.admissions.iter().filter(|call| call.at as usize / 60 == minute).map(|call| call.cost[1]).sum()
+}
+
+#[test]
+fn a_seed_fixes_the_whole_run() {
+    let [first, second] =
+        [(); 2].map(|()| run(5.0, |setup| (setup.api.overload_chance, setup.api.outside_share) = (0.1, 0.3)));
+    assert_eq!((first.api, first.notices), (second.api, second.notices));
+}
+
+#[test]
+fn limits_that_fall_and_rise_are_followed() {
+    let report = run(15.0, |setup| {
+        let limits = |itpm| Limits { itpm, ..setup.api.limits() };
+        setup.limit_changes = vec![(180.0, limits(80_000)), (420.0, limits(400_000))];
+    });
+    assert!(report.api.rate_limited() <= 1);
+    for (minute, limit) in [(2, 200_000.0), (5, 80_000.0), (8, 400_000.0)] {
+        assert!((input_in_minute(&report, minute) / limit - 1.0).abs() < 0.05, "minute {minute}");
+    }
+}
+
+#[test]
+fn a_configured_ramp_draws_no_refusal() {
+    for window in [RampWindow::Calendar, RampWindow::Sliding] {
+        let report = run(10.0, |setup| {
+            (setup.api.input_ramp_floor, setup.api.input_ramp_step, setup.api.ramp_window) =
+                (50_000, Some(30_000), window);
+            let [start, step] = [50_000, 30_000].map(|tokens| NonZeroU64::new(tokens).unwrap());
+            setup.policy.ceilings.input_ramp = Some(RampSetting { start, step });
+        });
+        assert_eq!(report.api.rate_limited(), 0, "{window:?}");
+        assert!(input_in_minute(&report, 8) > 190_000.0);
+    }
+}
+
+#[test]
+fn a_learned_ramp_is_climbed_again_after_quiet_without_a_refusal() {
+    let report = run(12.0, |setup| {
+        (setup.api.input_ramp_floor, setup.api.input_ramp_step) = (50_000, Some(30_000));
+        (setup.api.ramp_memory_seconds, setup.api.ramp_half_life_seconds) = (300.0, 60.0);
+        setup.lanes[0].jobs[650..].iter_mut().for_each(|job| job.at = 2_400.0);
+    });
+    assert!(
+        report.notices.iter().all(|(at, notice)| *at < 60.0 || !matches!(notice, Notice::Refused { .. })),
+        "{:?}",
+        report.notices
+    );
+    assert!(input_in_minute(&report, 40) <= 50_000.0 && input_in_minute(&report, 43) > 120_000.0);
+}
+
+#[test]
+fn outside_traffic_is_reported_only_when_there_is_some() {
+    for share in [0.0, 0.4] {
+        let notices = run(15.0, |setup| setup.api.outside_share = share).notices;
+        let reported = notices.iter().rev().find_map(|(_, notice)| match *notice {
+            Notice::Outside { dimension: Dimension::InputTokens, share } => Some(share),
+            _ => None,
+        });
+        assert!((reported.unwrap_or(0.0) - share).abs() < 0.08, "{reported:?}");
+    }
+}
+
+#[test]
+fn all_finish_with_few_refusals_whatever_else_the_api_does() {
+    let changes: [fn(&mut Setup); 5] = [
+        |setup| setup.api.headers = HeaderMode::NoLimit,
+        |setup| setup.api.headers = HeaderMode::None,
+        |setup| setup.api.workspace_tpm = Some(100_000),
+        |setup| setup.api.overload_chance = 0.2,
+        |setup| setup.api.stream_error_chance = 0.2,
+    ];
+    for (index, change) in changes.into_iter().enumerate() {
+        let report = run(5.0, change);
+        assert!(report.api.rate_limited() * 100 <= report.calls as u64, "{index}: {:?}", report.api.refusals);
+    }
+}
+
+#[test]
+fn max_tokens_is_not_reserved_and_an_api_that_reserves_it_is_followed() {
+    for (reserves, most_seconds) in [(false, 6.0), (true, 30.0)] {
+        let report = run(0.0, |setup| {
+            (setup.api.reserve_max_tokens, setup.max_tokens) = (reserves, 8_192);
+            setup.lanes[0].jobs.truncate(50);
+        });
+        assert!(report.admissions[49].at < most_seconds, "{:?}", report.notices);
+    }
+}
