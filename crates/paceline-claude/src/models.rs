@@ -98,7 +98,7 @@ impl Models {
             self.known.get(plain_name).cloned().unwrap_or_else(|| (plain_name.into(), self.newest));
         let pool = if fast { format!("{pool}/fast").into() } else { pool };
         let Profile { cache_minimum, cache_reads_count, .. } = profile;
-        (Model { pool, fast, cache_minimum, cache_reads_count }, profile)
+        (Model { name: plain_name.into(), pool, fast, cache_minimum, cache_reads_count }, profile)
     }
 }
 

@@ -30,6 +30,20 @@ pub fn read_refusal(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Opt
     classify(status.as_u16(), headers, error, &wording)
 }
 
+/// What may be kept of an error: its message if `is_about_limits`, and otherwise only its type, since
+/// other messages may quote the request. A word that looks like a key is left out.
+pub fn read_error_message(headers: &HeaderMap, body: &[u8], is_about_limits: bool) -> Option<String> {
+    let body = decode(body, headers, MAX_ERROR_BYTES)?;
+    let envelope = Json::parse(&body);
+    let text = envelope["error"][if is_about_limits { "message" } else { "type" }].as_str()?;
+    Some(
+        text.split(' ')
+            .map(|word| if word.contains("sk-ant-") { "[key]" } else { word })
+            .collect::<Vec<_>>()
+            .join(" "),
+    )
+}
+
 /// The cause of an `error` event, which is judged like a reply with the status of its type.
 pub(crate) fn read_error_event(error: &Json) -> Refusal {
     let (status, otherwise) = match error.kind() {

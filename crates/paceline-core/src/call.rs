@@ -2,11 +2,17 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use crate::{Cause, Digest, Dimension, Priority, Usage};
+use crate::{Attempt, Cause, Digest, Dimension, Priority, Usage};
 
 /// Rises with each call, so it is also the call's place in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CallId(pub(crate) u64);
+
+impl CallId {
+    pub fn number(self) -> u64 {
+        self.0
+    }
+}
 
 /// Who sends a call, and what they can put up with.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,8 +43,12 @@ pub struct Caller {
 #[derive(Clone, Debug)]
 pub enum Ending {
     Complete(Usage),
-    /// It may have run, but its whole usage is unknown: broken off, cancelled or unreadable.
+    /// It ran to its end, but its usage could not be read.
     Unmeasured,
+    /// Its reply began, and then broke off or ended with an error.
+    Failed(Cause),
+    /// The caller hung up.
+    Abandoned,
     /// The API answered with an error that has nothing to do with limits.
     Rejected,
 }
@@ -67,6 +77,8 @@ pub enum Verdict {
     Relay {
         cause: Cause,
         is_final: bool,
+        /// Its attempts or its time ran out.
+        is_exhausted: bool,
     },
     /// Never sent, and worth another try. The call is over.
     TurnAway {
@@ -146,6 +158,8 @@ impl fmt::Display for Notice {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Decide(CallId, Verdict),
+    /// Comes before any verdict that follows from it.
+    Record(CallId, Box<Attempt>),
     /// With the pool's name.
     Notify(Arc<str>, Notice),
 }

@@ -9,7 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, CallId, Caller, Digest, Ending, Head, Policy, Refusal, Request, Time, Tokens, Verdict,
+    Action, CallId, Caller, Digest, Ending, Head, Policy, PoolStatus, Refusal, Request, Time, Tokens,
+    Verdict,
     hidden::Concurrency,
     pool::{Call, Context, Pool, Shared},
     queue::FlowKey,
@@ -169,6 +170,17 @@ impl Pacer {
         self.shared.waiting_calls
     }
 
+    /// The pools that know a limit or have calls.
+    pub fn status(&self, now: Time) -> Vec<PoolStatus> {
+        let all = self.organizations.iter().flat_map(|(&id, organization)| {
+            organization
+                .pools
+                .values()
+                .map(move |resident| resident.pool.status(now, id, &organization.concurrency))
+        });
+        all.filter(|pool| !pool.budgets.is_empty() || pool.waiting + pool.in_flight > 0).collect()
+    }
+
     pub fn memory(&self) -> Memory {
         let pools = self.pools().map(|(home, pool)| (home.0, home.1, pool.stated_limits()));
         let mut keys: Vec<_> =
@@ -213,7 +225,8 @@ impl Pacer {
         call.flow = FlowKey { priority, account, tenant: caller.tenant, workspace };
         call.weight = tenant.map_or(1.0, |tenant| tenant.weight);
         // Claude Code drops to standard speed when fast mode is refused, which beats waiting.
-        call.passes_through = subscription || (caller.recovers_itself && model.fast);
+        call.passes_through =
+            self.shared.policy.observe || subscription || (caller.recovers_itself && model.fast);
         self.homes.insert(id, (organization, model.pool.clone()));
         (organization, model.pool)
     }
@@ -313,7 +326,12 @@ impl Pacer {
         resident.last_used = now;
         event(
             &mut resident.pool,
-            &mut Context { now, shared: &mut self.shared, concurrency: &mut organization.concurrency },
+            &mut Context {
+                now,
+                shared: &mut self.shared,
+                organization: home.0,
+                concurrency: &mut organization.concurrency,
+            },
         )
     }
 

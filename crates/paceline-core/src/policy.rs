@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeMap, num::NonZeroU64, str::FromStr, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Dimension};
 
 /// Highest first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Priority {
     Interactive,
@@ -92,6 +92,8 @@ pub struct Policy {
     /// The first retry's window. It doubles up to `longest_backoff`.
     pub first_backoff: Duration,
     pub longest_backoff: Duration,
+    /// Learn and record, but neither pace nor retry.
+    pub observe: bool,
     pub max_queued_calls: usize,
     pub max_queued_bytes: u64,
     /// Per organization.
@@ -109,6 +111,7 @@ impl Default for Policy {
             effort: [Effort { deadline: Duration::from_secs(240), attempts: 6 }; 3],
             first_backoff: Duration::from_secs(1),
             longest_backoff: Duration::from_secs(8),
+            observe: false,
             max_queued_calls: 100_000,
             max_queued_bytes: 1 << 30,
             max_in_flight: None,

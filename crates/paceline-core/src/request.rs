@@ -83,6 +83,8 @@ pub struct Prompt {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model {
+    /// As the request gave it, less any date or other suffix.
+    pub name: Arc<str>,
     /// The name of the pool whose limits it shares. Fast mode is a pool of its own.
     pub pool: Arc<str>,
     pub fast: bool,

@@ -5,11 +5,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderValue, Response};
 use http_body::Body;
-use paceline_claude::{Opening, read_refusal};
-use paceline_core::{Cause, Head, Shed, Verdict};
+use paceline_claude::{Opening, read_error_message, read_refusal};
+use paceline_core::{Cause, Head, Record, Shed, Verdict};
 use tokio::time::{Instant, timeout};
 
-use crate::{Governor, Paced, Relay, permit::Permit};
+use crate::{
+    Governor, Paced, Relay,
+    permit::Permit,
+    record::{clipped, read_reply},
+};
 
 /// The most that is read ahead of the caller: an error body, or a stream's first event.
 const HELD_BYTES: usize = 256 * 1024;
@@ -33,6 +37,7 @@ impl<E> Failure<E> {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub enum Answer<B: Body, E> {
     /// The API's last reply, with `x-should-retry: false` if the caller should not try again.
     Reply(Response<Relay<B>>),
@@ -58,6 +63,10 @@ pub struct Outcome<B: Body, E> {
     /// Why it failed, or what it would have had to wait for.
     pub cause: Option<Cause>,
     pub headroom: Option<f64>,
+    /// The records of its attempts that failed, and of its being turned away. Empty with no recorder.
+    pub history: Vec<Record>,
+    /// Its attempts or its deadline ran out, so that waiting longer might have helped.
+    pub is_exhausted: bool,
 }
 
 impl Governor {
@@ -66,28 +75,32 @@ impl Governor {
     pub async fn send<B, E, F>(&self, call: Paced, mut transport: impl FnMut() -> F) -> Outcome<B, E>
     where
         B: Body<Data = Bytes> + Unpin,
+        E: std::fmt::Display,
         F: Future<Output = Result<Response<B>, Failure<E>>>,
     {
         let mut permit = Permit::request(self.0.clone(), call);
         let (mut attempts, mut refusals, mut waited, mut waited_for, mut headroom) =
             (0, 0, Duration::ZERO, None, None);
         let mut last: Option<Result<Response<Relay<B>>, Failure<E>>> = None;
+        let (mut history, mut is_exhausted) = (Vec::new(), false);
         let (answer, cause) = loop {
             let since = Instant::now();
             let verdict = permit.verdict().await;
             waited += since.elapsed();
+            is_exhausted |= matches!(verdict, Verdict::Relay { is_exhausted: true, .. });
             match (verdict, last.take()) {
                 (Verdict::Send { waited_for: cause }, _) => waited_for = cause.or(waited_for),
                 (Verdict::TurnAway { reason, waited_for, retry_after }, _) => {
+                    history.extend(permit.on_turn_away());
                     break (Answer::TurnedAway { reason, retry_after }, waited_for);
                 }
-                (Verdict::Relay { cause, is_final }, Some(Ok(mut reply))) => {
+                (Verdict::Relay { cause, is_final, .. }, Some(Ok(mut reply))) => {
                     if is_final {
                         reply.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
                     }
                     break (Answer::Reply(reply), Some(cause));
                 }
-                (Verdict::Relay { cause, is_final }, Some(Err(failure))) => {
+                (Verdict::Relay { cause, is_final, .. }, Some(Err(failure))) => {
                     break (Answer::Failed { failure, is_final }, Some(cause));
                 }
                 (Verdict::Relay { .. }, None) => unreachable!("the core relays only a call that was refused"),
@@ -97,20 +110,23 @@ impl Governor {
                 Ok(reply) => {
                     let head = permit.read_head(reply.headers());
                     headroom = head.headroom();
-                    let (reply, refused) = open(permit, &head, reply.map(Relay::new)).await;
+                    read_reply(&mut permit.details, reply.status(), reply.headers());
+                    let (reply, refused) = open(permit, &head, reply.map(Relay::new), &mut history).await;
                     let Some(permit) = refused else { break (Answer::Reply(reply), None) };
                     last = Some(Ok(reply));
                     permit
                 }
                 Err(failure) => {
-                    permit.on_refusal(&Head::default(), &failure.cause().into());
+                    let (Failure::Unreachable(error) | Failure::Interrupted(error)) = &failure;
+                    permit.details.message = Some(clipped(&error.to_string()));
+                    history.extend(permit.on_refusal(&Head::default(), &failure.cause().into()));
                     last = Some(Err(failure));
                     permit
                 }
             };
             refusals += 1;
         };
-        Outcome { answer, attempts, refusals, waited, waited_for, cause, headroom }
+        Outcome { answer, attempts, refusals, waited, waited_for, cause, headroom, history, is_exhausted }
     }
 }
 
@@ -120,6 +136,7 @@ async fn open<B>(
     mut permit: Permit,
     head: &Head,
     mut reply: Response<Relay<B>>,
+    history: &mut Vec<Record>,
 ) -> (Response<Relay<B>>, Option<Permit>)
 where
     B: Body<Data = Bytes> + Unpin,
@@ -127,11 +144,16 @@ where
     if !reply.status().is_success() {
         _ = timeout(HELD_FOR, reply.body_mut().hold(HELD_BYTES, |_| false)).await;
         let body: Vec<u8> = reply.body().held_data().flatten().copied().collect();
-        let Some(refusal) = read_refusal(reply.status(), reply.headers(), &body) else {
+        let refusal = read_refusal(reply.status(), reply.headers(), &body);
+        // Other errors may quote the prompt or the key.
+        let is_about_limits = refusal.is_some();
+        permit.details.message =
+            read_error_message(reply.headers(), &body, is_about_limits).as_deref().map(clipped);
+        let Some(refusal) = refusal else {
             permit.on_rejection(head);
             return (reply, None);
         };
-        permit.on_refusal(head, &refusal);
+        history.extend(permit.on_refusal(head, &refusal));
         return (reply, Some(permit));
     }
     permit.on_success(head, reply.headers());
@@ -141,6 +163,6 @@ where
     _ = timeout(HELD_FOR, relay.hold(HELD_BYTES, |relay| opening(relay) != Opening::Pending)).await;
     let Opening::Failed(refusal) = opening(relay) else { return (reply, None) };
     let mut permit = relay.permit.take();
-    permit.iter_mut().for_each(|permit| permit.on_refusal(&Head::default(), &refusal));
+    history.extend(permit.as_mut().and_then(|permit| permit.on_refusal(head, &refusal)));
     (reply, permit)
 }

@@ -2,19 +2,22 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError, Weak},
+    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
 };
 
 use http::HeaderMap;
 use paceline_claude::{Hasher, Models, read_caller, read_request};
 use paceline_core::{
-    Action, CallId, Caller, Memory, Notice, Pacer, Policy, Priority, Request, Time, Verdict,
+    Action, Attempt, CallId, Caller, Details, Memory, Notice, Pacer, Policy, PoolStatus, Priority, Request,
+    Time, Verdict,
 };
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
 };
+
+use crate::Recorder;
 
 /// What a caller may choose for one call.
 #[derive(Clone, Debug, Default)]
@@ -30,11 +33,14 @@ pub struct Paced {
     pub(crate) caller: Caller,
     pub(crate) request: Request,
     pub(crate) bytes: u64,
+    pub(crate) details: Details,
 }
 
 pub(crate) struct State {
     pub pacer: Pacer,
     pub waiters: HashMap<CallId, oneshot::Sender<Verdict>>,
+    /// For each call's permit to add its details to.
+    pub attempts: HashMap<CallId, Box<Attempt>>,
     /// When the timer task will next wake by itself.
     alarm: Option<Time>,
 }
@@ -45,6 +51,7 @@ pub(crate) struct Inner {
     reset_alarm: Arc<Notify>,
     pub models: Arc<Models>,
     pub hasher: Hasher,
+    pub recorder: OnceLock<Recorder>,
 }
 
 #[derive(Clone)]
@@ -53,7 +60,12 @@ pub struct Governor(pub(crate) Arc<Inner>);
 impl Governor {
     /// Must be called within a Tokio runtime, on which its timer runs until the last clone is dropped.
     pub fn new(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
-        let state = State { pacer: Pacer::new(policy, seed), waiters: HashMap::new(), alarm: None };
+        let state = State {
+            pacer: Pacer::new(policy, seed),
+            waiters: HashMap::new(),
+            attempts: HashMap::new(),
+            alarm: None,
+        };
         let (state, models, reset_alarm) = (Mutex::new(state), Arc::new(models), Arc::new(Notify::new()));
         let inner = Arc::new(Inner {
             state,
@@ -61,6 +73,7 @@ impl Governor {
             reset_alarm: reset_alarm.clone(),
             models,
             hasher,
+            recorder: OnceLock::new(),
         });
         tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
         Self(inner)
@@ -85,7 +98,21 @@ impl Governor {
             longest_retry_after: facts.longest_retry_after,
             connection_pool: facts.connection_pool,
         };
-        Some(Paced { caller, request, bytes: body.len() as u64 })
+        let details = Details {
+            model: request.model.name.clone(),
+            tenant: options.tenant.as_deref().map(Into::into),
+            ..Details::default()
+        };
+        Some(Paced { caller, request, bytes: body.len() as u64, details })
+    }
+
+    /// Has every attempt from now on reported to `recorder`. Only the first one set counts.
+    pub fn record_with(&self, recorder: Recorder) {
+        _ = self.0.recorder.set(recorder);
+    }
+
+    pub fn status(&self) -> Vec<PoolStatus> {
+        self.0.act(|state, now| state.pacer.status(now))
     }
 
     /// Turns away the calls that wait, and all that come from now on. Running ones go on.
@@ -110,6 +137,15 @@ impl Governor {
 impl Inner {
     /// Gives the core an event and carries out the actions that follow.
     pub fn act<T>(&self, event: impl FnOnce(&mut State, Time) -> T) -> T {
+        self.act_then(event, |_, result| result)
+    }
+
+    /// `then` sees the state once the actions have been carried out.
+    pub fn act_then<T, U>(
+        &self,
+        event: impl FnOnce(&mut State, Time) -> T,
+        then: impl FnOnce(&mut State, T) -> U,
+    ) -> U {
         let mut notices = Vec::new();
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         // Read under the lock, so that the core never sees time run backwards.
@@ -120,6 +156,7 @@ impl Inner {
                 Action::Decide(id, verdict) => {
                     _ = state.waiters.remove(&id).map(|waiter| waiter.send(verdict))
                 }
+                Action::Record(id, attempt) => _ = state.attempts.insert(id, attempt),
                 Action::Notify(pool, notice) => notices.push((pool, notice)),
             }
         }
@@ -129,6 +166,7 @@ impl Inner {
             state.alarm = Some(wake);
             self.reset_alarm.notify_one();
         }
+        let result = then(&mut state, result);
         drop(state);
         for (pool, notice) in notices {
             match notice {

@@ -4,8 +4,10 @@
 mod exchange;
 mod governor;
 mod permit;
+mod record;
 mod relay;
 
 pub use exchange::{Answer, Failure, Outcome};
 pub use governor::{Governor, Options, Paced};
+pub use record::Recorder;
 pub use relay::Relay;

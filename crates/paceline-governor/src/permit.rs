@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use paceline_claude::{Opening, ReplyReader, read_head};
-use paceline_core::{CallId, Cause, Ending, Head, Model, Refusal, Verdict};
+use paceline_core::{CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Verdict};
 use tokio::sync::oneshot;
 
-use crate::governor::{Inner, Paced};
+use crate::{
+    governor::{Inner, Paced, State},
+    record,
+};
 
 /// Streamed tokens between reports to the core, which would otherwise be locked for every event.
 const REPORT_EVERY: u64 = 64;
@@ -27,18 +30,30 @@ pub(crate) struct Permit {
     stage: Stage,
     /// The body has ended, and should have stated its final usage.
     owes_usage: bool,
+    has_ended: bool,
+    pub details: Details,
     pub on_failure: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl Permit {
-    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes }: Paced) -> Self {
+    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes, details }: Paced) -> Self {
         let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
         let id = inner.act(|state, now| {
             let id = state.pacer.submit(now, caller, request, bytes);
             state.waiters.insert(id, waiter);
             id
         });
-        Self { inner, id, model, verdict, stage: Stage::Waiting, owes_usage: false, on_failure: None }
+        Self {
+            inner,
+            id,
+            model,
+            verdict,
+            stage: Stage::Waiting,
+            owes_usage: false,
+            has_ended: false,
+            details,
+            on_failure: None,
+        }
     }
 
     pub async fn verdict(&mut self) -> Verdict {
@@ -54,13 +69,37 @@ impl Permit {
     }
 
     /// Another verdict follows.
-    pub fn on_refusal(&mut self, head: &Head, refusal: &Refusal) {
+    pub fn on_refusal(&mut self, head: &Head, refusal: &Refusal) -> Option<Record> {
         let (waiter, verdict) = oneshot::channel();
         (self.verdict, self.stage) = (verdict, Stage::Waiting);
-        self.inner.act(|state, now| {
-            state.waiters.insert(self.id, waiter);
-            state.pacer.on_refusal(now, self.id, head, refusal);
-        });
+        self.end_attempt(|state, now, id| {
+            state.waiters.insert(id, waiter);
+            state.pacer.on_refusal(now, id, head, refusal);
+        })
+    }
+
+    /// Gives the core an event that ends an attempt, and passes on the record of that.
+    fn end_attempt(&mut self, event: impl FnOnce(&mut State, Time, CallId)) -> Option<Record> {
+        let id = self.id;
+        let attempt = self
+            .inner
+            .act_then(|state, now| event(state, now, id), |state, ()| state.attempts.remove(&id))?;
+        let recorder = self.inner.recorder.get()?;
+        let record = Record {
+            ended_ms: record::now_ms(),
+            call: id.number(),
+            attempt: *attempt,
+            details: record::take(&mut self.details),
+        };
+        // Only a failure is part of a history that anyone needs.
+        let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
+        recorder(record);
+        kept
+    }
+
+    /// The record of a call that was turned away.
+    pub fn on_turn_away(&mut self) -> Option<Record> {
+        self.end_attempt(|_, _, _| {})
     }
 
     pub fn on_rejection(&mut self, head: &Head) {
@@ -97,6 +136,7 @@ impl Permit {
     pub fn on_last_byte(&mut self, is_cut: bool) {
         if let Stage::Replying { reader, .. } = &mut self.stage {
             reader.finish();
+            self.has_ended = true;
             self.owes_usage = is_cut || reader.usage().is_some();
         }
     }
@@ -112,21 +152,26 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let ending = match &self.stage {
-            // Told to go at the last moment, it still spent no tokens.
-            Stage::Waiting | Stage::Rejected => Ending::Rejected,
-            Stage::Sent => Ending::Unmeasured,
+            Stage::Rejected => Ending::Rejected,
+            Stage::Waiting | Stage::Sent => Ending::Abandoned,
             Stage::Replying { reader, .. } => {
                 let cut = (self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted);
-                if let Some(cause) = reader.failure().or(cut) {
+                let failure = reader.failure().or(cut);
+                if let Some(cause) = failure {
                     tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
                     self.on_failure.take().into_iter().for_each(|report| report());
                 }
-                reader.usage().filter(|_| reader.is_complete()).map_or(Ending::Unmeasured, Ending::Complete)
+                match (failure, reader.usage().filter(|_| reader.is_complete())) {
+                    (Some(cause), _) => Ending::Failed(cause),
+                    (None, Some(usage)) => Ending::Complete(usage),
+                    (None, None) if self.has_ended => Ending::Unmeasured,
+                    (None, None) => Ending::Abandoned,
+                }
             }
         };
-        self.inner.act(|state, now| {
-            state.waiters.remove(&self.id);
-            state.pacer.on_end(now, self.id, ending);
+        self.end_attempt(|state, now, id| {
+            state.waiters.remove(&id);
+            state.pacer.on_end(now, id, ending);
         });
     }
 }

@@ -89,7 +89,7 @@ async fn send(
     governor: &Governor,
     content: &str,
     mut api: impl FnMut(usize) -> Response<Script>,
-) -> (Outcome<Script, ()>, Vec<f64>) {
+) -> (Outcome<Script, String>, Vec<f64>) {
     let body = format!(
         r#"{{"model":"claude-sonnet-4-5","stream":true,"messages":[{{"role":"user","content":{content}}}]}}"#
     );
@@ -102,13 +102,13 @@ async fn send(
     (governor.send(call, transport).await, times.take())
 }
 
-fn relayed(outcome: Outcome<Script, ()>) -> Response<Relay<Script>> {
+fn relayed(outcome: Outcome<Script, String>) -> Response<Relay<Script>> {
     let Answer::Reply(reply) = outcome.answer else { panic!("the call got no reply") };
     reply
 }
 
 /// Each piece, and the seconds for which the caller waited for it.
-async fn read(outcome: Outcome<Script, ()>) -> Vec<(u64, String)> {
+async fn read(outcome: Outcome<Script, String>) -> Vec<(u64, String)> {
     let (mut body, mut pieces, mut since) = (relayed(outcome).into_body(), Vec::new(), Instant::now());
     while let Some(Ok(frame)) = poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await {
         pieces

@@ -6,7 +6,9 @@ use std::{
 };
 
 use fastrand::Rng;
-use paceline_core::{Action, CallId, Caller, Digest, Ending, Head, Notice, Pacer, Usage, Verdict};
+use paceline_core::{
+    Action, Attempt, CallId, Caller, Cause, Digest, Ending, Head, Notice, Pacer, Usage, Verdict,
+};
 use paceline_emulator::{Accepted, Api, Call, Limits, Refused, Stats};
 
 use crate::{
@@ -42,6 +44,8 @@ pub struct Report {
     /// What outside traffic had taken by the last admission.
     pub outside: [f64; 3],
     pub notices: Vec<(f64, Notice)>,
+    /// With the time at which each ended, if the set-up asks for them.
+    pub attempts: Vec<(f64, Attempt)>,
     pub api: Stats,
 }
 
@@ -252,6 +256,10 @@ impl<'a> Engine<'a> {
 
     fn carry_out(&mut self, action: Action) {
         match action {
+            Action::Record(_, attempt) if self.setup.keeps_attempts => {
+                self.report.attempts.push((self.elapsed(), *attempt))
+            }
+            Action::Record(..) => {}
             Action::Notify(_, notice) => self.report.notices.push((self.elapsed(), notice)),
             Action::Decide(id, verdict) => {
                 let (task, asked) = self.waiting.remove(&id).expect("one verdict for each call that waits");
@@ -324,7 +332,7 @@ impl<'a> Engine<'a> {
             self.pacer.on_end(
                 self.now.into(),
                 id,
-                if accepted.broken { Ending::Unmeasured } else { Ending::Complete(usage) },
+                if accepted.broken { Ending::Failed(Cause::Interrupted) } else { Ending::Complete(usage) },
             );
         }
         self.report.finished += usize::from(!accepted.broken);

@@ -66,6 +66,7 @@ pub struct Setup {
     pub lanes: Vec<Lane>,
     pub policy: Policy,
     pub max_tokens: u64,
+    pub keeps_attempts: bool,
     /// On the API's clock, whose calendar minutes start at zero.
     pub start: Duration,
     /// Seconds after the start, and the limits from then on.
@@ -75,7 +76,15 @@ pub struct Setup {
 impl Setup {
     pub fn new(api: Settings, lanes: Vec<Lane>) -> Self {
         let start = Duration::from_secs(api.seed * 17 % 60);
-        Self { api, lanes, policy: Policy::default(), max_tokens: 32_000, start, limit_changes: Vec::new() }
+        Self {
+            api,
+            lanes,
+            policy: Policy::default(),
+            max_tokens: 32_000,
+            keeps_attempts: false,
+            start,
+            limit_changes: Vec::new(),
+        }
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {

@@ -136,6 +136,7 @@ impl Config {
         }
         Ok(Policy {
             effort,
+            observe: false,
             first_backoff: self.first_backoff_seconds.map_or(default.first_backoff, |seconds| seconds.0),
             longest_backoff: self
                 .longest_backoff_seconds

@@ -5,9 +5,12 @@ use crate::Time;
 
 const LONE_AFTER: u32 = 10;
 
-/// How many calls had ended when one left.
+/// How things stood once a call had left.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Slot(u64);
+pub(crate) struct Slot {
+    pub in_flight: u32,
+    ended: u64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Concurrency {
@@ -41,6 +44,14 @@ impl Concurrency {
         self.learned.map_or(self.configured, |learned| learned.min(self.configured))
     }
 
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    pub fn is_configured(&self) -> bool {
+        self.cap() == self.configured
+    }
+
     pub fn is_full(&self) -> bool {
         self.in_flight >= self.cap()
     }
@@ -52,7 +63,7 @@ impl Concurrency {
             self.raise = self.raise.saturating_mul(2).max(1);
             self.learned = Some(cap.saturating_add(self.raise));
         }
-        Slot(self.ended)
+        Slot { in_flight: self.in_flight, ended: self.ended }
     }
 
     pub fn leave(&mut self, was_accepted: bool) {
@@ -68,7 +79,7 @@ impl Concurrency {
             return None;
         }
         let is_news = self.probe.on_refusal(now, sent);
-        let running = u32::try_from(u64::from(self.in_flight) + self.ended - slot.0).unwrap_or(u32::MAX);
+        let running = u32::try_from(u64::from(self.in_flight) + self.ended - slot.ended).unwrap_or(u32::MAX);
         let step_back = std::mem::take(&mut self.raise).max(u32::from(is_news));
         let cap =
             self.learned.map_or(running, |learned| running.min(learned.saturating_sub(step_back))).max(1);

@@ -115,6 +115,10 @@ impl Ramp {
         self.rule.take_if(|rule| !self.is_configured && is_old(rule));
     }
 
+    pub fn allowance(&self) -> Option<f64> {
+        self.rule.as_ref().map(Rule::allowance)
+    }
+
     /// Seconds until `wanted` fits. With `ahead` queued before it, a rough figure.
     pub fn wait(&mut self, now: Time, wanted: f64, ahead: f64) -> f64 {
         if self.rule.is_some() {

@@ -72,9 +72,9 @@ impl Spacing {
         self.gate.reshape(now, burst, rate);
     }
 
-    /// The calls that may go at once.
-    pub fn burst(&self) -> f64 {
-        self.gate.capacity
+    /// The seconds of quota that may go at once, if a refusal has shown that there is such a limit.
+    pub fn burst_seconds(&self) -> Option<f64> {
+        self.rate.filter(|_| self.gait == Gait::Careful).map(|rate| self.gate.capacity / rate)
     }
 
     pub fn wait(&self, now: Time, calls_ahead: f64) -> f64 {

@@ -91,8 +91,9 @@ impl Budget {
         self.own.as_ref().map(|own| (own.rate - self.outside.rate(now)).max(0.1 * own.rate))
     }
 
-    pub fn has_watched_outside(&self) -> bool {
-        self.outside.is_established()
+    pub fn outside_share(&self, now: Time) -> f64 {
+        let own = self.own.as_ref().filter(|_| self.outside.is_established());
+        own.map_or(0.0, |own| (self.outside.rate(now) / own.rate).min(1.0))
     }
 
     fn steady_rate(&self, now: Time) -> Option<f64> {

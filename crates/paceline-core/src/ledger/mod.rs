@@ -22,11 +22,17 @@ pub(crate) struct Stamp {
 pub(crate) struct Wait {
     pub seconds: f64,
     pub cause: Option<Cause>,
+    /// The limit is the operator's own.
+    pub is_setting: bool,
 }
 
 impl Wait {
     pub fn at_least(self, seconds: f64, cause: impl Into<Cause>) -> Self {
-        if seconds > self.seconds { Self { seconds, cause: Some(cause.into()) } } else { self }
+        if seconds > self.seconds {
+            Self { seconds, cause: Some(cause.into()), is_setting: false }
+        } else {
+            self
+        }
     }
 }
 

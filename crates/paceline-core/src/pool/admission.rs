@@ -83,28 +83,30 @@ impl Pool {
             );
             if seconds > 0.0 {
                 held_workspaces.push(flow.workspace);
-                note(Wait { seconds, cause: Some(Cause::Workspace) });
+                note(Wait::default().at_least(seconds, Cause::Workspace));
                 continue;
             }
             let gap = if flow.priority < self.gap.1 { 0.0 } else { self.gap.0.since(now) };
-            match self
-                .limits
-                .wait(now, &demand(self.flights.load))
-                .at_least(gap, self.binding.unwrap_or(Cause::Requests))
-            {
+            let (cause, is_setting) = self.binding.unwrap_or((Cause::Requests, false));
+            match self.limits.wait(now, &demand(self.flights.load)) {
+                wait if gap > wait.seconds => note(Wait { seconds: gap, cause: Some(cause), is_setting }),
                 wait if wait.seconds > 0.0 => note(wait),
                 _ if cx.concurrency.is_full() => {
                     self.wants_slot = true;
-                    note(Wait { seconds: RECHECK, cause: Some(Cause::Concurrency) });
+                    note(Wait {
+                        seconds: RECHECK,
+                        cause: Some(Cause::Concurrency),
+                        is_setting: cx.concurrency.is_configured(),
+                    });
                 }
                 _ => return Some((id, Step::Send(quote))),
             }
             break;
         }
-        let Wait { seconds, cause } = soonest?;
+        let Wait { seconds, cause, is_setting } = soonest?;
         let counts_output = matches!(cause, Some(Cause::OutputTokens | Cause::Workspace | Cause::Ramp));
         self.line_wake = Some(now.after(seconds.min(if counts_output { RECHECK_OUTPUT } else { RECHECK })));
-        self.binding = cause;
+        (self.binding, self.held_at) = (cause.map(|cause| (cause, is_setting)), now);
         if seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Requests | Cause::Concurrency)) {
             self.smooth_until = now.after(SMOOTH_FOR);
         }
@@ -139,7 +141,9 @@ impl Pool {
         self.call(id).attempts += 1;
         self.call(id).first_sent.get_or_insert(cx.now);
         let call = &self.calls[&id];
-        let waited_for = self.binding.filter(|_| cx.now > call.arrived);
+        // A call that waited out a backoff, or for another's cache entry, did not wait for the line's reason.
+        let waited_for =
+            self.binding.filter(|_| cx.now > call.waiting_since && self.held_at >= call.waiting_since);
         let flight = Flight {
             sent: cx.stamp(cx.now),
             slot: Default::default(),
@@ -152,10 +156,16 @@ impl Pool {
             streamed: None,
             inflates: call.request.prompt.overcharged,
             began: None,
+            waited_for,
+            readings: Default::default(),
+            tokens: None,
+            repeat: Default::default(),
             left_a_full_bucket: self.limits.is_full(cx.now, Dimension::InputTokens),
         };
         self.take_off(cx, id, flight);
-        cx.shared.actions.push_back(Action::Decide(id, Verdict::Send { waited_for }));
+        cx.shared
+            .actions
+            .push_back(Action::Decide(id, Verdict::Send { waited_for: waited_for.map(|binding| binding.0) }));
     }
 
     /// Reserves all that a call in flight holds. `land` gives it back.

@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    CallId, Digest, Time,
+    CallId, Cause, Digest, Reading, Time, Tokens,
     amounts::Amounts,
     hidden::Slot,
     ledger::{Burn, Demand, Stamp},
-    pricing::{Pace, Pricing, Quote},
+    pricing::{Pace, Pricing, Quote, Repeat},
 };
 
 /// Seconds between charges. Each takes a pass over the calls in flight.
@@ -70,6 +70,11 @@ pub(super) struct Flight {
     pub inflates: bool,
     pub began: Option<Time>,
     pub left_a_full_bucket: bool,
+    /// These are only for its record.
+    pub waited_for: Option<(Cause, bool)>,
+    pub readings: [Reading; 4],
+    pub tokens: Option<Tokens>,
+    pub repeat: Repeat,
 }
 
 impl Flight {

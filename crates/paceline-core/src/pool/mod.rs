@@ -4,6 +4,7 @@ mod admission;
 mod flights;
 mod limits;
 mod overload;
+mod records;
 mod refusals;
 mod replies;
 
@@ -21,7 +22,7 @@ use crate::{
     amounts::Amounts,
     hidden::Concurrency,
     ledger::Stamp,
-    pricing::Pricing,
+    pricing::{Pricing, Repeats},
     queue::{FlowKey, Place, Queue},
     retry_budget::RetryBudget,
     tickets::Tickets,
@@ -42,6 +43,7 @@ pub(crate) struct Shared {
 pub(crate) struct Context<'a> {
     pub now: Time,
     pub shared: &'a mut Shared,
+    pub organization: Digest,
     /// Of the pool's organization.
     pub concurrency: &'a mut Concurrency,
 }
@@ -79,6 +81,8 @@ pub(crate) struct Call {
     request: Request,
     bytes: u64,
     arrived: Time,
+    /// Its arrival, or its last refusal.
+    waiting_since: Time,
     place: Place,
     /// When its turn was expected, if it came back with a ticket.
     due: Time,
@@ -103,6 +107,7 @@ impl Call {
             request,
             bytes,
             arrived: now,
+            waiting_since: now,
             place: Place { can_wait: true, arrival: id, call: id },
             due: now,
             latest_start: now,
@@ -136,6 +141,7 @@ pub(crate) struct Pool {
     name: Arc<str>,
     limits: Limits,
     pricing: Pricing,
+    repeats: Repeats,
     calls: HashMap<CallId, Call>,
     queue: Queue,
     /// Writer, then the call that waits for it.
@@ -152,8 +158,9 @@ pub(crate) struct Pool {
     doubt: (f64, f64),
     /// Since when a caller's connections may all have been waiting here.
     crowded_since: Option<Time>,
-    /// What last held the line up.
-    binding: Option<Cause>,
+    /// What last held the line up, and whether that is the operator's own setting.
+    binding: Option<(Cause, bool)>,
+    held_at: Time,
     smooth_until: Time,
     /// Until when the next call of this class or a lower one keeps its distance from the last.
     gap: (Time, Priority),
@@ -169,6 +176,7 @@ impl Pool {
             limits: Limits::new(now, policy.ceilings_of(&name)),
             name,
             pricing: Pricing::default(),
+            repeats: Repeats::default(),
             calls: HashMap::new(),
             queue: Queue::default(),
             parked: BTreeSet::new(),
@@ -181,6 +189,7 @@ impl Pool {
             doubt: (0.0, 0.0),
             crowded_since: None,
             binding: None,
+            held_at: now,
             smooth_until: now,
             gap: Default::default(),
             served_lately: Amounts::default(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Call, Context, Pool, State, fingerprint, flights::Load};
 use crate::{
-    CallId, Cause, Notice, Shed, Time, Verdict,
+    CallId, Cause, Fate, Notice, Shed, Time, Verdict,
     ledger::{Demand, Wait},
     pricing::Quote,
     queue::Ahead,
@@ -198,9 +198,10 @@ impl Pool {
                 call.first_sent.is_some_and(|sent| sent.since(call.arrived) < call.latest_start.since(sent));
             let is_spent = call.attempts >= cx.shared.policy.effort[call.flow.priority as usize].attempts;
             let is_final = call.attempts > 1 && (had_time || is_spent) && reason != Shed::ShuttingDown;
-            return self.conclude(cx, id, Verdict::Relay { cause, is_final });
+            return self.conclude(cx, id, Verdict::Relay { cause, is_final, is_exhausted: true });
         }
         if reason == Shed::ShuttingDown {
+            self.record(cx, id, None, Fate::TurnedAway(reason), None);
             let retry_after = Duration::from_secs_f64(1.0 + 3.0 * cx.shared.random.f64());
             return self.conclude(cx, id, Verdict::TurnAway { reason, waited_for: None, retry_after });
         }
@@ -240,7 +241,10 @@ impl Pool {
             },
         );
         self.say(cx, Notice::TurningAway(reason));
-        let (waited_for, retry_after) = (queued.cause.or(self.binding), Duration::from_secs_f64(seconds));
+        self.binding = queued.cause.map(|cause| (cause, queued.is_setting)).or(self.binding);
+        self.record(cx, id, None, Fate::TurnedAway(reason), None);
+        let (waited_for, retry_after) =
+            (self.binding.map(|binding| binding.0), Duration::from_secs_f64(seconds));
         self.conclude(cx, id, Verdict::TurnAway { reason, waited_for, retry_after });
     }
 }

@@ -1,7 +1,9 @@
 //! The reaction that fits each cause: who waits, what is learned, and whether the call is retried.
 
 use super::{Context, Pool, State, flights::Flight, limits::Refused};
-use crate::{CallId, Cause, Dimension, Notice, Reading, Refusal, Shed, Time, Verdict, amounts::Amounts};
+use crate::{
+    CallId, Cause, Dimension, Fate, Notice, Reading, Refusal, Shed, Time, Verdict, amounts::Amounts,
+};
 
 /// A longer `retry-after` than the deepest debt could explain says nothing about the pool.
 const ABSURD_WAIT: f64 = 900.0;
@@ -20,7 +22,7 @@ impl Pool {
     ) {
         self.accrue(cx);
         let spent = (refusal.cause != Cause::Interrupted).then(Amounts::default);
-        let Some(flight) = self.land(cx, id, spent) else { return };
+        let Some(mut flight) = self.land(cx, id, spent) else { return };
         let budget = Dimension::ALL[..3].iter().copied().find(|&dimension| refusal.cause == dimension.into());
         if let Some(dimension) = budget {
             let reading = &mut readings[dimension as usize];
@@ -30,6 +32,9 @@ impl Pool {
         let cause =
             if self.is_oversize(&flight, refusal, readings) { Cause::Oversize } else { refusal.cause };
         self.say(cx, Notice::Refused { cause, retry_after: refusal.retry_after });
+        flight.readings = readings;
+        self.record(cx, id, Some(&flight), Fate::Failed(cause), Some(refusal));
+        self.call(id).waiting_since = cx.now;
 
         let refused = Refused { sent: flight.sent, cost: self.cost(&flight.quote) };
         match (cause, budget) {
@@ -88,9 +93,14 @@ impl Pool {
         call.last_refusal = Some(cause);
         let is_hopeless = is_final
             || matches!(cause, Cause::SpendCap | Cause::Oversize | Cause::NotEntitled | Cause::Subscription);
-        let is_callers = call.caller.recovers_itself || cause == Cause::Interrupted;
+        let is_callers =
+            cx.shared.policy.observe || call.caller.recovers_itself || cause == Cause::Interrupted;
         if is_callers || is_hopeless || call.passes_through {
-            return self.conclude(cx, id, Verdict::Relay { cause, is_final: is_hopeless && !is_callers });
+            return self.conclude(
+                cx,
+                id,
+                Verdict::Relay { cause, is_final: is_hopeless && !is_callers, is_exhausted: false },
+            );
         }
         if call.attempts >= cx.shared.policy.effort[call.flow.priority as usize].attempts {
             return self.shed(cx, id, Shed::Deadline);
@@ -121,7 +131,7 @@ impl Pool {
         }
         let until = cx.now.after(0.5 + 2.0 * cx.shared.random.f64());
         if until.since(since) > RETRY_BUDGET_WAIT || until > self.call(id).latest_start {
-            self.conclude(cx, id, Verdict::Relay { cause, is_final: true });
+            self.conclude(cx, id, Verdict::Relay { cause, is_final: true, is_exhausted: true });
         } else {
             self.back_off(cx, id, since, until);
         }

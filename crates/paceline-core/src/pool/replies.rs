@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Context, Pool, flights::Flight};
 use crate::{
-    CallId, Digest, Dimension, Ending, Notice, Reading, Tokens,
+    CallId, Digest, Dimension, Ending, Fate, Notice, Reading, Tokens,
     amounts::Amounts,
     ledger::{Demand, Sample, Stamp},
     pricing::{counted, has_hidden_input},
@@ -13,7 +13,9 @@ use crate::{
 impl Pool {
     pub fn on_head(&mut self, cx: &mut Context, id: CallId, readings: [Reading; 4], is_success: bool) {
         self.accrue(cx);
-        let Some(&mut Flight { sent, workspace, .. }) = self.flights.get_mut(id) else { return };
+        let Some(flight) = self.flights.get_mut(id) else { return };
+        flight.readings = readings;
+        let Flight { sent, workspace, .. } = *flight;
         if is_success {
             self.limits.on_success();
         }
@@ -52,6 +54,8 @@ impl Pool {
         let Some(mut flight) = self.flights.remove(id) else { return };
         let request = &self.calls[&id].request;
         self.pricing.learn_prompt(flight.sent.at, request, flight.workspace, &flight.quote, tokens);
+        flight.repeat = self.repeats.note(flight.sent.at, request, flight.workspace, tokens.prompt());
+        flight.tokens = Some(*tokens);
         let mut input = counted(request.model.cache_reads_count, tokens).input;
         if has_hidden_input(request) {
             // Server tools go on adding input while they run.
@@ -76,29 +80,40 @@ impl Pool {
     /// Ends a call in any state. Returns what it used of other pools.
     pub fn on_end(&mut self, cx: &mut Context, id: CallId, ending: Ending) -> Vec<(Arc<str>, Tokens)> {
         self.accrue(cx);
-        let mut elsewhere = Vec::new();
-        match ending {
-            Ending::Complete(usage) if self.flights.get_mut(id).is_some() => {
+        let (fate, spent) = match &ending {
+            Ending::Complete(usage) => {
                 self.on_prompt_usage(cx, id, &usage.tokens);
-                let spent = counted(self.calls[&id].request.model.cache_reads_count, &usage.tokens);
-                if let Some(flight) = self.land(cx, id, Some(spent)) {
-                    if let Some((suggested, _)) = flight.by_stream(cx.now) {
-                        self.pricing.pace.learn_stream(spent.output, suggested);
-                    }
-                    self.pricing.learn_reply(
-                        flight.sent.at,
-                        cx.now,
-                        &self.calls[&id].request,
-                        &flight.quote,
-                        &usage,
-                    );
-                }
-                self.retry_budget.deposit();
-                elsewhere = usage.elsewhere;
+                let cache_reads_count =
+                    self.calls.get(&id).is_some_and(|call| call.request.model.cache_reads_count);
+                (Fate::Finished, Some(counted(cache_reads_count, &usage.tokens)))
             }
-            Ending::Rejected => _ = self.land(cx, id, Some(Amounts { requests: 1.0, ..Amounts::default() })),
-            Ending::Complete(_) | Ending::Unmeasured => _ = self.land(cx, id, None),
+            Ending::Unmeasured => (Fate::Finished, None),
+            Ending::Failed(cause) => (Fate::Failed(*cause), None),
+            Ending::Abandoned => (Fate::Abandoned, None),
+            Ending::Rejected => (Fate::Rejected, Some(Amounts { requests: 1.0, ..Amounts::default() })),
+        };
+        let (mut flight, mut elsewhere) = (self.land(cx, id, spent), Vec::new());
+        match (&mut flight, ending) {
+            (Some(flight), Ending::Complete(usage)) => {
+                if let Some((suggested, _)) = flight.by_stream(cx.now) {
+                    self.pricing.pace.learn_stream(usage.tokens.output as f64, suggested);
+                }
+                self.pricing.learn_reply(
+                    flight.sent.at,
+                    cx.now,
+                    &self.calls[&id].request,
+                    &flight.quote,
+                    &usage,
+                );
+                self.retry_budget.deposit();
+                (flight.tokens, elsewhere) = (Some(usage.tokens), usage.elsewhere);
+            }
+            (Some(Flight { tokens: Some(tokens), streamed: Some((shown, _)), .. }), _) => {
+                tokens.output = *shown as u64
+            }
+            _ => {}
         }
+        self.record(cx, id, flight.as_ref(), fate, None);
         self.forget(cx, id);
         elsewhere
     }

@@ -3,12 +3,14 @@
 mod calibration;
 mod output;
 mod prefixes;
+mod repeats;
 
 use calibration::Calibration;
 use output::Average;
 pub(crate) use output::Pace;
 pub(crate) use prefixes::Writer;
 use prefixes::{Prefixes, Scoped};
+pub(crate) use repeats::{Repeat, Repeats};
 
 use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, amounts::Amounts, recent::Recent};
 

@@ -199,5 +199,5 @@ fn subscription_calls_pass_through_and_are_not_retried() {
     assert_eq!(rig.sent(&calls), 50);
     rig.leaves(calls[0]);
     rig.refuse(calls[0], &Head::default(), &Cause::Overloaded.into());
-    assert_eq!(rig.verdict(calls[0]).1, Verdict::Relay { cause: Cause::Overloaded, is_final: false });
+    assert_eq!(rig.verdict(calls[0]).1, relayed(Cause::Overloaded, false));
 }

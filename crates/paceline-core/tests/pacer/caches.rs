@@ -1,7 +1,7 @@
 use super::*;
 
 /// Blocks of these sizes, with a breakpoint on the one at `breakpoint`. `last` tells prompts apart.
-fn conversation(blocks: &[u64], breakpoint: usize, last: u64) -> Request {
+pub fn conversation(blocks: &[u64], breakpoint: usize, last: u64) -> Request {
     let mut request = request(0);
     for (index, &tokens) in blocks.iter().enumerate() {
         request.prompt.size.add(Content::Letters, tokens as f32);

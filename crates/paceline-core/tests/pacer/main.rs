@@ -5,6 +5,7 @@ mod caches;
 mod invariants;
 mod overload;
 mod queueing;
+mod records;
 mod refusals;
 
 use std::{collections::HashMap, time::Duration};
@@ -16,7 +17,13 @@ fn seconds(seconds: f64) -> Duration {
 }
 
 fn request(input: u64) -> Request {
-    let model = Model { pool: "sonnet".into(), fast: false, cache_minimum: 1_024, cache_reads_count: false };
+    let model = Model {
+        name: "sonnet".into(),
+        pool: "sonnet".into(),
+        fast: false,
+        cache_minimum: 1_024,
+        cache_reads_count: false,
+    };
     let prompt = Prompt { size: Size::of(Content::Letters, input as f32), ..Prompt::default() };
     Request { model, prompt, kind: Digest(1), max_tokens: Some(4_096), streamed: true }
 }
@@ -49,6 +56,15 @@ fn refusal(cause: Cause, retry_after: f64) -> Refusal {
     Refusal { retry_after: Some(seconds(retry_after)), ..cause.into() }
 }
 
+/// Paceline tried for as long as it could.
+fn gave_up(cause: Cause, is_final: bool) -> Verdict {
+    Verdict::Relay { cause, is_final, is_exhausted: true }
+}
+
+fn relayed(cause: Cause, is_final: bool) -> Verdict {
+    Verdict::Relay { cause, is_final, is_exhausted: false }
+}
+
 fn uncached(input: u64) -> Tokens {
     Tokens { input, output: 10, ..Tokens::default() }
 }
@@ -58,6 +74,7 @@ struct Rig {
     now: f64,
     verdicts: HashMap<CallId, (f64, Verdict)>,
     notices: Vec<Notice>,
+    attempts: Vec<Attempt>,
 }
 
 impl Rig {
@@ -66,7 +83,13 @@ impl Rig {
     }
 
     fn with(policy: Policy) -> Self {
-        Self { pacer: Pacer::new(policy, 1), now: 0.0, verdicts: HashMap::new(), notices: Vec::new() }
+        Self {
+            pacer: Pacer::new(policy, 1),
+            now: 0.0,
+            verdicts: HashMap::new(),
+            notices: Vec::new(),
+            attempts: Vec::new(),
+        }
     }
 
     /// A pool whose limits are known and whose estimates are exact, after a quiet minute.
@@ -93,6 +116,7 @@ impl Rig {
                     assert_eq!(self.verdicts.insert(id, (self.now, verdict)), None)
                 }
                 Action::Notify(_, notice) => self.notices.push(notice),
+                Action::Record(_, attempt) => self.attempts.push(*attempt),
             }
         }
         result
@@ -163,7 +187,7 @@ impl Rig {
     }
 
     fn cancel(&mut self, id: CallId) {
-        self.act(|pacer, now| pacer.on_end(now, id, Ending::Unmeasured));
+        self.act(|pacer, now| pacer.on_end(now, id, Ending::Abandoned));
     }
 
     fn refuse(&mut self, id: CallId, head: &Head, refusal: &Refusal) {

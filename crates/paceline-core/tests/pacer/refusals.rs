@@ -29,7 +29,7 @@ fn retries_stop_at_six_and_wait_at_least_retry_after() {
     let mut rig = Rig::new();
     let id = rig.call(100);
     let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::Overloaded, 3.0));
-    assert_eq!((attempts.len(), last), (6, Verdict::Relay { cause: Cause::Overloaded, is_final: true }));
+    assert_eq!((attempts.len(), last), (6, gave_up(Cause::Overloaded, true)));
     for (pair, window) in attempts.windows(2).zip([1.0, 2.0, 4.0, 8.0, 8.0]) {
         assert_between(pair[1] - pair[0], 3.0, 3.0 + window);
     }
@@ -41,7 +41,7 @@ fn the_deadline_ends_retries_and_only_one_layer_retries() {
         let mut rig = Rig::new();
         let id = rig.call(100);
         let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::Unknown, retry_after));
-        assert_eq!((attempts.len(), last), (tries, Verdict::Relay { cause: Cause::Unknown, is_final }));
+        assert_eq!((attempts.len(), last), (tries, gave_up(Cause::Unknown, is_final)));
     }
 }
 
@@ -53,10 +53,7 @@ fn what_waiting_cannot_mend_is_returned_at_once_and_holds_nobody() {
         let mut rig = Rig::new().warm(&ample());
         let id = rig.call(100);
         let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(cause, 600.0));
-        assert_eq!(
-            (attempts.len(), last),
-            (1, Verdict::Relay { cause, is_final: cause != Cause::Interrupted })
-        );
+        assert_eq!((attempts.len(), last), (1, relayed(cause, cause != Cause::Interrupted)));
         let next = rig.call(100);
         assert_eq!(rig.wait_of(next), 0.0);
     }
@@ -68,7 +65,7 @@ fn a_call_larger_than_the_budget_is_sent_once_and_blocks_nobody() {
     let (large, small) = (rig.call(2_000), rig.call(100));
     rig.leaves(large);
     rig.refuse(large, &input_budget(1_000, 1_000), &refusal(Cause::InputTokens, 5.0));
-    assert_eq!(rig.verdict(large).1, Verdict::Relay { cause: Cause::Oversize, is_final: true });
+    assert_eq!(rig.verdict(large).1, relayed(Cause::Oversize, true));
     assert!(rig.wait_of(small) < 0.2);
 }
 
@@ -144,7 +141,7 @@ fn an_outage_does_not_multiply_traffic() {
                 true
             }
             Some((_, last)) => {
-                assert_eq!(last, Verdict::Relay { cause: Cause::Overloaded, is_final: true });
+                assert_eq!(last, gave_up(Cause::Overloaded, true));
                 false
             }
             None => true,
@@ -159,7 +156,7 @@ fn claude_code_sees_its_refusal_and_is_paced_afterwards() {
     let claude_code = Caller { recovers_itself: true, ..Caller::default() };
     let id = rig.submit(claude_code, request(100));
     let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::Requests, 5.0));
-    assert_eq!((attempts.len(), last), (1, Verdict::Relay { cause: Cause::Requests, is_final: false }));
+    assert_eq!((attempts.len(), last), (1, relayed(Cause::Requests, false)));
     let (next, mut fast) = (rig.submit(claude_code, request(100)), request(100));
     fast.model.fast = true;
     let fast = rig.submit(claude_code, fast);

@@ -1,6 +1,8 @@
 //! Everything that can hold a pool's calls back: the budgets that headers state, the operator's
 //! ceilings, and the limits learned from refusals.
 
+mod status;
+
 use std::collections::BTreeMap;
 
 use crate::{
@@ -115,16 +117,6 @@ impl Limits {
     pub fn wait(&mut self, now: Time, demand: &Demand) -> Wait {
         let mut wait = self.ledger.wait(now, demand, self.depths());
         wait = wait.at_least(self.spacing.wait(now, demand.ahead.requests), Cause::Requests);
-        for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&self.ceilings) {
-            let Some(ceiling) = ceiling else { continue };
-            wait = wait.at_least(
-                ceiling.wait(
-                    now,
-                    demand.level(dimension, ceiling.capacity, ceiling.capacity, ceiling.rate, 0.0),
-                ),
-                dimension,
-            );
-        }
         // The API looks at a ramp only on admission, so output that is far off does not count yet.
         let soon = demand.other_burn.tokens.min(10.0 * demand.other_burn.speed);
         let wanted = [demand.cost.input, soon.max(0.0)];
@@ -132,6 +124,17 @@ impl Limits {
             let wanted = wanted[index] + demand.doubt(dimension) / 2.0;
             wait =
                 wait.at_least(self.ramps[index].wait(now, wanted, demand.ahead.of(dimension)), Cause::Ramp);
+        }
+        for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&self.ceilings) {
+            let Some(ceiling @ &Bucket { capacity, rate, .. }) = ceiling.as_ref() else { continue };
+            let seconds = ceiling.wait(now, demand.level(dimension, capacity, capacity, rate, 0.0));
+            if seconds > wait.seconds {
+                wait = Wait {
+                    seconds,
+                    cause: Some(dimension.into()),
+                    is_setting: self.stated(dimension).is_some(),
+                };
+            }
         }
         wait
     }
@@ -215,12 +218,12 @@ impl Limits {
         let budget = if of_workspace { own } else { self.ledger.budget_mut(dimension) };
         let before = budget.limit();
         budget.observe(now, sample);
-        let Some((limit, rate)) = budget.limit().zip(budget.rate(now)) else { return };
+        let Some(limit) = budget.limit() else { return };
         if before != Some(limit) {
             self.notices.push(Notice::Limit { dimension, per_minute: limit as u64, of_workspace });
         }
-        let share = 1.0 - 60.0 * rate / limit;
-        if share > 0.15 && budget.has_watched_outside() {
+        let share = budget.outside_share(now);
+        if share > 0.15 {
             self.notices.push(Notice::Outside { dimension, share });
         }
     }
@@ -273,9 +276,8 @@ impl Limits {
             }
             None => self.spacing.on_refusal(now, call.sent.at, is_burst.then_some(own_deficit)) && is_burst,
         };
-        let depth =
-            self.depths()[dimension as usize].map_or(self.spacing.burst() / rate, |depth| depth.seconds);
-        self.notices.extend(is_news.then_some(Notice::Bursts { dimension, seconds: depth }));
+        let seconds = self.burst_seconds(dimension).filter(|_| is_news);
+        self.notices.extend(seconds.map(|seconds| Notice::Bursts { dimension, seconds }));
     }
 
     pub fn on_ramp_refusal(&mut self, now: Time, refusal: &Refusal, call: Refused) {

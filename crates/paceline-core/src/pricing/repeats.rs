@@ -1,0 +1,61 @@
+//! Notices prompts that start as earlier ones did, cached or not: what caching would save, and why a
+//! cache missed. It plays no part in pacing.
+
+use crate::{CacheMiss, Digest, Request, Time, recent::Recent};
+
+const REMEMBERED: usize = 50_000;
+/// The shorter cache lifetime.
+const WITHIN: f64 = 300.0;
+/// A reply that has not begun by now is taken to have.
+const BEGINS_WITHIN: f64 = 5.0;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Repeat {
+    /// The share of the prompt that an earlier call began with.
+    pub share: f64,
+    /// What to blame, should the usage show a miss.
+    pub suspect: Option<CacheMiss>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Repeats {
+    /// When each prefix was first sent after a pause, and last.
+    sent: Recent<Option<(Time, Time)>>,
+}
+
+impl Default for Repeats {
+    fn default() -> Self {
+        Self { sent: Recent::new(REMEMBERED) }
+    }
+}
+
+impl Repeats {
+    /// Takes note of a call that the API accepted.
+    pub fn note(&mut self, sent: Time, request: &Request, workspace: Digest, prompt_tokens: u64) -> Repeat {
+        let (prompt, minimum) = (&request.prompt, f64::from(request.model.cache_minimum));
+        let (whole, mut repeat) = (prompt.size.total().max(1.0), Repeat::default());
+        for prefix in &prompt.prefixes {
+            let share = prefix.size.total() / whole;
+            if share * (prompt_tokens as f64) < minimum {
+                repeat.suspect = prefix.breakpoint.map(|_| CacheMiss::TooShort).or(repeat.suspect);
+                continue;
+            }
+            let entry = self.sent.entry(Digest(prefix.digest.0 ^ workspace.0));
+            let earlier = *entry;
+            let recent = earlier.filter(|&(_, last)| sent.since(last) < WITHIN);
+            *entry = Some(recent.map_or((sent, sent), |(first, last)| (first, last.max(sent))));
+            if let Some(lifetime) = prefix.breakpoint {
+                repeat.suspect = Some(match earlier {
+                    Some((_, last)) if sent.since(last) >= lifetime.as_secs_f64() => CacheMiss::Expired,
+                    Some((first, _)) if sent.since(first) < BEGINS_WITHIN => CacheMiss::Concurrent,
+                    None if repeat.share > 0.0 => CacheMiss::BreakpointTooLate,
+                    _ => CacheMiss::NewPrefix,
+                });
+            }
+            if recent.is_some() {
+                repeat.share = share;
+            }
+        }
+        repeat
+    }
+}

@@ -1,0 +1,138 @@
+//! What the core tells of each attempt and of each pool, for the journal and the dashboard.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Cause, Digest, Dimension, Priority, RampFigures, Reading, Shed, Tokens};
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Finished,
+    /// An error that has nothing to do with limits.
+    Rejected,
+    /// Refused or failed, before or after its reply began.
+    Failed(Cause),
+    /// The caller hung up.
+    Abandoned,
+    TurnedAway(Shed),
+}
+
+/// Why a call with a cache breakpoint wrote or paid for what it might have read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheMiss {
+    /// The prefix is under the model's minimum.
+    TooShort,
+    /// The same prefix was last used longer ago than its lifetime.
+    Expired,
+    /// The call that was writing the same prefix had not begun its reply.
+    Concurrent,
+    /// A shorter prefix repeats, but the breakpoint stands after something that changes.
+    BreakpointTooLate,
+    /// No earlier call had this prefix. Natural once; if it is usual, something near the start changes.
+    NewPrefix,
+}
+
+/// One sending of a call, or a call's end without one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attempt {
+    pub pool: Arc<str>,
+    /// Until a reply has named them, these stand for the key.
+    pub organization: Digest,
+    pub workspace: Digest,
+    pub key: Digest,
+    /// The configured tenant, or else the key.
+    pub account: Digest,
+    pub priority: Priority,
+    /// Equal for identical calls with one key.
+    pub fingerprint: Digest,
+    /// From 1, or 0 if it was never sent.
+    pub number: u32,
+    pub sdk_retries: u32,
+    pub streamed: bool,
+    pub max_tokens: Option<u64>,
+    /// Since its arrival or its last refusal.
+    pub queued: Duration,
+    pub waited_for: Option<Cause>,
+    pub duration: Duration,
+    /// The organization's calls in flight when it left, itself included.
+    pub in_flight: u32,
+    /// What was expected to count against the limits.
+    pub estimated_input: u64,
+    pub estimated_output: u64,
+    /// As far as the reply stated them.
+    pub tokens: Option<Tokens>,
+    pub cache_reads_count: bool,
+    /// The start of its prompt that a call in the last five minutes also had, but that was not read
+    /// from the cache. Zero if that is under the model's minimum.
+    pub repeated_tokens: u64,
+    pub cache_miss: Option<CacheMiss>,
+    /// Indexed by [`Dimension`].
+    pub readings: [Reading; 4],
+    /// The estimated share of the request, input and output limits that others were taking.
+    pub outside: [f64; 3],
+    pub fate: Fate,
+    pub retry_after: Option<Duration>,
+    /// The budget that a refusal names, and what a ramp's message states.
+    pub refused_on: Option<Dimension>,
+    pub ramp: RampFigures,
+    /// The call was held by the operator's own ceiling or cap, not by a limit of the API's.
+    pub held_by_setting: bool,
+}
+
+/// An attempt with what only the HTTP exchange shows. It holds no credential, prompt or reply.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// Milliseconds since 1970.
+    pub ended_ms: u64,
+    /// Shared by the attempts of one call, within one run.
+    pub call: u64,
+    pub attempt: Attempt,
+    pub details: Details,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Details {
+    pub model: Arc<str>,
+    /// As the caller named it.
+    pub tenant: Option<Arc<str>>,
+    pub status: Option<u16>,
+    pub organization_id: Option<String>,
+    pub workspace_id: Option<String>,
+    pub request_id: Option<String>,
+    /// Every header about limits or retrying.
+    pub limit_headers: Vec<(String, String)>,
+    /// The error's message.
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BudgetStatus {
+    pub dimension: Dimension,
+    /// Per minute: the operator's ceiling, if that is lower than the API's limit.
+    pub limit: f64,
+    /// By our ledger, from 0 to 1.
+    pub headroom: f64,
+    pub outside_share: f64,
+    /// Tokens a minute, while a ramp allows less than the limit.
+    pub ramp_allowance: Option<f64>,
+    /// The seconds of quota that may go at once, if that is less than a minute's.
+    pub burst_seconds: Option<f64>,
+    /// Set if it is a workspace's budget.
+    pub workspace: Option<Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolStatus {
+    pub organization: Digest,
+    pub pool: Arc<str>,
+    pub budgets: Vec<BudgetStatus>,
+    pub waiting: usize,
+    pub in_flight: usize,
+    /// What the waiting calls wait for.
+    pub binding: Option<Cause>,
+    /// The organization's, learned or configured.
+    pub most_in_flight: Option<u32>,
+}

@@ -1,0 +1,43 @@
+//! Adds to an attempt's record what only the HTTP exchange shows.
+
+use std::{sync::Arc, time::SystemTime};
+
+use http::{HeaderMap, StatusCode};
+use paceline_core::{Details, Record};
+
+const LONGEST_TEXT: usize = 1_000;
+const MOST_HEADERS: usize = 64;
+
+/// Called for every attempt, on the path of the call, so it must not block.
+pub type Recorder = Arc<dyn Fn(Record) + Send + Sync>;
+
+pub(crate) fn clipped(text: &str) -> String {
+    text[..text.floor_char_boundary(LONGEST_TEXT)].to_owned()
+}
+
+pub(crate) fn read_reply(details: &mut Details, status: StatusCode, headers: &HeaderMap) {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).map(clipped);
+    let is_about_limits = |name: &str| {
+        ["anthropic-ratelimit-", "anthropic-fast-", "anthropic-priority-", "retry-after", "x-should-retry"]
+            .iter()
+            .any(|start| name.starts_with(start))
+    };
+    let about_limits = headers.iter().filter(|(name, _)| is_about_limits(name.as_str()));
+    let about_limits =
+        about_limits.filter_map(|(name, value)| Some((name.to_string(), clipped(value.to_str().ok()?))));
+    details.status = Some(status.as_u16());
+    details.organization_id = text("anthropic-organization-id");
+    details.workspace_id = text("anthropic-workspace-id");
+    details.request_id = text("request-id");
+    details.limit_headers = about_limits.take(MOST_HEADERS).collect();
+}
+
+/// Leaves what the next attempt has in common with this one.
+pub(crate) fn take(details: &mut Details) -> Details {
+    let next = Details { model: details.model.clone(), tenant: details.tenant.clone(), ..Details::default() };
+    std::mem::replace(details, next)
+}
+
+pub(crate) fn now_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
+}

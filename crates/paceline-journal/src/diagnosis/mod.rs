@@ -1,0 +1,100 @@
+//! Which limit binds, on what evidence, and what to change. One pass over the records, in memory
+//! that does not grow with their number.
+
+mod describe;
+mod remedies;
+mod report;
+mod tally;
+mod timeline;
+mod verdict;
+
+use std::{collections::HashMap, sync::Arc};
+
+pub use describe::{number, printable};
+use paceline_core::{Digest, Record};
+pub use report::*;
+use tally::Tally;
+
+/// Pools beyond this many are left out: they come from mistyped models or bad keys.
+const MOST_POOLS: usize = 1_000;
+const MOST_KEYS: usize = 100_000;
+const MOST_UNPLACED: usize = 20_000;
+
+/// Takes records in about the order in which they ended.
+#[derive(Default)]
+pub struct Diagnoser {
+    pools: HashMap<(Digest, Arc<str>), Tally>,
+    /// The organization that a reply has named for each key.
+    organizations: HashMap<Digest, Digest>,
+    /// Records of keys that no reply has placed yet. An early 529 names no organization.
+    unplaced: HashMap<Digest, Vec<Record>>,
+    unplaced_count: usize,
+}
+
+impl Diagnoser {
+    pub fn add(&mut self, record: &Record) {
+        let (key, organization) = (record.attempt.key, record.attempt.organization);
+        if record.details.organization_id.is_some() && self.organizations.len() < MOST_KEYS {
+            self.organizations.insert(key, organization);
+            for earlier in self.unplaced.remove(&key).unwrap_or_default() {
+                self.unplaced_count -= 1;
+                self.count(organization, &earlier);
+            }
+        }
+        match self.organizations.get(&key) {
+            Some(&organization) => self.count(organization, record),
+            None => {
+                self.unplaced.entry(key).or_default().push(record.clone());
+                self.unplaced_count += 1;
+                if self.unplaced_count >= MOST_UNPLACED {
+                    self.count_unplaced();
+                }
+            }
+        }
+    }
+
+    fn count_unplaced(&mut self) {
+        self.unplaced_count = 0;
+        let mut records: Vec<_> = self.unplaced.drain().flat_map(|(_, records)| records).collect();
+        records.sort_by_key(|record| record.ended_ms);
+        records.iter().for_each(|record| self.count(record.attempt.organization, record));
+    }
+
+    fn count(&mut self, organization: Digest, record: &Record) {
+        let pool = (organization, record.attempt.pool.clone());
+        if self.pools.len() < MOST_POOLS || self.pools.contains_key(&pool) {
+            self.pools.entry(pool).or_default().add(record);
+        }
+    }
+
+    pub fn finish(mut self) -> Diagnosis {
+        self.count_unplaced();
+        let from_ms = self.pools.values().map(|tally| tally.from_ms).min().unwrap_or(0);
+        let to_ms = self.pools.values().map(|tally| tally.to_ms).max().unwrap_or(0);
+        let diagnose = |((organization, pool), tally): (&(Digest, Arc<str>), &Tally)| {
+            let verdict = verdict::judge(tally);
+            PoolDiagnosis {
+                pool: pool.to_string(),
+                organization: masked("org", *organization),
+                cause: verdict.cause,
+                attempts: tally.attempts,
+                is_thin: verdict.is_thin,
+                verdict: verdict.sentence(tally),
+                evidence: verdict::evidence(tally, &verdict),
+                remedies: remedies::all(tally, &verdict),
+                tenants: tally.heaviest_tenants(),
+                timeline: tally.timeline.report(),
+            }
+        };
+        let mut pools: Vec<_> = self.pools.iter().map(diagnose).collect();
+        pools.sort_by_cached_key(|pool| {
+            (pool.cause.is_none(), u64::MAX - pool.attempts, pool.pool.clone(), pool.organization.clone())
+        });
+        Diagnosis { from_ms, to_ms, pools }
+    }
+}
+
+/// A name for an id that tells it from others and gives nothing away: part of its keyed hash.
+pub fn masked(kind: &str, id: Digest) -> String {
+    format!("{kind}-{:06x}", id.0 >> 40)
+}

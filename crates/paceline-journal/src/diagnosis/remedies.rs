@@ -1,0 +1,403 @@
+//! What to change, each with a figure from the traffic itself.
+
+use paceline_core::{CacheMiss, Cause, Dimension};
+
+use super::{
+    Remedy,
+    describe::{count, number, percent, span},
+    tally::{Sum, Tally},
+    verdict::{Verdict, budget_of},
+};
+
+/// A smaller share of the calls or the tokens is not worth advice.
+const WORTH_SAYING: f64 = 0.1;
+/// Seconds at the ceiling after which a higher limit is the answer.
+const LONG: f64 = 120.0;
+/// The most that is promised: by then the program's own workers are likely to bind.
+const GREATEST_GAIN: f64 = 100.0;
+
+fn remedy<const N: usize>(kind: &str, text: String, figures: [(&str, f64); N]) -> Option<Remedy> {
+    let figures =
+        figures.into_iter().map(|(name, value)| (name.into(), (value * 1e3).round() / 1e3)).collect();
+    Some(Remedy { kind: kind.into(), text, figures })
+}
+
+pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
+    let for_cause = match verdict.cause {
+        Some(_) if verdict.is_setting => {
+            vec![remedy(
+                "raise_setting",
+                "Raise the ceiling, share or max_in_flight in Paceline's settings.".into(),
+                [],
+            )]
+        }
+        Some(Cause::Requests) => vec![smooth(tally, Dimension::Requests), merge(tally), batches(tally)],
+        Some(Cause::InputTokens) => {
+            let mut remedies = vec![cache_prefix(tally)];
+            remedies.extend(tally.misses.iter().map(|(&miss, &missed)| cache_miss(tally, miss, missed)));
+            remedies.extend([
+                smooth(tally, Dimension::InputTokens),
+                trim(tally),
+                heaviest_tenants(tally),
+                batches(tally),
+            ]);
+            remedies
+        }
+        Some(Cause::OutputTokens) => vec![shorten(tally), fewer_at_once(tally), batches(tally)],
+        Some(Cause::Ramp) => vec![ramp_schedule(tally)],
+        Some(Cause::Concurrency) => vec![concurrency(tally)],
+        Some(cause) => vec![plain(tally, cause)],
+        None => Vec::new(),
+    };
+    let dimension = verdict
+        .cause
+        .and_then(budget_of)
+        .filter(|&dimension| dimension != Dimension::Tokens && !verdict.is_setting);
+    let general = [
+        dimension.and_then(|dimension| raise_limit(tally, dimension)),
+        outside(tally, dimension),
+        stacked_retries(tally),
+        undelivered(tally),
+    ];
+    for_cause.into_iter().chain(general).flatten().collect()
+}
+
+/// The share of a budget that others take.
+fn outside_share(tally: &Tally, dimension: Dimension) -> f64 {
+    tally.budget(dimension).outside.mean().min(0.9)
+}
+
+/// The calls a minute that a budget allows, if they use `scale` times what they did.
+fn calls_allowed(tally: &Tally, dimension: Dimension, scale: f64) -> Option<f64> {
+    let budget = tally.budget(dimension);
+    Some(
+        budget.limit? * (1.0 - outside_share(tally, dimension)) * tally.accepted as f64
+            / (budget.used * scale).max(1e-9),
+    )
+}
+
+/// By how much throughput rises if calls use `scale` times as much of one budget, and what binds then.
+fn gain(tally: &Tally, relieved: Dimension, scale: f64) -> (f64, Dimension) {
+    let before = calls_allowed(tally, relieved, 1.0);
+    let after = Dimension::ALL[..3].iter().filter_map(|&dimension| {
+        Some((
+            calls_allowed(tally, dimension, if dimension == relieved { scale } else { 1.0 })? / before?,
+            dimension,
+        ))
+    });
+    let (gain, binding) = after.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((1.0 / scale, relieved));
+    (gain.clamp(1.0, GREATEST_GAIN), binding)
+}
+
+fn gain_in_words((gain, binding): (f64, Dimension), relieved: Dimension) -> String {
+    let then = if binding == relieved { String::new() } else { format!(", and then {binding} would bind") };
+    format!("{gain:.1} times as many calls a minute{then}")
+}
+
+fn smooth(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
+    let (budget, mean) = (tally.budget(dimension), tally.per_minute(dimension));
+    let (limit, refusals) = (budget.limit?, *tally.failures.get(&dimension.into())?);
+    // One or two refusals are what pacing costs, so these calls are smooth already.
+    (refusals as f64 > 0.01 * tally.attempts as f64 && refusals > 2).then_some(())?;
+    let why = match budget.burst_refusals {
+        0 => format!("They came faster than the limit refills, and {} followed.", count(refusals, "refusal")),
+        bursts => format!(
+            "{} came while the minute's budget had room, so bursts are the trouble.",
+            count(bursts, "refusal")
+        ),
+    };
+    let text = format!(
+        "Send calls evenly, at no more than {} {dimension} a second; Paceline does so unless it is only observing. {why}",
+        if limit < 600.0 { format!("{:.1}", limit / 60.0) } else { number(limit / 60.0) },
+    );
+    remedy(
+        "smooth",
+        text,
+        [("per_second", limit / 60.0), ("mean_per_minute", mean), ("refusals", refusals as f64)],
+    )
+}
+
+fn merge(tally: &Tally) -> Option<Remedy> {
+    let (gain, _) = gain(tally, Dimension::Requests, 1.0 / GREATEST_GAIN);
+    let [input, output] = [Dimension::InputTokens, Dimension::OutputTokens]
+        .map(|tokens| tally.budget(tokens).used / tally.accepted.max(1) as f64);
+    let text = format!(
+        "Merge small calls. They average {} input and {} output tokens, so the token limits have room for {gain:.0} times the work in as many requests.",
+        number(input),
+        number(output),
+    );
+    remedy("merge_calls", text, [("gain", gain)]).filter(|_| gain >= 2.0)
+}
+
+fn batches(tally: &Tally) -> Option<Remedy> {
+    let text = format!(
+        "Move work that can wait to Message Batches, which has limits of its own: up to {} here.",
+        count(tally.accepted, "call")
+    );
+    remedy("message_batches", text, [("calls", tally.accepted as f64)])
+}
+
+fn cache_prefix(tally: &Tally) -> Option<Remedy> {
+    let share = (tally.repeated.total / tally.budget(Dimension::InputTokens).used).min(0.999);
+    let gain = gain(tally, Dimension::InputTokens, 1.0 - share);
+    let text = format!(
+        "Cache the repeated prefix. {} of the input that counted was a start of about {} tokens that a call in the five minutes before also had. \
+         Put cache_control on its last block, or end a block there. Cache reads do not count against the limit, which would then allow {}.",
+        percent(share),
+        number(tally.repeated.mean()),
+        gain_in_words(gain, Dimension::InputTokens),
+    );
+    let calls =
+        calls_allowed(tally, Dimension::InputTokens, 1.0).unwrap_or(tally.per_minute(Dimension::Requests));
+    let figures = [
+        ("repeated_share", share),
+        ("prefix_tokens", tally.repeated.mean()),
+        ("gain", gain.0),
+        ("calls_per_minute", calls * gain.0),
+    ];
+    remedy("cache_prefix", text, figures).filter(|_| share >= WORTH_SAYING)
+}
+
+fn cache_miss(tally: &Tally, miss: CacheMiss, missed: Sum) -> Option<Remedy> {
+    let (kind, why) = match miss {
+        CacheMiss::TooShort => (
+            "cache_too_short",
+            "the prefix is under the model's minimum. Put the breakpoint later, or lengthen what is shared",
+        ),
+        CacheMiss::Expired => (
+            "cache_expired",
+            "the entry had expired. Use the one-hour lifetime, or send like calls closer together",
+        ),
+        CacheMiss::Concurrent => (
+            "cache_concurrent",
+            "they left before the first call's reply had begun. Send one first, as Paceline does when it paces",
+        ),
+        CacheMiss::BreakpointTooLate => (
+            "cache_breakpoint_late",
+            "the breakpoint stands after something that changes. Move it to the end of the shared part",
+        ),
+        CacheMiss::NewPrefix => (
+            "cache_prefix_changes",
+            "the prefix was new each time. Look for a timestamp, an id or a changing order of tools near its start",
+        ),
+    };
+    let share = missed.total / tally.budget(Dimension::InputTokens).used;
+    let text = format!(
+        "Mend the cache. {} with {} of the input asked for it and read nothing, because {why}.",
+        count(missed.count, "call"),
+        percent(share)
+    );
+    // Each prefix is new once.
+    let is_usual = miss != CacheMiss::NewPrefix || missed.count as f64 > 0.5 * tally.accepted as f64;
+    remedy(kind, text, [("calls", missed.count as f64), ("input_share", share)])
+        .filter(|_| share >= WORTH_SAYING && missed.count > 1 && is_usual)
+}
+
+fn trim(tally: &Tally) -> Option<Remedy> {
+    let (mut largest, mut from) = (Sum::default(), 0.0);
+    for (&power, size) in tally.sizes.iter().rev() {
+        if largest.count as f64 >= 0.05 * tally.accepted as f64 {
+            break;
+        }
+        (largest, from) = (
+            Sum { count: largest.count + size.count, total: largest.total + size.total },
+            2f64.powi(power as i32),
+        );
+    }
+    let share = largest.total / tally.budget(Dimension::InputTokens).used;
+    let gain = gain(tally, Dimension::InputTokens, 1.0 - share / 2.0);
+    let text = format!(
+        "Trim the largest contexts. The {} of {} tokens or more average {} and take {} of the input. Halving them would allow {}.",
+        count(largest.count, "call"),
+        number(from),
+        number(largest.mean()),
+        percent(share),
+        gain_in_words(gain, Dimension::InputTokens),
+    );
+    remedy("trim_contexts", text, [("from_tokens", from), ("input_share", share), ("gain", gain.0)])
+        .filter(|_| share >= WORTH_SAYING)
+}
+
+fn heaviest_tenants(tally: &Tally) -> Option<Remedy> {
+    let (tenants, used) = (tally.heaviest_tenants(), tally.budget(Dimension::InputTokens).used);
+    tenants.get(1)?;
+    let shares: Vec<_> = tenants
+        .iter()
+        .take(3)
+        .map(|tenant| format!("{} {}", tenant.tenant, percent(tenant.input_tokens as f64 / used)))
+        .collect();
+    let text = format!("Start with the heaviest tenants, or lower their priority: {}.", shares.join(", "));
+    remedy("heaviest_tenants", text, [("input_share", tenants[0].input_tokens as f64 / used)])
+}
+
+fn shorten(tally: &Tally) -> Option<Remedy> {
+    let (mean, gain) = (
+        tally.budget(Dimension::OutputTokens).used / tally.accepted.max(1) as f64,
+        gain(tally, Dimension::OutputTokens, 0.75),
+    );
+    let text = format!(
+        "Ask for shorter replies, or less thinking. They average {} tokens; a quarter less would allow {}. Lowering max_tokens (now {}) does not \
+         help, since only what is generated counts.",
+        number(mean),
+        gain_in_words(gain, Dimension::OutputTokens),
+        number(tally.max_tokens.mean()),
+    );
+    remedy("shorter_replies", text, [("mean_output_tokens", mean), ("gain", gain.0)])
+}
+
+fn fewer_at_once(tally: &Tally) -> Option<Remedy> {
+    let enough =
+        (calls_allowed(tally, Dimension::OutputTokens, 1.0)? * tally.duration.mean() / 60.0).ceil().max(1.0);
+    let text = format!(
+        "Run fewer at once. {} in flight would fill the output limit; there were up to {}.",
+        count(enough as u64, "call"),
+        tally.most_in_flight
+    );
+    remedy("fewer_at_once", text, [("calls_in_flight", enough)])
+        .filter(|_| enough < f64::from(tally.most_in_flight))
+}
+
+fn ramp_schedule(tally: &Tally) -> Option<Remedy> {
+    let (stated, dimension) = tally.ramp.unwrap_or((Default::default(), Dimension::InputTokens));
+    let dimension = if dimension == Dimension::OutputTokens { dimension } else { Dimension::InputTokens };
+    let peak = tally.timeline.peak_per_minute(dimension as usize);
+    let start = stated.allowance.map_or(peak, |allowance| allowance as f64).max(1.0);
+    let step = stated.step.map_or(tally.per_minute(dimension) / 2.0, |step| step as f64).max(1.0);
+    let limit = tally.budget(dimension).limit.unwrap_or(f64::MAX);
+    let wanted = wanted_per_minute(tally, dimension).max(start + step).min(limit.max(start));
+    let minutes = ((wanted - start) / step).ceil();
+    let mut schedule: Vec<_> = (0..=minutes.min(3.0) as u32)
+        .map(|minute| number((start + f64::from(minute) * step).min(wanted)))
+        .collect();
+    schedule.extend((minutes > 3.0).then(|| format!("and so on to {}", number(wanted))));
+    let text = format!(
+        "Rise in steps of {}{} {dimension} a minute: {}, which takes {minutes:.0} min. Start that much earlier or keep traffic steady, since the \
+         allowance falls after quiet. The {}_ramp setting follows such a schedule with no refusal.",
+        if stated.step.is_some() { "" } else { "perhaps " },
+        number(step),
+        schedule.join(", "),
+        if dimension == Dimension::OutputTokens { "output" } else { "input" },
+    );
+    remedy(
+        "ramp_schedule",
+        text,
+        [("start", start), ("step", step), ("wanted_per_minute", wanted), ("minutes", minutes)],
+    )
+}
+
+/// What the same workers would use if they were never held or refused.
+fn wanted_per_minute(tally: &Tally, dimension: Dimension) -> f64 {
+    let waited: f64 = tally.waits.values().map(|waits| waits.total).sum();
+    let by_waits = 1.0 + waited / tally.duration.total.max(1.0);
+    let by_refusals = tally.attempts as f64 / tally.accepted.max(1) as f64;
+    tally.per_minute(dimension) * by_waits.max(by_refusals).min(GREATEST_GAIN)
+}
+
+fn concurrency(tally: &Tally) -> Option<Remedy> {
+    let cap = tally
+        .refused_in_flight
+        .first_key_value()
+        .map_or(tally.most_in_flight, |(refused, _)| refused.saturating_sub(1))
+        .max(1);
+    let calls = 60.0 * f64::from(cap) / tally.duration.mean().max(1e-3);
+    let text = format!(
+        "Keep to {} in flight across all models (max_in_flight), which allows about {} calls a minute at {} each. Shorter replies free a place \
+         sooner, and a higher tier allows more.",
+        count(cap.into(), "call"),
+        number(calls),
+        span(tally.duration.mean()),
+    );
+    remedy("concurrency", text, [("calls_in_flight", cap.into()), ("calls_per_minute", calls)])
+}
+
+fn plain(tally: &Tally, cause: Cause) -> Option<Remedy> {
+    let advice = match cause {
+        Cause::Workspace => {
+            "Raise the workspace's rate limit in the Console, or move the work to another workspace. The organization's limits are not the trouble"
+        }
+        Cause::SpendCap => {
+            "Raise the spend cap or add credit in the Console. No retry helps before then, or before the month's end"
+        }
+        Cause::Overloaded => {
+            "Try another model or Message Batches. Overload is on the API's side, and no limit of yours would change it"
+        }
+        Cause::Oversize => {
+            "Split, trim or cache the largest prompts, or ask for a higher input limit. They can never be accepted as they are"
+        }
+        Cause::NotEntitled => {
+            "Turn off the feature that these calls ask for, such as fast mode or long context, or have it enabled"
+        }
+        Cause::Subscription => "Wait for the subscription's window to reset, or use an API key",
+        Cause::Unreachable => "Check the upstream's address, the network and HTTPS_PROXY",
+        Cause::Interrupted => "Stream long calls, and check the timeouts of any proxy on the way",
+        Cause::ServerError => {
+            "Check the API's status page, and quote a request id from the journal to its support"
+        }
+        _ => "Set a ceiling in Paceline's settings just under the rate at which these refusals start",
+    };
+    let failures = tally.failures.get(&cause).copied().unwrap_or(0) as f64;
+    let figure = match tally.budget(Dimension::Tokens).limit.filter(|_| cause == Cause::Workspace) {
+        Some(limit) => format!("It allows {} tokens a minute", number(limit)),
+        None => format!("{} of attempts failed this way", percent(failures / tally.attempts.max(1) as f64)),
+    };
+    remedy(cause.name(), format!("{advice}. {figure}."), [("failures", failures)])
+}
+
+fn raise_limit(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
+    let (limit, used) = (tally.budget(dimension).limit?, tally.per_minute(dimension));
+    let is_at_ceiling =
+        tally.seconds_at_work >= LONG && used >= 0.85 * limit * (1.0 - outside_share(tally, dimension));
+    // Beyond this another budget binds, and a higher limit gains nothing.
+    let useful = limit * gain(tally, dimension, 1.0 / GREATEST_GAIN).0;
+    let ask = wanted_per_minute(tally, dimension).min(useful).max(1.25 * limit);
+    let digit = 10f64.powf(ask.log10().floor() - 1.0);
+    let (ask, peak) = ((ask / digit).ceil() * digit, tally.timeline.peak_per_minute(dimension as usize));
+    let text = format!(
+        "Ask for a limit of {} {dimension} a minute. For the request: {} a minute on average over {}, with a peak of {}, against a limit of {}; \
+         {} of prompt tokens are read from the cache.",
+        number(ask),
+        number(used),
+        span(tally.seconds_at_work),
+        number(peak),
+        number(limit),
+        percent(tally.cache_reads / tally.prompt_tokens.max(1.0)),
+    );
+    remedy(
+        "raise_limit",
+        text,
+        [("ask_for", ask), ("limit", limit), ("mean_per_minute", used), ("peak_per_minute", peak)],
+    )
+    .filter(|_| is_at_ceiling)
+}
+
+fn outside(tally: &Tally, binding: Option<Dimension>) -> Option<Remedy> {
+    let dimension = binding.unwrap_or(Dimension::InputTokens);
+    let share = outside_share(tally, dimension);
+    let text = format!(
+        "Find the clients that bypass this gateway. They took about {} of the limit on {dimension}. Send them through it, or give them a \
+         workspace with a limit of its own.",
+        percent(share),
+    );
+    remedy("outside_traffic", text, [("share", share)]).filter(|_| share >= WORTH_SAYING)
+}
+
+fn stacked_retries(tally: &Tally) -> Option<Remedy> {
+    let (calls, under) = (tally.stacked_on_ours, "Paceline had given up retrying")
+        .max((tally.stacked_on_sdks, "the SDK had used up its retries"));
+    let text = format!(
+        "Turn off your program's own retry loop. {} came back as new after {under}, and layers of retries multiply.",
+        count(calls, "call")
+    );
+    remedy("stacked_retries", text, [("calls", calls as f64)]).filter(|_| calls >= 3)
+}
+
+fn undelivered(tally: &Tally) -> Option<Remedy> {
+    let Sum { count: replies, total: tokens } = tally.undelivered;
+    let text = format!(
+        "Raise the callers' timeouts, or stream. At least {} tokens were paid for in {} whose reply nobody received whole.",
+        number(tokens),
+        count(replies, "call"),
+    );
+    remedy("undelivered_replies", text, [("tokens", tokens), ("calls", replies as f64)])
+        .filter(|_| replies as f64 > 0.01 * tally.accepted as f64)
+}

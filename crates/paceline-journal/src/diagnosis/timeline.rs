@@ -1,0 +1,112 @@
+//! Use of the budgets over time. The step doubles as needed, so the length stays bounded.
+
+use std::collections::VecDeque;
+
+use super::{Step, Timeline};
+
+const FIRST_STEP_MS: u64 = 1_000;
+const MOST_STEPS: usize = 4_096;
+const MOST_STEPS_SHOWN: usize = 240;
+const SHORTEST_STEP_SHOWN_MS: u64 = 2_000;
+
+/// Arrays are for requests, input and output.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Slot {
+    pub used: [f64; 3],
+    pub limit: [Option<f64>; 3],
+    pub headroom: [Option<f64>; 3],
+    pub attempts: u64,
+    pub refusals: u64,
+    pub waited: f64,
+}
+
+impl Slot {
+    pub fn merge(&mut self, other: &Slot) {
+        for budget in 0..3 {
+            self.used[budget] += other.used[budget];
+            self.limit[budget] = other.limit[budget].or(self.limit[budget]);
+            self.headroom[budget] =
+                self.headroom[budget].into_iter().chain(other.headroom[budget]).reduce(f64::min);
+        }
+        self.attempts += other.attempts;
+        self.refusals += other.refusals;
+        self.waited += other.waited;
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Slots {
+    step_ms: u64,
+    /// The first slot's start, in steps since 1970.
+    first: u64,
+    slots: VecDeque<Slot>,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self { step_ms: FIRST_STEP_MS, first: 0, slots: VecDeque::new() }
+    }
+}
+
+impl Slots {
+    pub fn add(&mut self, at_ms: u64, slot: &Slot) {
+        if self.slots.is_empty() {
+            self.first = at_ms / self.step_ms;
+        }
+        let span = |slots: &Self| {
+            let at = at_ms / slots.step_ms;
+            (at + 1).max(slots.first + slots.slots.len() as u64) - at.min(slots.first)
+        };
+        while span(self) > MOST_STEPS as u64 {
+            self.coarsen();
+        }
+        while at_ms / self.step_ms < self.first {
+            self.slots.push_front(Slot::default());
+            self.first -= 1;
+        }
+        let index = (at_ms / self.step_ms - self.first) as usize;
+        self.slots.resize(self.slots.len().max(index + 1), Slot::default());
+        self.slots[index].merge(slot);
+    }
+
+    fn coarsen(&mut self) {
+        let (fine, step_ms, first) = (std::mem::take(&mut self.slots), self.step_ms, self.first);
+        self.step_ms *= 2;
+        (first..).zip(&fine).for_each(|(step, slot)| self.add(step * step_ms, slot));
+    }
+
+    /// The most that was used of a budget in any minute, or per minute of a longer step.
+    pub fn peak_per_minute(&self, budget: usize) -> f64 {
+        let width = (60_000 / self.step_ms).max(1) as usize;
+        let (mut sum, mut peak) = (0.0, 0f64);
+        for (index, slot) in self.slots.iter().enumerate() {
+            sum += slot.used[budget]
+                - index.checked_sub(width).map_or(0.0, |left| self.slots[left].used[budget]);
+            peak = peak.max(sum);
+        }
+        peak * 60_000.0 / (width as u64 * self.step_ms) as f64
+    }
+
+    pub fn report(&self) -> Timeline {
+        let mut shown = self.clone();
+        while shown.slots.len() > MOST_STEPS_SHOWN || shown.step_ms < SHORTEST_STEP_SHOWN_MS {
+            shown.coarsen();
+        }
+        let (minutes, mut limits) = (shown.step_ms as f64 / 60_000.0, [None; 3]);
+        let step = |slot: &Slot| {
+            limits = std::array::from_fn(|budget| slot.limit[budget].or(limits[budget]));
+            Step {
+                used: std::array::from_fn(|budget| Some(slot.used[budget] / (limits[budget]? * minutes))),
+                headroom: slot.headroom,
+                attempts: slot.attempts,
+                refusals: slot.refusals,
+                mean_wait_seconds: slot.waited / slot.attempts.max(1) as f64,
+            }
+        };
+        Timeline {
+            start_ms: shown.first * shown.step_ms,
+            step_ms: shown.step_ms,
+            steps: shown.slots.iter().map(step).collect(),
+        }
+    }
+}

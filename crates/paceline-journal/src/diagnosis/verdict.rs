@@ -1,0 +1,192 @@
+//! Picks the cause. A limit shows itself by refusing calls or, when pacing prevents that, by holding
+//! them, so both count.
+
+use std::collections::BTreeMap;
+
+use paceline_core::{Cause, Dimension};
+
+use super::{
+    describe::{count, limit_name, number, percent, span},
+    tally::{LOW, Tally},
+};
+
+/// The share of the calls that a limit must have refused or held to be named.
+const NOTABLE_SHARE: f64 = 0.02;
+/// Faults that come and go are named only when they are more common than this.
+const NOTABLE_FAULT_SHARE: f64 = 0.05;
+/// The share of the readings in which a budget that refused nobody must be low to be named.
+const LOW_SHARE: f64 = 0.25;
+const THIN_BELOW: u64 = 20;
+
+pub(super) struct Verdict {
+    pub cause: Option<Cause>,
+    /// What binds is the operator's own ceiling or cap.
+    pub is_setting: bool,
+    pub is_thin: bool,
+}
+
+pub(super) fn budget_of(cause: Cause) -> Option<Dimension> {
+    Dimension::ALL.into_iter().find(|&dimension| cause == dimension.into())
+}
+
+pub(super) fn judge(tally: &Tally) -> Verdict {
+    let calls = tally.attempts.max(1) as f64;
+    let refused = |cause| tally.failures.get(&cause).copied().unwrap_or(0) as f64;
+    let is_low = |dimension| tally.budget(dimension).lowest.is_some_and(|lowest| lowest < 3.0 * LOW);
+    let is_real = |cause: Cause| match budget_of(cause) {
+        _ if refused(cause) > 0.0 => true,
+        // Calls are also spaced as a precaution, and held at a cold start until a reply's length is known.
+        Some(dimension) => {
+            tally.budget(dimension).readings == 0 && tally.seconds_at_work > 30.0
+                || is_low(dimension)
+                || is_busy(tally, dimension)
+        }
+        None => true,
+    };
+
+    // A call held for a moment weighs less than one that was refused, or held for long.
+    let mut weights: BTreeMap<(Cause, bool), f64> = BTreeMap::new();
+    for (&(cause, is_setting), waits) in
+        tally.waits.iter().filter(|&(&(cause, is_setting), _)| is_setting || is_real(cause))
+    {
+        *weights.entry((cause, is_setting)).or_default() +=
+            waits.count as f64 * (waits.mean() / 2.0).min(10.0);
+    }
+    for (&cause, &refusals) in tally.failures.iter().chain(&tally.turned_away) {
+        let is_fault =
+            matches!(cause, Cause::Overloaded | Cause::ServerError | Cause::Unreachable | Cause::Interrupted);
+        if !is_fault || refusals as f64 >= NOTABLE_FAULT_SHARE * calls {
+            let is_setting = tally.waits.contains_key(&(cause, true)) && refused(cause) == 0.0;
+            *weights.entry((cause, is_setting)).or_default() += 2.0 * refusals as f64;
+        }
+    }
+    for dimension in Dimension::ALL {
+        let low = tally.budget(dimension).low_readings as f64;
+        if low >= LOW_SHARE * calls {
+            *weights.entry((dimension.into(), false)).or_default() += low / 4.0;
+        }
+    }
+    let heaviest = weights
+        .into_iter()
+        .filter(|&(_, weight)| weight >= 2.0 * NOTABLE_SHARE * calls)
+        .max_by(|a, b| a.1.total_cmp(&b.1));
+    // These stop everything, whatever held calls back before.
+    let stopper = tally.last_failure.filter(|cause| matches!(cause, Cause::SpendCap | Cause::Subscription));
+    let (cause, is_setting) =
+        stopper.map(|cause| (cause, false)).or(heaviest.map(|heaviest| heaviest.0)).unzip();
+    Verdict {
+        cause,
+        is_setting: is_setting.unwrap_or(false),
+        is_thin: tally.attempts < THIN_BELOW && stopper.is_none(),
+    }
+}
+
+/// Whether some minute used most of the limit.
+fn is_busy(tally: &Tally, dimension: Dimension) -> bool {
+    let peak = (dimension != Dimension::Tokens).then(|| tally.timeline.peak_per_minute(dimension as usize));
+    peak.zip(tally.budget(dimension).limit).is_some_and(|(peak, limit)| peak >= 0.8 * limit)
+}
+
+impl Verdict {
+    pub fn sentence(&self, tally: &Tally) -> String {
+        let finding =
+            match (self.cause, self.cause.and_then(budget_of).map(|dimension| tally.budget(dimension))) {
+                (None, _) if tally.accepted == 0 => {
+                    "no call has been accepted, and no limit is to blame".into()
+                }
+                (None, _) => "nothing binds".into(),
+                (Some(cause), _) if self.is_setting => {
+                    format!("held by your own setting, under {}", limit_name(cause))
+                }
+                (Some(cause), Some(budget)) => {
+                    let limit = budget
+                        .limit
+                        .map(|limit| format!(" of {} a minute", number(limit)))
+                        .unwrap_or_default();
+                    let how = if budget.burst_refusals > 0 && budget.low_readings == 0 {
+                        ", enforced within the minute"
+                    } else {
+                        ""
+                    };
+                    format!("bound by {}{limit}{how}", limit_name(cause))
+                }
+                (Some(cause @ (Cause::Ramp | Cause::Concurrency | Cause::Unknown)), _) => {
+                    format!("bound by {}", limit_name(cause))
+                }
+                (Some(cause @ (Cause::SpendCap | Cause::Subscription)), _) => {
+                    format!("stopped by {}", limit_name(cause))
+                }
+                (Some(cause), _) => format!("failing because of {}", limit_name(cause)),
+            };
+        let doubt = if self.is_thin {
+            format!(", but the evidence is thin ({})", count(tally.attempts, "attempt"))
+        } else {
+            String::new()
+        };
+        format!("{finding}{doubt}.")
+    }
+}
+
+pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
+    let attempts = tally.attempts.max(1) as f64;
+    let failures: Vec<_> = tally
+        .failures
+        .iter()
+        .map(|(cause, &times)| format!("{} {}", number(times as f64), cause.name()))
+        .collect();
+    let failures = if failures.is_empty() {
+        "none was refused".into()
+    } else {
+        format!("refused or failed: {}", failures.join(", "))
+    };
+    let mut lines = vec![format!(
+        "{} in {} of traffic; {failures}.",
+        count(tally.attempts, "attempt"),
+        span(tally.seconds_at_work)
+    )];
+    for (&(cause, is_setting), waits) in
+        tally.waits.iter().filter(|(_, waits)| waits.count as f64 >= NOTABLE_SHARE * attempts)
+    {
+        let what = match limit_name(cause) {
+            name if is_setting => format!("your own setting under {name}"),
+            name if verdict.cause != Some(cause) => format!("{name} or as a precaution"),
+            name => name.into(),
+        };
+        lines.push(format!(
+            "{} waited for {what}, {} on average.",
+            count(waits.count, "call"),
+            span(waits.mean())
+        ));
+    }
+    if let turned_away @ 1.. = tally.turned_away.values().sum() {
+        lines.push(format!(
+            "{} could not start in time and got a time to come back.",
+            count(turned_away, "call")
+        ));
+    }
+    for dimension in Dimension::ALL {
+        let budget = tally.budget(dimension);
+        let Some((limit, lowest)) = budget.limit.zip(budget.lowest) else { continue };
+        let (whose, used) = (
+            if dimension == Dimension::Tokens { "a workspace's" } else { "the" },
+            tally.per_minute(dimension),
+        );
+        let low = percent(budget.low_readings as f64 / budget.readings as f64);
+        let low = if budget.low_readings > 0 {
+            format!(", and was under {} in {low} of replies", percent(LOW))
+        } else {
+            String::new()
+        };
+        lines.push(format!(
+            "{} {dimension} a minute on average, {} of {whose} limit of {}. Headroom fell to {}{low}.",
+            number(used),
+            percent(used / limit),
+            number(limit),
+            percent(lowest),
+        ));
+    }
+    if tally.accepted > 0 && tally.budgets.iter().all(|budget| budget.readings == 0) {
+        lines.push("No reply stated its limits, so only refusals and waits can show one.".into());
+    }
+    lines
+}

@@ -1,0 +1,3 @@
+//! The SQLite record of attempts, the dead letters, and the diagnosis drawn from them.
+
+pub mod diagnosis;
