@@ -7,6 +7,7 @@ macro_rules! say {
     };
 }
 
+mod admin;
 mod commands;
 mod config;
 mod gateway;

@@ -124,6 +124,7 @@ pub struct Host {
 impl Host {
     pub async fn open(
         gateway: Arc<Gateway>,
+        _monitor: Arc<crate::admin::Monitor>,
         upstream: Origin,
         address: Option<SocketAddr>,
         writer: &Writer,

@@ -47,6 +47,17 @@ impl State {
         fs::read_dir(root).into_iter().flatten().flatten().map(|entry| Self(entry.path()))
     }
 
+    pub fn last_used(&self) -> Option<std::time::SystemTime> {
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        // Readers touch SQLite's side files.
+        let written = files.filter(|file| !file.file_name().to_string_lossy().ends_with("-shm"));
+        written.filter_map(|file| file.metadata().ok().filter(|file| file.len() > 0)?.modified().ok()).max()
+    }
+
+    pub fn journal_path(&self) -> PathBuf {
+        self.0.join("journal.sqlite")
+    }
+
     fn open(&self, name: &str) -> Result<File> {
         let file =
             DirBuilder::new().recursive(true).mode(0o700).create(&self.0).and_then(|()| {

@@ -1,8 +1,12 @@
+mod dead_letters;
 mod demo;
+mod diagnose;
 mod emulate;
 mod estimate;
 mod exec;
+mod explain;
 mod serve;
+mod status;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -10,7 +14,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{config::Config, gateway::Origin};
+use crate::{config::Config, gateway::Origin, state::State};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -20,6 +24,18 @@ pub enum Command {
     /// Run a command with its Claude API calls paced
     #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
     Exec(exec::Exec),
+    /// Show each pool's budgets and queue
+    #[command(after_help = "Example:\n  paceline status --watch")]
+    Status(status::Status),
+    /// Say which limit binds, on what evidence, and what to change
+    #[command(after_help = "Example:\n  paceline diagnose --since 2h --html report.html")]
+    Diagnose(diagnose::Diagnose),
+    /// Say what an API error means and what helps. Needs no gateway
+    #[command(after_help = "Example:\n  python batch.py 2>&1 | paceline explain")]
+    Explain(explain::Explain),
+    /// List, show, export or purge the calls that ran out of attempts or time
+    #[command(after_help = "Example:\n  paceline dead-letters list")]
+    DeadLetters(dead_letters::DeadLetters),
     /// Estimate the input tokens of a file of requests, offline
     #[command(after_help = "Example:\n  paceline estimate batch.jsonl")]
     Estimate(estimate::Estimate),
@@ -47,6 +63,10 @@ impl Command {
             match self {
                 Self::Serve(serve) => serve.run().await?,
                 Self::Exec(exec) => return exec.run().await,
+                Self::Status(status) => status.run().await?,
+                Self::Diagnose(diagnose) => diagnose.run()?,
+                Self::Explain(explain) => explain.run()?,
+                Self::DeadLetters(letters) => letters.run()?,
                 Self::Estimate(estimate) => estimate.run()?,
                 Self::Demo(demo) => demo.run().await?,
                 Self::Emulate(emulate) => emulate.run().await?,
@@ -81,6 +101,18 @@ impl Target {
         config.upstream = self.upstream.clone().or(config.upstream);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         Ok(config)
+    }
+
+    /// The state of the upstream that is named or, if none is, of the one that was used last.
+    fn state(&self) -> Result<State> {
+        let config = self.config()?;
+        let root = State::root(config.state_dir.as_deref())?;
+        let named = config.upstream.map(|upstream| Origin::parse(&upstream, "--upstream")).transpose()?;
+        let last_used = || State::all(&root).max_by_key(State::last_used);
+        Ok(named
+            .map(|origin| State::of(&root, &origin))
+            .or_else(last_used)
+            .unwrap_or_else(|| State::of(&root, &Origin::anthropic())))
     }
 }
 

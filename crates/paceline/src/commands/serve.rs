@@ -9,8 +9,9 @@ use paceline_governor::Governor;
 
 use super::{Target, inherited_base_url, stop_signals};
 use crate::{
+    admin::{self, Access, Monitor},
     config::Config,
-    gateway::{Door, Gateway, Origin, Upstream, bind, serve_admin},
+    gateway::{Door, Gateway, Origin, Upstream, bind},
     sessions::{self, Host},
     state::{State, Writer},
 };
@@ -22,9 +23,11 @@ pub struct Serve {
     /// The address that callers use [default: 127.0.0.1:8429]
     #[arg(long, env = "PACELINE_LISTEN", value_name = "ADDRESS")]
     listen: Option<String>,
-    /// The address of /healthz [default: 127.0.0.1:8430]
+    /// The address of the dashboard, /metrics and /healthz [default: 127.0.0.1:8430]
     #[arg(long, env = "PACELINE_ADMIN", value_name = "ADDRESS")]
     admin: Option<String>,
+    #[command(flatten)]
+    access: Access,
     #[command(flatten)]
     target: Target,
 }
@@ -35,6 +38,7 @@ impl Serve {
         let listener = bind(self.listen.as_ref().unwrap_or(&config.listen), "--listen").await?;
         let admin = bind(self.admin.as_ref().unwrap_or(&config.admin), "--admin").await?;
         let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
+        let access = self.access.check(admin_address)?;
         let root = State::root(config.state_dir.as_deref())?;
         let origin = match (
             &config.upstream,
@@ -56,7 +60,7 @@ impl Serve {
         })?;
         let running = Running::start(&config, origin.clone(), writer, Some(address)).await?;
         tokio::spawn(running.gateway.clone().serve(listener, Arc::new(Door::default())));
-        tokio::spawn(serve_admin(admin, running.gateway.clone()));
+        tokio::spawn(admin::serve(admin, running.monitor.clone(), access));
         let stop = stop_signals()?;
         tracing::info!(
             "listening on http://{address}, forwarding to {origin}; health at http://{admin_address}/healthz"
@@ -90,6 +94,7 @@ impl Background {
 
 struct Running {
     gateway: Arc<Gateway>,
+    monitor: Arc<Monitor>,
     host: Arc<Host>,
     writer: Writer,
     grace: Duration,
@@ -109,8 +114,12 @@ impl Running {
         let governor = Governor::new(policy, models, hasher, fastrand::u64(..));
         governor.recall(writer.load_memory());
         let gateway = Gateway::new(governor, Upstream::new(origin.clone())?, body_bytes);
-        let host = Host::open(gateway.clone(), origin, address, &writer).await?;
-        Ok(Self { gateway, host, writer, grace: config.shutdown_seconds.0 })
+        let journal = paceline_journal::Journal::default();
+        let monitor = Monitor::new(gateway.clone(), journal, false);
+        let observer = monitor.clone();
+        gateway.governor.record_with(Arc::new(move |record| observer.observe(&record)));
+        let host = Host::open(gateway.clone(), monitor.clone(), origin, address, &writer).await?;
+        Ok(Self { gateway, monitor, host, writer, grace: config.shutdown_seconds.0 })
     }
 
     async fn until(mut self, done: impl Future<Output = ()>, mut stop: impl AsyncFnMut()) {

@@ -1,6 +1,5 @@
 //! The proxy. Every request is forwarded as it came; Messages calls wait for their turn first.
 
-mod admin;
 mod bodies;
 mod door;
 mod errors;
@@ -11,7 +10,6 @@ mod upstream;
 
 use std::sync::Arc;
 
-pub use admin::serve_admin;
 use bodies::Intake;
 use bytes::Bytes;
 pub use door::{Door, Tally};
@@ -51,6 +49,10 @@ impl Gateway {
             intake: Intake::new(body_bytes),
             connections: Connections::new(),
         })
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.connections.is_closing()
     }
 
     /// Turns waiting calls away, and ends when the running ones have.

@@ -1,8 +1,11 @@
 //! Drives the built program over real sockets. Each test plays both the caller and the API, one step
 //! at a time, so that the order of events needs no sleeps.
 
+mod admin;
 mod estimate;
 mod exec;
+mod explain;
+mod journal;
 mod lifecycle;
 mod own_errors;
 mod proxy;

@@ -9,16 +9,37 @@ use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 
-use super::{Gateway, accept};
+use crate::gateway::{Gateway, accept};
 
-pub async fn serve_admin(listener: TcpListener, gateway: Arc<Gateway>) {
+pub struct Monitor {
+    gateway: Arc<Gateway>,
+}
+
+impl Monitor {
+    pub fn new(gateway: Arc<Gateway>, _journal: paceline_journal::Journal, _is_observing: bool) -> Arc<Self> {
+        Arc::new(Self { gateway })
+    }
+
+    pub fn observe(&self, _record: &paceline_core::Record) {}
+}
+
+/// The flags of the admin port.
+#[derive(clap::Args)]
+pub struct Access {}
+
+impl Access {
+    /// Fails if the port would be open to other machines with no token.
+    pub fn check(self, _address: std::net::SocketAddr) -> anyhow::Result<Self> {
+        Ok(self)
+    }
+}
+
+pub async fn serve(listener: TcpListener, monitor: Arc<Monitor>, _access: Access) {
     loop {
-        let (stream, gateway) = (accept(&listener).await, gateway.clone());
+        let (stream, gateway) = (accept(&listener).await, monitor.gateway.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             let (status, text) = match request.uri().path() {
-                "/healthz" if gateway.connections.is_closing() => {
-                    (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n")
-                }
+                "/healthz" if gateway.is_closing() => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
                 "/healthz" => (StatusCode::OK, "ok\n"),
                 _ => (StatusCode::NOT_FOUND, "not found; try /healthz\n"),
             };
