@@ -1,6 +1,16 @@
 //! The SQLite record of attempts, the dead letters, and the diagnosis drawn from them.
 
+mod database;
 pub mod diagnosis;
+mod journal;
+mod letters;
+mod reader;
+mod retention;
+mod rows;
+mod writer;
 
-#[derive(Clone, Default)]
-pub struct Journal {}
+pub use database::{Error, VERSION};
+pub use journal::{Health, Journal, LONGEST_WAIT};
+pub use letters::{Failure, Letter, Step, Visit};
+pub use reader::{Reader, purge_letters};
+pub use retention::Retention;

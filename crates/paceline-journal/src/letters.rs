@@ -1,0 +1,210 @@
+//! Dead letters: one for each call that failed, however often its caller tried it, until it succeeds.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use paceline_core::{Cause, Digest, Fate, Record};
+use rusqlite::{Connection, OptionalExtension, Result, Row, named_params, params, types::Type};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    database::now_ms,
+    rows::{outcome_and_cause, signed},
+};
+
+/// How late a call that was turned away may come back. SDKs return on time, and a restart takes seconds.
+const GRACE: Duration = Duration::from_secs(10);
+/// The header has whole seconds, and the caller's timer may run a little fast.
+const EARLIEST_RETURN: f64 = 0.9;
+const LONGEST_HISTORY: usize = 50;
+
+/// One arrival of a request at the gateway.
+#[derive(Debug)]
+pub struct Visit {
+    pub key: Digest,
+    /// Of the key and the prompt. It is known for every call, so it tells cheaply that no letter matches.
+    pub prompt: Digest,
+    /// Of the body, whatever its layout and whether or not it is streamed.
+    pub body: Digest,
+    /// As the caller named it.
+    pub tenant: Option<Arc<str>>,
+    pub sdk_retries: u32,
+    pub arrived_ms: u64,
+    /// It has taken back the entry of a call that was turned away, so it stands for that call alone.
+    pub has_returned: AtomicBool,
+}
+
+/// How a visit ended badly.
+#[derive(Debug)]
+pub struct Failure {
+    /// Its attempts, oldest first.
+    pub history: Vec<Record>,
+    /// Set if it was turned away.
+    pub retry_after: Option<Duration>,
+    /// The caller was told not to retry.
+    pub is_final: bool,
+    pub continues_thread: bool,
+    pub body: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Letter {
+    pub id: i64,
+    pub ended_ms: u64,
+    /// False while a call that was turned away is expected back.
+    pub is_open: bool,
+    /// Of its last attempt, or why it was turned away.
+    pub cause: String,
+    pub model: String,
+    pub tenant: Option<String>,
+    pub body_hash: String,
+    pub has_body: bool,
+    pub may_have_run: bool,
+    pub continues_thread: bool,
+    pub history: Vec<Step>,
+}
+
+/// An attempt, or a turning away.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub ended_ms: u64,
+    /// 0 if it was not sent.
+    pub attempt: u32,
+    pub sdk_retries: u32,
+    pub queued_ms: u64,
+    pub waited_for: Option<Cause>,
+    pub status: Option<u16>,
+    pub cause: Option<String>,
+    pub request_id: Option<String>,
+    pub message: Option<String>,
+}
+
+impl From<&Record> for Step {
+    fn from(Record { ended_ms, attempt, details, .. }: &Record) -> Self {
+        Self {
+            ended_ms: *ended_ms,
+            attempt: attempt.number,
+            sdk_retries: attempt.sdk_retries,
+            queued_ms: attempt.queued.as_millis() as u64,
+            waited_for: attempt.waited_for,
+            status: details.status,
+            cause: outcome_and_cause(attempt.fate).1.map(str::to_owned),
+            request_id: details.request_id.clone(),
+            message: details.message.clone(),
+        }
+    }
+}
+
+impl Letter {
+    pub(crate) const COLUMNS: &str = "id, ended_ms, opens_ms, cause, model, tenant, body_hash, \
+        body IS NOT NULL, may_have_run, continues_thread, history";
+
+    pub(crate) fn read(row: &Row) -> Result<Self> {
+        Ok(Self {
+            id: row.get(0)?,
+            ended_ms: row.get::<_, i64>(1)?.cast_unsigned(),
+            is_open: row.get::<_, i64>(2)? <= now_ms(),
+            cause: row.get(3)?,
+            model: row.get(4)?,
+            tenant: row.get(5)?,
+            body_hash: row.get(6)?,
+            has_body: row.get(7)?,
+            may_have_run: row.get(8)?,
+            continues_thread: row.get(9)?,
+            history: read_history(row, 10)?,
+        })
+    }
+}
+
+fn read_history(row: &Row, column: usize) -> Result<Vec<Step>> {
+    serde_json::from_str(row.get_ref(column)?.as_str()?)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
+}
+
+/// An earlier visit of this very call: its SDK has counted one more retry, or it was due back.
+const IS_EARLIER_VISIT: &str = "named_tenant IS :tenant
+    AND ((NOT is_final AND sdk_retries = :sdk_retries - 1) OR returns_ms <= :arrived_ms)";
+
+impl Visit {
+    fn body_hash(&self) -> String {
+        format!("{:016x}", self.body.0)
+    }
+
+    /// Removes one letter of the same request that meets the condition. Gives whether it may have run,
+    /// and its history.
+    fn take(&self, connection: &Connection, condition: &str) -> Result<Option<(bool, Vec<Step>)>> {
+        if self.has_returned.load(Relaxed) {
+            return Ok(None);
+        }
+        let mut statement = connection.prepare_cached(&format!(
+            "DELETE FROM letters WHERE id = (
+                SELECT id FROM letters
+                WHERE prompt_hash = :prompt AND body_hash = :body AND key_hash = :key
+                    AND ended_ms <= :arrived_ms AND {condition}
+                ORDER BY named_tenant IS :tenant DESC, sdk_retries = :sdk_retries - 1 DESC, may_have_run, id
+                LIMIT 1
+            ) RETURNING may_have_run, history"
+        ))?;
+        let values = named_params! {
+            ":prompt": signed(self.prompt.0),
+            ":body": self.body_hash(),
+            ":key": signed(self.key.0),
+            ":tenant": self.tenant,
+            ":sdk_retries": self.sdk_retries,
+            ":arrived_ms": signed(self.arrived_ms),
+        };
+        statement.query_row(values, |row| Ok((row.get(0)?, read_history(row, 1)?))).optional()
+    }
+
+    /// A letter that is already open, or that tells of attempts, stays until this visit has an outcome.
+    pub(crate) fn arrive(&self, connection: &Connection) -> Result<()> {
+        let condition = format!("opens_ms > :arrived_ms AND NOT was_sent AND {IS_EARLIER_VISIT}");
+        self.has_returned.store(self.take(connection, &condition)?.is_some(), Relaxed);
+        Ok(())
+    }
+
+    /// An export names no tenant, so a replay that names none stands for any of its key's.
+    pub(crate) fn succeed(&self, connection: &Connection) -> Result<()> {
+        self.take(connection, "(:tenant IS NULL OR named_tenant = :tenant)").map(drop)
+    }
+
+    pub(crate) fn fail(&self, connection: &Connection, failure: &Failure) -> Result<()> {
+        let Some(last) = failure.history.last() else { return Ok(()) };
+        let (may_have_run, mut history) = self.take(connection, IS_EARLIER_VISIT)?.unwrap_or_default();
+        // A refusal states no usage, so a reply that did had begun.
+        let has_run = last.attempt.fate == Fate::Failed(Cause::Interrupted) || last.attempt.tokens.is_some();
+        history.extend(failure.history.iter().map(Step::from));
+        let was_sent = history.iter().any(|step| step.attempt > 0);
+        history.drain(..history.len().saturating_sub(LONGEST_HISTORY));
+        let after = |wait: Duration| signed(last.ended_ms + wait.as_millis() as u64);
+        let mut statement = connection
+            .prepare_cached("INSERT INTO letters VALUES (NULL,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)")?;
+        statement.execute(params![
+            signed(last.ended_ms),
+            after(failure.retry_after.map_or(Duration::ZERO, |wait| wait + GRACE)),
+            failure
+                .retry_after
+                .map(|wait| after(Duration::from_secs(wait.as_secs()).mul_f64(EARLIEST_RETURN))),
+            self.sdk_retries,
+            failure.is_final,
+            signed(self.key.0),
+            signed(self.prompt.0),
+            self.body_hash(),
+            self.tenant,
+            last.details.tenant,
+            last.details.model,
+            outcome_and_cause(last.attempt.fate).1.unwrap_or_default(),
+            was_sent,
+            may_have_run || has_run,
+            failure.continues_thread,
+            serde_json::to_string(&history).expect("steps make valid JSON"),
+            failure.body,
+        ])?;
+        Ok(())
+    }
+}

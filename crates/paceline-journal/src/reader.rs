@@ -1,0 +1,105 @@
+//! What commands do with a journal, whether its gateway is running, stopped or was killed.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use paceline_core::Record;
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior};
+
+use crate::{
+    Error, Letter,
+    database::{self, now_ms},
+    rows,
+};
+
+/// For a diagnosis that is reading meanwhile to end.
+const PURGE_WAIT: Duration = Duration::from_secs(20);
+
+pub struct Reader {
+    connection: Connection,
+    path: PathBuf,
+}
+
+impl Reader {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref().to_owned();
+        Ok(Self { connection: database::open(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?, path })
+    }
+
+    /// In order of ending. Durations are kept to the microsecond.
+    pub fn for_each(&self, since_ms: u64, mut visit: impl FnMut(&Record)) -> Result<(), Error> {
+        let query = "SELECT * FROM attempts WHERE ended_ms >= ? ORDER BY ended_ms";
+        self.query(query, [clamped(since_ms)], |row| rows::read(row).map(|record| visit(&record))).map(drop)
+    }
+
+    /// The rows that were ever lost, as far as a gateway could note that afterwards.
+    pub fn unwritten(&self) -> Option<u64> {
+        let count = self.connection.query_row("SELECT unwritten FROM losses", [], |row| row.get(0));
+        count.ok().map(i64::cast_unsigned)
+    }
+
+    /// The newest open letters, newest first.
+    pub fn letters(&self, limit: usize) -> Result<Vec<Letter>, Error> {
+        let columns = Letter::COLUMNS;
+        let query = format!("SELECT {columns} FROM letters WHERE opens_ms <= ? ORDER BY id DESC LIMIT ?");
+        self.query(&query, [now_ms(), clamped(limit as u64)], Letter::read)
+    }
+
+    /// The open letters, and the calls that were turned away and are still expected back.
+    pub fn count_letters(&self) -> Result<(u64, u64), Error> {
+        let query = "SELECT count(*) FILTER (WHERE opens_ms <= ?), count(*) FROM letters";
+        let counts = self.connection.query_row(query, [now_ms()], |row| <(u32, u32)>::try_from(row));
+        counts
+            .map(|(open, all)| (open.into(), (all - open).into()))
+            .map_err(|error| Error::of(&self.path, error))
+    }
+
+    /// With its body, if that was kept.
+    pub fn letter(&self, id: i64) -> Result<Option<(Letter, Option<String>)>, Error> {
+        let query = format!("SELECT {}, body FROM letters WHERE id = ?", Letter::COLUMNS);
+        let letter =
+            self.connection.query_row(&query, [id], |row| Ok((Letter::read(row)?, row.get("body")?)));
+        letter.optional().map_err(|error| Error::of(&self.path, error))
+    }
+
+    fn query<T>(
+        &self,
+        query: &str,
+        values: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>, Error> {
+        let run =
+            || self.connection.prepare(query)?.query_map(values, read)?.collect::<rusqlite::Result<_>>();
+        run().map_err(|error| Error::of(&self.path, error))
+    }
+}
+
+fn clamped(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+/// Removes these letters or, with no ids, all, and overwrites what they held. Gives their number.
+pub fn purge_letters(path: &Path, ids: &[i64]) -> Result<usize, Error> {
+    let mut connection = database::open(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let mut purge = || {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let remove = |id| transaction.execute("DELETE FROM letters WHERE id = ?", [id]);
+        let removed = match ids {
+            [] => transaction.execute("DELETE FROM letters", [])?,
+            _ => ids.iter().map(remove).sum::<rusqlite::Result<_>>()?,
+        };
+        transaction.commit()?;
+        // In short tries, since the gateway cannot write during one.
+        let pause = Duration::from_millis(100);
+        for _ in 0..PURGE_WAIT.as_millis() / pause.as_millis() {
+            if database::checkpoint(&connection, pause / 2)? {
+                return Ok(Some(removed));
+            }
+            std::thread::sleep(pause / 2);
+        }
+        Ok(None)
+    };
+    purge().map_err(|error| Error::of(path, error))?.ok_or_else(|| Error::StillRead(path.to_owned()))
+}

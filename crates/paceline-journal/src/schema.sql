@@ -1,0 +1,77 @@
+-- Version 1. docs/journal.md describes each column.
+CREATE TABLE attempts (
+    ended_ms INTEGER NOT NULL,
+    call INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    sdk_retries INTEGER NOT NULL,
+    model TEXT NOT NULL,
+    pool TEXT NOT NULL,
+    tenant TEXT,
+    priority TEXT NOT NULL,
+    organization_id TEXT,
+    workspace_id TEXT,
+    request_id TEXT,
+    status INTEGER,
+    outcome TEXT NOT NULL,
+    cause TEXT,
+    message TEXT,
+    retry_after_us INTEGER,
+    refused_on TEXT,
+    ramp_allowance INTEGER,
+    ramp_step INTEGER,
+    ramp_by_clock_minute INTEGER NOT NULL,
+    queued_us INTEGER NOT NULL,
+    waited_for TEXT,
+    held_by_setting INTEGER NOT NULL,
+    duration_us INTEGER NOT NULL,
+    in_flight INTEGER NOT NULL,
+    streamed INTEGER NOT NULL,
+    max_tokens INTEGER,
+    estimated_input INTEGER NOT NULL,
+    estimated_output INTEGER NOT NULL,
+    input_tokens INTEGER,
+    cache_write_tokens INTEGER,
+    cache_read_tokens INTEGER,
+    output_tokens INTEGER,
+    cache_reads_count INTEGER NOT NULL,
+    repeated_tokens INTEGER NOT NULL,
+    cache_miss TEXT,
+    organization_hash INTEGER NOT NULL,
+    workspace_hash INTEGER NOT NULL,
+    key_hash INTEGER NOT NULL,
+    account_hash INTEGER NOT NULL,
+    call_hash INTEGER NOT NULL,
+    requests_limit INTEGER, requests_remaining INTEGER, requests_full_in REAL,
+    input_limit INTEGER, input_remaining INTEGER, input_full_in REAL,
+    output_limit INTEGER, output_remaining INTEGER, output_full_in REAL,
+    tokens_limit INTEGER, tokens_remaining INTEGER, tokens_full_in REAL,
+    requests_outside REAL, input_outside REAL, output_outside REAL,
+    limit_headers TEXT NOT NULL
+);
+CREATE INDEX attempts_by_time ON attempts (ended_ms);
+
+CREATE TABLE letters (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    ended_ms INTEGER NOT NULL,
+    opens_ms INTEGER NOT NULL,
+    returns_ms INTEGER,
+    sdk_retries INTEGER NOT NULL,
+    is_final INTEGER NOT NULL,
+    key_hash INTEGER NOT NULL,
+    prompt_hash INTEGER NOT NULL,
+    body_hash TEXT NOT NULL,
+    named_tenant TEXT,
+    tenant TEXT,
+    model TEXT NOT NULL,
+    cause TEXT NOT NULL,
+    was_sent INTEGER NOT NULL,
+    may_have_run INTEGER NOT NULL,
+    continues_thread INTEGER NOT NULL,
+    history TEXT NOT NULL,
+    body TEXT
+);
+CREATE INDEX letters_by_request ON letters (prompt_hash, body_hash);
+CREATE INDEX letters_by_time ON letters (opens_ms);
+
+CREATE TABLE losses (unwritten INTEGER NOT NULL);
+INSERT INTO losses VALUES (0);
