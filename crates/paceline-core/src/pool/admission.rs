@@ -57,6 +57,7 @@ impl Pool {
         let now = cx.now;
         self.wants_slot = false;
         self.line_wake = None;
+        self.holdups.set(now, None);
         let (mut held_workspaces, mut soonest) = (Vec::new(), None::<Wait>);
         let mut note =
             |wait: Wait| soonest = soonest.filter(|soonest| soonest.seconds < wait.seconds).or(Some(wait));
@@ -87,7 +88,7 @@ impl Pool {
                 continue;
             }
             let gap = if flow.priority < self.gap.1 { 0.0 } else { self.gap.0.since(now) };
-            let (cause, is_setting) = self.binding.unwrap_or((Cause::Requests, false));
+            let (cause, is_setting) = self.holdups.last.unwrap_or((Cause::Requests, false));
             match self.limits.wait(now, &demand(self.flights.load)) {
                 wait if gap > wait.seconds => note(Wait { seconds: gap, cause: Some(cause), is_setting }),
                 wait if wait.seconds > 0.0 => note(wait),
@@ -106,7 +107,7 @@ impl Pool {
         let Wait { seconds, cause, is_setting } = soonest?;
         let counts_output = matches!(cause, Some(Cause::OutputTokens | Cause::Workspace | Cause::Ramp));
         self.line_wake = Some(now.after(seconds.min(if counts_output { RECHECK_OUTPUT } else { RECHECK })));
-        (self.binding, self.held_at) = (cause.map(|cause| (cause, is_setting)), now);
+        self.holdups.set(now, cause.map(|cause| (cause, is_setting)));
         if seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Requests | Cause::Concurrency)) {
             self.smooth_until = now.after(SMOOTH_FOR);
         }
@@ -141,9 +142,7 @@ impl Pool {
         self.call(id).attempts += 1;
         self.call(id).first_sent.get_or_insert(cx.now);
         let call = &self.calls[&id];
-        // A call that waited out a backoff, or for another's cache entry, did not wait for the line's reason.
-        let waited_for =
-            self.binding.filter(|_| cx.now > call.waiting_since && self.held_at >= call.waiting_since);
+        let waited_for = self.holdups.longest(cx.now, &call.holdups_then);
         let flight = Flight {
             sent: cx.stamp(cx.now),
             slot: Default::default(),

@@ -2,6 +2,7 @@
 
 mod admission;
 mod flights;
+mod holdups;
 mod limits;
 mod overload;
 mod records;
@@ -15,6 +16,7 @@ use std::{
 };
 
 use flights::{Flight, Flights};
+use holdups::{Holdups, Totals};
 use limits::Limits;
 
 use crate::{
@@ -22,7 +24,7 @@ use crate::{
     amounts::Amounts,
     hidden::Concurrency,
     ledger::Stamp,
-    pricing::{Pricing, Repeats},
+    pricing::Pricing,
     queue::{FlowKey, Place, Queue},
     retry_budget::RetryBudget,
     tickets::Tickets,
@@ -83,6 +85,7 @@ pub(crate) struct Call {
     arrived: Time,
     /// Its arrival, or its last refusal.
     waiting_since: Time,
+    holdups_then: Totals,
     place: Place,
     /// When its turn was expected, if it came back with a ticket.
     due: Time,
@@ -108,6 +111,7 @@ impl Call {
             bytes,
             arrived: now,
             waiting_since: now,
+            holdups_then: Totals::default(),
             place: Place { can_wait: true, arrival: id, call: id },
             due: now,
             latest_start: now,
@@ -141,7 +145,7 @@ pub(crate) struct Pool {
     name: Arc<str>,
     limits: Limits,
     pricing: Pricing,
-    repeats: Repeats,
+
     calls: HashMap<CallId, Call>,
     queue: Queue,
     /// Writer, then the call that waits for it.
@@ -158,9 +162,7 @@ pub(crate) struct Pool {
     doubt: (f64, f64),
     /// Since when a caller's connections may all have been waiting here.
     crowded_since: Option<Time>,
-    /// What last held the line up, and whether that is the operator's own setting.
-    binding: Option<(Cause, bool)>,
-    held_at: Time,
+    holdups: Holdups,
     smooth_until: Time,
     /// Until when the next call of this class or a lower one keeps its distance from the last.
     gap: (Time, Priority),
@@ -176,7 +178,7 @@ impl Pool {
             limits: Limits::new(now, policy.ceilings_of(&name)),
             name,
             pricing: Pricing::default(),
-            repeats: Repeats::default(),
+
             calls: HashMap::new(),
             queue: Queue::default(),
             parked: BTreeSet::new(),
@@ -188,8 +190,8 @@ impl Pool {
             review_at: None,
             doubt: (0.0, 0.0),
             crowded_since: None,
-            binding: None,
-            held_at: now,
+            holdups: Holdups::default(),
+
             smooth_until: now,
             gap: Default::default(),
             served_lately: Amounts::default(),
@@ -297,7 +299,8 @@ impl Pool {
         migrants
     }
 
-    pub fn immigrate(&mut self, cx: &mut Context, Migrant { call, flight, backoff }: Migrant) {
+    pub fn immigrate(&mut self, cx: &mut Context, Migrant { mut call, flight, backoff }: Migrant) {
+        call.holdups_then = self.holdups.totals(cx.now);
         let (id, workspace) = (call.place.call, call.flow.workspace);
         self.calls.insert(id, call);
         match (flight, backoff) {

@@ -29,6 +29,7 @@ const LONGEST_RETRY_AFTER: f64 = 86_400.0;
 impl Pool {
     pub fn submit(&mut self, cx: &mut Context, mut call: Call) {
         let id = call.place.call;
+        call.holdups_then = self.holdups.totals(cx.now);
         // Another tenant's calls are not like calls, whatever they look like.
         call.request.kind.0 ^= call.flow.account.0 ^ call.flow.tenant.map_or(0, |tenant| tenant.0);
         while let Some(ticket) = self.tickets.pop_expired(cx.now) {
@@ -201,7 +202,7 @@ impl Pool {
             return self.conclude(cx, id, Verdict::Relay { cause, is_final, is_exhausted: true });
         }
         if reason == Shed::ShuttingDown {
-            self.record(cx, id, None, Fate::TurnedAway(reason), None);
+            self.record(cx, id, Err(None), Fate::TurnedAway(reason), None);
             let retry_after = Duration::from_secs_f64(1.0 + 3.0 * cx.shared.random.f64());
             return self.conclude(cx, id, Verdict::TurnAway { reason, waited_for: None, retry_after });
         }
@@ -241,10 +242,9 @@ impl Pool {
             },
         );
         self.say(cx, Notice::TurningAway(reason));
-        self.binding = queued.cause.map(|cause| (cause, queued.is_setting)).or(self.binding);
-        self.record(cx, id, None, Fate::TurnedAway(reason), None);
-        let (waited_for, retry_after) =
-            (self.binding.map(|binding| binding.0), Duration::from_secs_f64(seconds));
+        let binding = queued.cause.map(|cause| (cause, queued.is_setting)).or(self.holdups.last);
+        self.record(cx, id, Err(binding), Fate::TurnedAway(reason), None);
+        let (waited_for, retry_after) = (binding.map(|binding| binding.0), Duration::from_secs_f64(seconds));
         self.conclude(cx, id, Verdict::TurnAway { reason, waited_for, retry_after });
     }
 }

@@ -2,22 +2,25 @@
 
 use std::time::Duration;
 
-use super::{Context, Pool, fingerprint, flights::Flight};
+use super::{Context, Pool, fingerprint, flights::Flight, holdups::Binding};
 use crate::{
     Action, Attempt, CallId, Digest, Dimension, Fate, PoolStatus, Refusal, Time, hidden::Concurrency,
 };
 
 impl Pool {
-    /// With no `flight`, the call ended while it waited.
+    /// `flight` is the attempt or, for a call that ended while it waited, what it was waiting for.
     pub(super) fn record(
         &self,
         cx: &mut Context,
         id: CallId,
-        flight: Option<&Flight>,
+        flight: Result<&Flight, Option<Binding>>,
         fate: Fate,
         refusal: Option<&Refusal>,
     ) {
         let Some(call) = self.calls.get(&id) else { return };
+        let (waited_for, held_by_setting) =
+            flight.map_or_else(|binding| binding, |flight| flight.waited_for).unzip();
+        let flight = flight.ok();
         let sent = flight.map_or(cx.now, |flight| flight.sent.at);
         let (tokens, repeat) = flight.map(|flight| (flight.tokens, flight.repeat)).unwrap_or_default();
         let unread = |tokens: crate::Tokens| {
@@ -28,7 +31,6 @@ impl Pool {
             tokens.map(|tokens| (unread(tokens), tokens)).map_or(0.0, |(unread, tokens)| {
                 if unread > 0.25 * tokens.cache_read as f64 { unread } else { 0.0 }
             });
-        let (waited_for, held_by_setting) = flight.map_or(self.binding, |flight| flight.waited_for).unzip();
         let attempt = Attempt {
             pool: self.name.clone(),
             organization: cx.organization,
@@ -70,7 +72,7 @@ impl Pool {
             budgets: self.limits.status(now),
             waiting,
             in_flight: self.flights.len(),
-            binding: self.binding.filter(|_| !self.queue.is_empty()).map(|binding| binding.0),
+            binding: self.holdups.last.filter(|_| !self.queue.is_empty()).map(|binding| binding.0),
             most_in_flight: Some(concurrency.cap()).filter(|&cap| cap < u32::MAX),
         }
     }

@@ -33,8 +33,9 @@ impl Pool {
             if self.is_oversize(&flight, refusal, readings) { Cause::Oversize } else { refusal.cause };
         self.say(cx, Notice::Refused { cause, retry_after: refusal.retry_after });
         flight.readings = readings;
-        self.record(cx, id, Some(&flight), Fate::Failed(cause), Some(refusal));
-        self.call(id).waiting_since = cx.now;
+        self.record(cx, id, Ok(&flight), Fate::Failed(cause), Some(refusal));
+        let (holdups, call) = (self.holdups.totals(cx.now), self.call(id));
+        (call.waiting_since, call.holdups_then) = (cx.now, holdups);
 
         let refused = Refused { sent: flight.sent, cost: self.cost(&flight.quote) };
         match (cause, budget) {

@@ -53,8 +53,8 @@ impl Pool {
         }
         let Some(mut flight) = self.flights.remove(id) else { return };
         let request = &self.calls[&id].request;
-        self.pricing.learn_prompt(flight.sent.at, request, flight.workspace, &flight.quote, tokens);
-        flight.repeat = self.repeats.note(flight.sent.at, request, flight.workspace, tokens.prompt());
+        flight.repeat =
+            self.pricing.learn_prompt(flight.sent.at, request, flight.workspace, &flight.quote, tokens);
         flight.tokens = Some(*tokens);
         let mut input = counted(request.model.cache_reads_count, tokens).input;
         if has_hidden_input(request) {
@@ -113,7 +113,7 @@ impl Pool {
             }
             _ => {}
         }
-        self.record(cx, id, flight.as_ref(), fate, None);
+        self.record(cx, id, flight.as_ref().ok_or(self.holdups.last), fate, None);
         self.forget(cx, id);
         elsewhere
     }

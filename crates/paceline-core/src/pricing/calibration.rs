@@ -34,6 +34,10 @@ fn dot(a: &[f64; KINDS], b: &[f64; KINDS]) -> f64 {
 }
 
 impl Calibration {
+    pub fn tokens(&self, size: &Size) -> f64 {
+        dot(&self.weights, &size.0.map(f64::from))
+    }
+
     pub fn estimate(&self, size: &Size) -> Estimate {
         let size = size.0.map(f64::from);
         let tokens = dot(&self.weights, &size);

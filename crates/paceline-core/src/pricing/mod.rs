@@ -10,7 +10,8 @@ use output::Average;
 pub(crate) use output::Pace;
 pub(crate) use prefixes::Writer;
 use prefixes::{Prefixes, Scoped};
-pub(crate) use repeats::{Repeat, Repeats};
+pub(crate) use repeats::Repeat;
+use repeats::Repeats;
 
 use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, amounts::Amounts, recent::Recent};
 
@@ -76,6 +77,7 @@ struct Thread {
 pub(crate) struct Pricing {
     calibration: Calibration,
     prefixes: Prefixes,
+    repeats: Repeats,
     /// The share of predicted cache reads that did not happen.
     miss_rate: f64,
     kinds: Recent<Kind>,
@@ -89,6 +91,7 @@ impl Default for Pricing {
         Self {
             calibration: Calibration::default(),
             prefixes: Prefixes::default(),
+            repeats: Repeats::default(),
             miss_rate: 0.0,
             kinds: Recent::new(4_096),
             threads: Recent::new(20_000),
@@ -211,7 +214,7 @@ impl Pricing {
         workspace: Digest,
         quote: &Quote,
         tokens: &Tokens,
-    ) {
+    ) -> Repeat {
         let prompt = &request.prompt;
         if !has_hidden_input(request) && tokens.prompt() > 0 {
             let (rest, known) = match quote.anchor {
@@ -226,6 +229,7 @@ impl Pricing {
         }
         let (scoped, read) = (Scoped { prompt, workspace }, quote.read.map(|read| read.0));
         self.prefixes.confirm(sent, scoped, read, is_cacheable(&self.calibration, request), tokens);
+        self.repeats.note(sent, request, workspace, tokens.prompt(), |size| self.calibration.tokens(size))
     }
 
     pub fn learn_reply(&mut self, sent: Time, now: Time, request: &Request, quote: &Quote, usage: &Usage) {
@@ -260,5 +264,5 @@ pub(crate) fn counted(cache_reads_count: bool, tokens: &Tokens) -> Amounts {
 }
 
 fn is_cacheable(calibration: &Calibration, request: &Request) -> impl Fn(&Prefix) -> bool {
-    |prefix| calibration.estimate(&prefix.size).tokens >= f64::from(request.model.cache_minimum)
+    |prefix| calibration.tokens(&prefix.size) >= f64::from(request.model.cache_minimum)
 }

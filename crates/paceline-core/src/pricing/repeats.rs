@@ -1,7 +1,7 @@
 //! Notices prompts that start as earlier ones did, cached or not: what caching would save, and why a
 //! cache missed. It plays no part in pacing.
 
-use crate::{CacheMiss, Digest, Request, Time, recent::Recent};
+use crate::{CacheMiss, Digest, Request, Size, Time, recent::Recent};
 
 const REMEMBERED: usize = 50_000;
 /// The shorter cache lifetime.
@@ -30,12 +30,22 @@ impl Default for Repeats {
 }
 
 impl Repeats {
-    /// Takes note of a call that the API accepted.
-    pub fn note(&mut self, sent: Time, request: &Request, workspace: Digest, prompt_tokens: u64) -> Repeat {
+    /// Takes note of a call that the API accepted. `length` estimates a prefix's tokens.
+    pub fn note(
+        &mut self,
+        sent: Time,
+        request: &Request,
+        workspace: Digest,
+        prompt_tokens: u64,
+        length: impl Fn(&Size) -> f64,
+    ) -> Repeat {
         let (prompt, minimum) = (&request.prompt, f64::from(request.model.cache_minimum));
-        let (whole, mut repeat) = (prompt.size.total().max(1.0), Repeat::default());
+        let (whole, mut repeat) = (length(&prompt.size).max(1.0), Repeat::default());
+        // Input that the body does not show is no part of any prefix.
+        let shown =
+            if prompt.hidden_tokens > 0.0 { (whole / prompt_tokens.max(1) as f64).min(1.0) } else { 1.0 };
         for prefix in &prompt.prefixes {
-            let share = prefix.size.total() / whole;
+            let share = shown * length(&prefix.size) / whole;
             if share * (prompt_tokens as f64) < minimum {
                 repeat.suspect = prefix.breakpoint.map(|_| CacheMiss::TooShort).or(repeat.suspect);
                 continue;

@@ -64,7 +64,10 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
 
 /// The share of a budget that others take.
 fn outside_share(tally: &Tally, dimension: Dimension) -> f64 {
-    tally.budget(dimension).outside.mean().min(0.9)
+    // Output is counted from a call's start but charged over its life, so its sums are out of step.
+    let is_in_step = matches!(dimension, Dimension::Requests | Dimension::InputTokens);
+    let measured = is_in_step.then(|| tally.timeline.unaccounted_share(dimension as usize)).flatten();
+    measured.unwrap_or(tally.budget(dimension).outside.mean()).min(0.9)
 }
 
 /// The calls a minute that a budget allows, if they use `scale` times what they did.
@@ -138,7 +141,9 @@ fn batches(tally: &Tally) -> Option<Remedy> {
 }
 
 fn cache_prefix(tally: &Tally) -> Option<Remedy> {
-    let share = (tally.repeated.total / tally.budget(Dimension::InputTokens).used).min(0.999);
+    // The very first write is paid once, however long the work goes on.
+    let share = ((tally.repeated.total + tally.repeated.mean()) / tally.budget(Dimension::InputTokens).used)
+        .min(0.999);
     let gain = gain(tally, Dimension::InputTokens, 1.0 - share);
     let text = format!(
         "Cache the repeated prefix. {} of the input that counted was a start of about {} tokens that a call in the five minutes before also had. \
@@ -155,7 +160,7 @@ fn cache_prefix(tally: &Tally) -> Option<Remedy> {
         ("gain", gain.0),
         ("calls_per_minute", calls * gain.0),
     ];
-    remedy("cache_prefix", text, figures).filter(|_| share >= WORTH_SAYING)
+    remedy("cache_prefix", text, figures).filter(|_| share >= WORTH_SAYING && tally.repeated.count > 2)
 }
 
 fn cache_miss(tally: &Tally, miss: CacheMiss, missed: Sum) -> Option<Remedy> {
@@ -258,11 +263,11 @@ fn fewer_at_once(tally: &Tally) -> Option<Remedy> {
 }
 
 fn ramp_schedule(tally: &Tally) -> Option<Remedy> {
-    let (stated, dimension) = tally.ramp.unwrap_or((Default::default(), Dimension::InputTokens));
-    let dimension = if dimension == Dimension::OutputTokens { dimension } else { Dimension::InputTokens };
-    let peak = tally.timeline.peak_per_minute(dimension as usize);
-    let start = stated.allowance.map_or(peak, |allowance| allowance as f64).max(1.0);
-    let step = stated.step.map_or(tally.per_minute(dimension) / 2.0, |step| step as f64).max(1.0);
+    let (stated, dimension, refused_ms) =
+        tally.ramp.unwrap_or((Default::default(), Dimension::InputTokens, tally.to_ms));
+    let allowed = tally.timeline.used_in_minute_before(dimension as usize, refused_ms);
+    let start = stated.allowance.map_or(allowed, |allowance| allowance as f64).max(1.0);
+    let step = stated.step.map_or(start / 2.0, |step| step as f64).max(1.0);
     let limit = tally.budget(dimension).limit.unwrap_or(f64::MAX);
     let wanted = wanted_per_minute(tally, dimension).max(start + step).min(limit.max(start));
     let minutes = ((wanted - start) / step).ceil();
@@ -294,11 +299,7 @@ fn wanted_per_minute(tally: &Tally, dimension: Dimension) -> f64 {
 }
 
 fn concurrency(tally: &Tally) -> Option<Remedy> {
-    let cap = tally
-        .refused_in_flight
-        .first_key_value()
-        .map_or(tally.most_in_flight, |(refused, _)| refused.saturating_sub(1))
-        .max(1);
+    let cap = if tally.most_running > 0 { tally.most_running as u32 } else { tally.most_in_flight.max(1) };
     let calls = 60.0 * f64::from(cap) / tally.duration.mean().max(1e-3);
     let text = format!(
         "Keep to {} in flight across all models (max_in_flight), which allows about {} calls a minute at {} each. Shorter replies free a place \

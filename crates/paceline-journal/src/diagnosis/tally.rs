@@ -1,6 +1,6 @@
 //! The sums that a pool's diagnosis is drawn from.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use paceline_core::{Attempt, CacheMiss, Cause, Digest, Dimension, Fate, RampFigures, Record};
 
@@ -17,6 +17,7 @@ const NOTABLE_WAIT: f64 = 0.25;
 const LONGEST_PAUSE: f64 = 60.0;
 const MOST_TENANTS: usize = 10_000;
 const TENANTS_SHOWN: usize = 20;
+const LIVES_KEPT: usize = 1_024;
 const MOST_RETRIED: usize = 50_000;
 /// A repeat this soon after a failure is a program's retry, not a person's.
 const RETRY_WITHIN_MS: u64 = 120_000;
@@ -77,16 +78,18 @@ pub(super) struct Tally {
     pub max_tokens: Sum,
     pub duration: Sum,
     pub most_in_flight: u32,
-    /// Calls in flight at each concurrency refusal, the refused one included.
-    pub refused_in_flight: BTreeMap<u32, u64>,
-    /// The last ramp refusal's.
-    pub ramp: Option<(RampFigures, Dimension)>,
+    /// The most that the API ran at once, counted from its first concurrency refusal on.
+    pub most_running: usize,
+    /// The first ramp refusal's figures, budget and time.
+    pub ramp: Option<(RampFigures, Dimension, u64)>,
     /// Tokens of replies that were abandoned or cut.
     pub undelivered: Sum,
     /// Calls that came again after a failure: on top of our retries, and on top of the SDK's.
     pub stacked_on_ours: u64,
     pub stacked_on_sdks: u64,
     pub timeline: Slots,
+    /// When the last accepted calls began and ended.
+    lives: VecDeque<(u64, u64)>,
     tenants: HashMap<String, TenantUse>,
     /// The last failure of each call that had been retried: by us, by its SDK, and when.
     retried: HashMap<Digest, Retried>,
@@ -126,6 +129,7 @@ impl Tally {
         }
         if matches!(attempt.fate, Fate::Finished | Fate::Abandoned) || attempt.tokens.is_some() {
             slot.used = self.add_spending(record);
+            self.count_running(sent_ms, record.ended_ms);
         }
         self.timeline.add(sent_ms, &slot);
         self.watch_retries(record, sent_ms);
@@ -164,13 +168,26 @@ impl Tally {
 
     fn add_failure(&mut self, attempt: &Attempt, cause: Cause) {
         *self.failures.entry(cause).or_default() += 1;
-        match cause {
-            Cause::Concurrency => *self.refused_in_flight.entry(attempt.in_flight).or_default() += 1,
-            Cause::Ramp => {
-                self.ramp = Some((attempt.ramp, attempt.refused_on.unwrap_or(Dimension::InputTokens)))
-            }
-            _ => {}
+        if cause == Cause::Ramp {
+            let dimension = attempt.refused_on.filter(|&named| named == Dimension::OutputTokens);
+            self.ramp.get_or_insert((attempt.ramp, dimension.unwrap_or(Dimension::InputTokens), self.to_ms));
         }
+    }
+
+    /// `in_flight` would also count the calls that were about to be refused.
+    fn count_running(&mut self, sent_ms: u64, ended_ms: u64) {
+        // Our view of a call is a little longer than the API's at both ends.
+        let edge = ((ended_ms - sent_ms) / 10).min(100);
+        let (began, ended) = (sent_ms + edge, ended_ms - edge);
+        if self.failures.contains_key(&Cause::Concurrency) {
+            let overlapping =
+                self.lives.iter().rev().take_while(|life| life.1 > began).filter(|life| life.0 <= began);
+            self.most_running = self.most_running.max(1 + overlapping.count());
+        }
+        if self.lives.len() == LIVES_KEPT {
+            self.lives.pop_front();
+        }
+        self.lives.push_back((began, ended));
     }
 
     fn add_spending(&mut self, Record { attempt, details, .. }: &Record) -> [f64; 3] {

@@ -9,6 +9,14 @@ const MOST_STEPS: usize = 4_096;
 const MOST_STEPS_SHOWN: usize = 240;
 const SHORTEST_STEP_SHOWN_MS: u64 = 2_000;
 
+/// Above this the bucket may have been running over.
+const NEARLY_FULL: f64 = 0.95;
+/// In minutes of quota. Less could be rounding, or headers that came late.
+const LEAST_MISSING: f64 = 0.07;
+/// In minutes.
+const RUSH_MEMORY: f64 = 2.0 / 60.0;
+const LONGEST_TELLING_STEP_MS: u64 = 4_000;
+
 /// Arrays are for requests, input and output.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Slot {
@@ -85,6 +93,39 @@ impl Slots {
             peak = peak.max(sum);
         }
         peak * 60_000.0 / (width as u64 * self.step_ms) as f64
+    }
+
+    pub fn used_in_minute_before(&self, budget: usize, end_ms: u64) -> f64 {
+        let steps = end_ms.saturating_sub(60_000) / self.step_ms..=end_ms / self.step_ms;
+        let slots = (self.first..).zip(&self.slots).filter(|(step, _)| steps.contains(step));
+        slots.map(|(_, slot)| slot.used[budget]).sum::<f64>() * (60_000.0 / self.step_ms as f64).min(1.0)
+    }
+
+    /// The share of a budget's refill that went neither to our calls nor into the bucket, over the
+    /// times when that was not full. `None` if those were too short, or the steps are too long to tell.
+    pub fn unaccounted_share(&self, budget: usize) -> Option<f64> {
+        let step = self.step_ms as f64 / 60_000.0;
+        // In minutes of quota. `expected` is the level if nobody else had spent any since the last reading.
+        let (mut missing, mut watched, mut expected, mut since) = (0.0, 0.0, None::<f64>, 0.0);
+        let (mut limit, mut rush) = (None, 0f64);
+        for slot in &self.slots {
+            let is_same_limit = slot.limit[budget].is_none_or(|stated| limit.replace(stated) == Some(stated));
+            expected =
+                expected.map(|level| level + step).filter(|&level| level < NEARLY_FULL && is_same_limit);
+            expected = expected.zip(limit).map(|(level, limit)| level - slot.used[budget] / limit);
+            since += step;
+            // While we drain the bucket fast, a header that comes late would pass for a neighbour.
+            rush = rush * (-step / RUSH_MEMORY).exp() + limit.map_or(0.0, |limit| slot.used[budget] / limit);
+            if let Some(stated) = slot.headroom[budget] {
+                if let Some(expected) = expected {
+                    (missing, watched) = (missing + expected - stated, watched + since);
+                }
+                (expected, since) =
+                    (Some(stated).filter(|_| expected.is_some() || rush < 2.0 * RUSH_MEMORY + step), 0.0);
+            }
+        }
+        let share = if missing > LEAST_MISSING { missing / watched } else { 0.0 };
+        (watched > 1.0 / 6.0 && self.step_ms <= LONGEST_TELLING_STEP_MS).then_some(share)
     }
 
     pub fn report(&self) -> Timeline {

@@ -32,7 +32,11 @@ pub(super) fn budget_of(cause: Cause) -> Option<Dimension> {
 pub(super) fn judge(tally: &Tally) -> Verdict {
     let calls = tally.attempts.max(1) as f64;
     let refused = |cause| tally.failures.get(&cause).copied().unwrap_or(0) as f64;
-    let is_low = |dimension| tally.budget(dimension).lowest.is_some_and(|lowest| lowest < 3.0 * LOW);
+    let is_low = |dimension| {
+        // Tokens are held with a floor left in the bucket; requests are not.
+        let low = if dimension == Dimension::Requests { LOW } else { 3.0 * LOW };
+        tally.budget(dimension).lowest.is_some_and(|lowest| lowest < low)
+    };
     let is_real = |cause: Cause| match budget_of(cause) {
         _ if refused(cause) > 0.0 => true,
         // Calls are also spaced as a precaution, and held at a cold start until a reply's length is known.
@@ -62,8 +66,9 @@ pub(super) fn judge(tally: &Tally) -> Verdict {
     }
     for dimension in Dimension::ALL {
         let low = tally.budget(dimension).low_readings as f64;
-        if low >= LOW_SHARE * calls {
-            *weights.entry((dimension.into(), false)).or_default() += low / 4.0;
+        let ran_dry = is_low(dimension) && is_busy(tally, dimension);
+        if low >= LOW_SHARE * calls || ran_dry {
+            *weights.entry((dimension.into(), false)).or_default() += low.max(LOW_SHARE * calls) / 4.0;
         }
     }
     let heaviest = weights
@@ -81,10 +86,10 @@ pub(super) fn judge(tally: &Tally) -> Verdict {
     }
 }
 
-/// Whether some minute used most of the limit.
+/// Whether some minute used the whole limit.
 fn is_busy(tally: &Tally, dimension: Dimension) -> bool {
     let peak = (dimension != Dimension::Tokens).then(|| tally.timeline.peak_per_minute(dimension as usize));
-    peak.zip(tally.budget(dimension).limit).is_some_and(|(peak, limit)| peak >= 0.8 * limit)
+    peak.zip(tally.budget(dimension).limit).is_some_and(|(peak, limit)| peak >= 0.95 * limit)
 }
 
 impl Verdict {

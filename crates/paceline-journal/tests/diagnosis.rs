@@ -1,0 +1,134 @@
+//! Findings that need no whole run to show. The simulator's tests cover the causes.
+
+use std::time::Duration;
+
+use paceline_core::*;
+use paceline_journal::diagnosis::{Diagnoser, Diagnosis};
+
+fn finished(call: u64) -> Record {
+    let attempt = Attempt {
+        pool: "sonnet".into(),
+        organization: Digest(1),
+        workspace: Digest(2),
+        key: Digest(3),
+        account: Digest(3),
+        priority: Priority::Normal,
+        fingerprint: Digest(call),
+        number: 1,
+        sdk_retries: 0,
+        streamed: false,
+        max_tokens: Some(1_000),
+        queued: Duration::ZERO,
+        waited_for: None,
+        duration: Duration::from_millis(100),
+        in_flight: 1,
+        estimated_input: 900,
+        estimated_output: 100,
+        tokens: Some(Tokens { input: 1_000, output: 100, ..Tokens::default() }),
+        cache_reads_count: false,
+        repeated_tokens: 0,
+        cache_miss: None,
+        readings: Default::default(),
+        outside: [0.0; 3],
+        fate: Fate::Finished,
+        retry_after: None,
+        refused_on: None,
+        ramp: RampFigures::default(),
+        held_by_setting: false,
+    };
+    let details = Details { organization_id: Some("org-in-the-clear".into()), ..Details::default() };
+    Record { ended_ms: 1_800_000_000_000 + 1_000 * call, call, attempt, details }
+}
+
+/// A hundred calls, a second apart.
+fn diagnose(change: impl Fn(u64, &mut Record)) -> Diagnosis {
+    let mut diagnoser = Diagnoser::default();
+    for call in 0..100 {
+        let mut record = finished(call);
+        change(call, &mut record);
+        diagnoser.add(&record);
+    }
+    diagnoser.finish()
+}
+
+fn figure(diagnosis: &Diagnosis, kind: &str, name: &str) -> Option<f64> {
+    diagnosis.pools[0].remedies.iter().find(|remedy| remedy.kind == kind).map(|remedy| remedy.figures[name])
+}
+
+fn held_for_input(attempt: &mut Attempt) {
+    (attempt.waited_for, attempt.queued) = (Some(Cause::InputTokens), Duration::from_secs(10));
+    attempt.readings[1] = Reading { limit: Some(60_000), remaining: Some(1_000), full_in: None };
+}
+
+#[test]
+fn it_says_when_nothing_binds_and_when_the_evidence_is_thin() {
+    assert_eq!(diagnose(|_, _| {}).pools[0].verdict, "nothing binds.");
+    let mut diagnoser = Diagnoser::default();
+    diagnoser.add(&finished(0));
+    assert_eq!(diagnoser.finish().pools[0].verdict, "nothing binds, but the evidence is thin (1 attempt).");
+    assert!(Diagnoser::default().finish().to_string().starts_with("No calls"));
+}
+
+#[test]
+fn an_sdks_retries_alone_are_not_stacking_but_a_loop_around_them_is() {
+    let stacked = |tries_of_sdk| {
+        let diagnosis = diagnose(|call, Record { attempt, .. }| {
+            (attempt.fingerprint, attempt.sdk_retries) = (Digest(call / 6), (call % tries_of_sdk) as u32);
+            (attempt.fate, attempt.tokens) = (Fate::Failed(Cause::Overloaded), None);
+        });
+        figure(&diagnosis, "stacked_retries", "calls")
+    };
+    assert_eq!((stacked(6), stacked(3)), (None, Some(17.0)));
+}
+
+#[test]
+fn tokens_of_replies_that_nobody_received_are_added_up() {
+    let diagnosis = diagnose(|call, record| {
+        record.attempt.fate = if call < 10 { Fate::Abandoned } else { Fate::Finished }
+    });
+    assert_eq!(figure(&diagnosis, "undelivered_replies", "tokens"), Some(11_000.0));
+}
+
+#[test]
+fn the_operators_own_ceiling_is_not_blamed_on_the_api() {
+    let diagnosis = diagnose(|_, Record { attempt, .. }| {
+        (attempt.waited_for, attempt.queued, attempt.held_by_setting) =
+            (Some(Cause::Requests), Duration::from_secs(5), true);
+    });
+    assert_eq!(diagnosis.pools[0].remedies[0].kind, "raise_setting");
+}
+
+#[test]
+fn misses_large_contexts_and_heavy_tenants_are_named_and_their_text_stays_text() {
+    let diagnosis = diagnose(|call, Record { attempt, details, .. }| {
+        held_for_input(attempt);
+        let is_large = call.is_multiple_of(10);
+        attempt.tokens = Some(Tokens { input: if is_large { 9_000 } else { 1_000 }, ..Tokens::default() });
+        attempt.cache_miss = is_large.then_some(CacheMiss::Expired);
+        details.tenant = Some(if is_large { "big\u{1b}[2J" } else { "small" }.into());
+    });
+    for kind in ["cache_expired", "trim_contexts", "heaviest_tenants"] {
+        assert_eq!(figure(&diagnosis, kind, "input_share"), Some(0.5), "{kind}");
+    }
+    let text = diagnosis.to_string();
+    assert!(text.starts_with("sonnet: bound by the input token limit of 60,000 a minute."));
+    assert!(text.contains("big") && !text.contains('\u{1b}') && !text.contains("in-the-clear"));
+}
+
+#[test]
+fn attempts_from_before_the_organization_was_named_join_its_pool() {
+    let diagnosis = diagnose(|call, record| {
+        if call < 3 {
+            (record.attempt.organization, record.details.organization_id) = (record.attempt.key, None);
+        }
+    });
+    assert_eq!(diagnosis.pools.iter().map(|pool| pool.attempts).collect::<Vec<_>>(), [100]);
+}
+
+#[test]
+fn a_year_of_records_in_any_order_makes_a_short_timeline_with_nothing_lost() {
+    let diagnosis = diagnose(|call, record| record.ended_ms += call * 37 % 100 * 315_360_000);
+    let steps = &diagnosis.pools[0].timeline.steps;
+    assert!(steps.len() <= 240);
+    assert_eq!(steps.iter().map(|step| step.attempts).sum::<u64>(), 100);
+}
