@@ -102,6 +102,8 @@ pub enum Notice {
         retry_after: Option<Duration>,
     },
     TurningAway(Shed),
+    AwaitingCache,
+    RetriesSpent,
     /// With the seconds of quota that may go at once.
     Bursts {
         dimension: Dimension,
@@ -134,6 +136,13 @@ impl fmt::Display for Notice {
             }
             Self::TurningAway(reason) => {
                 write!(f, "turning calls away with a time to come back ({})", reason.name())
+            }
+            Self::AwaitingCache => {
+                write!(f, "holding calls until the first has written their shared prefix to the cache")
+            }
+            Self::RetriesSpent => write!(f, "giving up on calls: too few succeed to pay for more retries"),
+            Self::Bursts { dimension, seconds: ..1.0 } => {
+                write!(f, "learned that {dimension} are limited within the minute; sending them evenly")
             }
             Self::Bursts { dimension, seconds } => {
                 write!(

@@ -61,8 +61,10 @@ impl Rule {
 pub(crate) struct Ramp {
     current: Minute,
     previous: Minute,
-    /// One of the API's minute boundaries, if its message spoke of them.
+    /// One of the API's minute boundaries, if it seems to have them.
     boundary: Option<Time>,
+    /// A guess at the boundary has proved wrong.
+    slides: bool,
     rule: Option<Rule>,
     is_configured: bool,
 }
@@ -137,15 +139,33 @@ impl Ramp {
         leaves(self.boundary, oldest).since(now) + 60.0 * minutes.floor()
     }
 
+    /// A wait that ends before our sliding minute would is taken for a minute boundary, until a later
+    /// one ends somewhere else.
+    fn learn_window(&mut self, now: Time, reopens: Time, is_stated: bool) {
+        let expected = self.current.entries.front().map(|&(oldest, _)| leaves(self.boundary, oldest));
+        let is_early = expected.is_some_and(|expected| expected.since(reopens) > 2.5);
+        if is_stated || (is_early && self.boundary.is_none() && !self.slides) {
+            self.boundary = Some(reopens);
+        } else if is_early && self.boundary.take().is_some() {
+            self.slides = true;
+            while let Some((at, amount)) = self.previous.entries.pop_back_if(|(at, _)| now.since(*at) < 60.0)
+            {
+                self.current.entries.push_front((at, amount));
+                (self.current.total, self.previous.total) =
+                    (self.current.total + amount, self.previous.total - amount);
+            }
+        }
+    }
+
     /// Returns the allowance now held, if the refusal is news.
     pub fn on_refusal(&mut self, now: Time, refusal: &RampRefusal) -> Option<f64> {
         self.advance(now);
         let RampRefusal { figures, sent, retry_after, cost, limit } = *refusal;
-        if let Some(wait) = retry_after.filter(|_| figures.by_clock_minute) {
-            self.boundary = Some(now.after(wait));
-        }
         let last = self.rule.take();
         let is_news = last.as_ref().and_then(|last| last.refused).is_none_or(|refused| sent > refused);
+        if let Some(reopens) = retry_after.filter(|_| is_news).map(|wait| now.after(wait)) {
+            self.learn_window(now, reopens, figures.by_clock_minute);
+        }
         // With nothing sent there is no successful level to hold, so a few calls a minute stand in.
         let used = if self.current.total > cost {
             self.current.total + cost / 2.0

@@ -130,9 +130,11 @@ impl Budget {
     }
 
     pub fn wait(&self, now: Time, demand: &Demand, depth: Option<Depth>) -> f64 {
-        // Bursts average out over a long line.
-        let rate = if demand.ahead.requests > 0.0 { self.rate(now) } else { self.steady_rate(now) };
-        let (Some(own), Some(rate)) = (&self.own, rate) else { return 0.0 };
+        let (Some(own), Some(steady), Some(mean)) = (&self.own, self.steady_rate(now), self.rate(now)) else {
+            return 0.0;
+        };
+        // Over a long line bursts average out, and a neighbour may stop: a forecast must err early.
+        let rate = if demand.is_forecast { mean.max(0.5 * own.rate) } else { steady };
         let (limit, usable) = (own.capacity, depth.map_or(own.capacity, |depth| depth.seconds * own.rate));
         // Output is charged by the clock, so even our own count of it is only as good as the headers.
         let inexact = if self.dimension == Dimension::OutputTokens { self.rounding(usable) } else { 0.0 };

@@ -35,6 +35,7 @@ pub(crate) struct Demand {
     pub cost: Amounts,
     /// Queued ahead of it, when the question is how long it will wait.
     pub ahead: Amounts,
+    pub is_forecast: bool,
     /// Of the estimates in flight and its own.
     pub variance: Amounts,
     pub own_burn: Burn,

@@ -46,7 +46,8 @@ impl Pool {
                     }
                     self.send(cx, id, quote);
                 }
-                Step::Park(Writer { call: writer, readable_by }) => {
+                Step::Park(Writer { call: writer, readable_by, .. }) => {
+                    self.say(cx, Notice::AwaitingCache);
                     self.set_state(cx, id, State::Parked { writer }, Some(readable_by));
                 }
             }
@@ -111,9 +112,9 @@ impl Pool {
         if seconds > NOTABLE_WAIT && !matches!(cause, Some(Cause::Requests | Cause::Concurrency)) {
             self.smooth_until = now.after(SMOOTH_FOR);
         }
-        if let Some(cause) =
-            cause.filter(|_| seconds > NOTABLE_WAIT || self.calls.len() > self.flights.len() + 10)
-        {
+        let is_notable = seconds > NOTABLE_WAIT || self.calls.len() > self.flights.len() + 10;
+        let is_cold = cause == Some(Cause::Requests) && self.limits.limit(Dimension::Requests).is_none();
+        if let Some(cause) = cause.filter(|_| is_notable && !is_cold) {
             self.say(cx, Notice::Holding(cause));
         }
         None
@@ -142,7 +143,11 @@ impl Pool {
         self.call(id).attempts += 1;
         self.call(id).first_sent.get_or_insert(cx.now);
         let call = &self.calls[&id];
-        let waited_for = self.holdups.longest(cx.now, &call.holdups_then);
+        let backed_off = call.last_refusal.map(|cause| (cause, false));
+        let waited_for = self
+            .holdups
+            .longest(cx.now, &call.holdups_then, cx.now.since(call.waiting_since) / 3.0)
+            .or(backed_off);
         let flight = Flight {
             sent: cx.stamp(cx.now),
             slot: Default::default(),

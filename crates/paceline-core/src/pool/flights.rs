@@ -50,7 +50,15 @@ impl Load {
     pub fn demand(self, input: f64, call: &Load, spare: f64) -> Demand {
         let (cost, ahead) = (Amounts { requests: 1.0, input, output: 0.0 }, Amounts::default());
         let variance = self.variance + call.variance;
-        Demand { cost, ahead, variance, own_burn: call.burn(), other_burn: self.burn(), spare }
+        Demand {
+            cost,
+            ahead,
+            is_forecast: false,
+            variance,
+            own_burn: call.burn(),
+            other_burn: self.burn(),
+            spare,
+        }
     }
 }
 

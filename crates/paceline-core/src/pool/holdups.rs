@@ -3,13 +3,14 @@
 
 use crate::{Cause, Time};
 
-const CAUSES: [Cause; 6] = [
+const CAUSES: [Cause; 7] = [
     Cause::Requests,
     Cause::InputTokens,
     Cause::OutputTokens,
     Cause::Workspace,
     Cause::Ramp,
     Cause::Concurrency,
+    Cause::Unknown,
 ];
 
 /// A limit, and whether it is the operator's own setting.
@@ -43,10 +44,12 @@ impl Holdups {
         (self.since, self.last) = (binding.map(|_| now), binding.or(self.last));
     }
 
-    /// What held the line longest since the totals were `then`.
-    pub fn longest(&self, now: Time, then: &Totals) -> Option<Binding> {
+    /// What held the line longest since the totals were `then`, if for long enough to be the reason.
+    pub fn longest(&self, now: Time, then: &Totals, least_seconds: f64) -> Option<Binding> {
         let seconds = self.totals(now).into_iter().zip(then).map(|(now, then)| now - then).enumerate();
-        let (index, _) = seconds.filter(|&(_, seconds)| seconds > 1e-6).max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let (index, _) = seconds
+            .filter(|&(_, seconds)| seconds > least_seconds.max(1e-6))
+            .max_by(|a, b| a.1.total_cmp(&b.1))?;
         Some((CAUSES[index % CAUSES.len()], index >= CAUSES.len()))
     }
 }

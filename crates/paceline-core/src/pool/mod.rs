@@ -317,7 +317,9 @@ impl Pool {
             Notice::Refused { cause, .. } => (Some(cause), 1.0),
             Notice::Holding(cause) => (Some(cause), 60.0),
             Notice::Outside { dimension, .. } => (Some(dimension.into()), 300.0),
-            Notice::TurningAway(_) | Notice::Ramp { .. } => (None, 60.0),
+            Notice::TurningAway(_) | Notice::AwaitingCache | Notice::RetriesSpent | Notice::Ramp { .. } => {
+                (None, 60.0)
+            }
         };
         let quiet_until = self.quiet_until.entry((discriminant(&notice), subject)).or_default();
         if *quiet_until <= cx.now {

@@ -146,8 +146,11 @@ impl Pool {
         let Call { flow, weight, cost, .. } = self.calls[&id];
         let (in_pool, in_workspace) = self.queue.ahead(flow, weight, cost, counted);
         let load = Load::of(&Quote { output_unseen: 0.0, ..*quote }, &self.pricing.pace);
-        let demand =
-            |in_flight: Load, ahead| Demand { ahead, ..in_flight.demand(quote.input.tokens, &load, 0.0) };
+        let demand = |in_flight: Load, ahead| Demand {
+            ahead,
+            is_forecast: true,
+            ..in_flight.demand(quote.input.tokens, &load, 0.0)
+        };
         let for_workspace = demand(self.flights.load_in(flow.workspace), in_workspace);
         let rounds = (in_pool.requests / f64::from(cx.concurrency.cap())).floor();
         (self.limits.wait(cx.now, &demand(self.flights.load, in_pool)))

@@ -58,16 +58,22 @@ impl Pool {
         let asked = refusal.retry_after.map(|wait| wait.as_secs_f64());
         let window = cx.shared.policy.backoff_window(self.calls[&id].attempts);
         let jitter = window * cx.shared.random.f64();
-        let backoff = match cause {
+        let holds_line = match cause {
             Cause::Requests | Cause::InputTokens | Cause::OutputTokens | Cause::Workspace | Cause::Ramp => {
-                // The line is paced when it resumes, so a little jitter is enough to set it apart from others'.
-                let believed = asked.filter(|&asked| asked < ABSURD_WAIT).unwrap_or(window / 2.0);
-                let hold = believed.min(LONGEST_HOLD) + jitter / 4.0;
-                self.limits.hold(cx.now.after(hold), flight.workspace, cause);
-                self.schedule_review(cx.now);
-                asked.filter(|&asked| asked > hold).map(|asked| asked + jitter)
+                true
             }
-            _ => Some(asked.unwrap_or(0.0) + jitter),
+            Cause::Unknown => asked.is_some() && self.limits.on_unnamed_refusal(),
+            _ => false,
+        };
+        let backoff = if holds_line {
+            // The line is paced when it resumes, so a little jitter is enough to set it apart from others'.
+            let believed = asked.filter(|&asked| asked < ABSURD_WAIT).unwrap_or(window / 2.0);
+            let hold = believed.min(LONGEST_HOLD) + jitter / 4.0;
+            self.limits.hold(cx.now.after(hold), flight.workspace, cause);
+            self.schedule_review(cx.now);
+            asked.filter(|&asked| asked > hold).map(|asked| asked + jitter)
+        } else {
+            Some(asked.unwrap_or(0.0) + jitter)
         };
         self.retry_or_relay(cx, id, cause, refusal.is_final, backoff);
     }
@@ -132,6 +138,7 @@ impl Pool {
         }
         let until = cx.now.after(0.5 + 2.0 * cx.shared.random.f64());
         if until.since(since) > RETRY_BUDGET_WAIT || until > self.call(id).latest_start {
+            self.say(cx, Notice::RetriesSpent);
             self.conclude(cx, id, Verdict::Relay { cause, is_final: true, is_exhausted: true });
         } else {
             self.back_off(cx, id, since, until);

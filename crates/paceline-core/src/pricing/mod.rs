@@ -19,6 +19,8 @@ use crate::{CallId, Digest, Prefix, Request, Size, Time, Tokens, Usage, amounts:
 const FIRST_GUESS: Estimate = Estimate { tokens: 500.0, variance: 250.0 * 250.0 };
 /// Finished calls of one kind after which its prices are as good as they will get.
 const WELL_KNOWN: f64 = 300.0;
+/// The least that calls wait for one that is writing their prefix, and twice that if it is streamed.
+const WRITER_WAIT: f64 = 10.0;
 /// A thread lapses after five idle minutes.
 const THREAD_LIFE: f64 = 300.0;
 /// No model's context or reply comes near this.
@@ -196,8 +198,9 @@ impl Pricing {
     /// Notes that the call will write its breakpoints: some time, or now if it is being `sent`.
     pub fn claim(&mut self, now: Time, request: &Request, workspace: Digest, sent: Option<CallId>) {
         // The first token of a long prompt takes longer.
-        let readable_by = now.after(5.0 + request.prompt.size.total() / 10_000.0);
-        let writer = sent.map(|call| Writer { call, readable_by });
+        let usual = (2.0 * self.pace.delay).max(WRITER_WAIT) + request.prompt.size.total() / 10_000.0;
+        let readable_by = now.after(if request.streamed { usual + WRITER_WAIT } else { usual });
+        let writer = sent.map(|call| Writer { call, readable_by, shows_start: request.streamed });
         let scoped = Scoped { prompt: &request.prompt, workspace };
         self.prefixes.claim(now, scoped, is_cacheable(&self.calibration, request), writer);
     }

@@ -28,8 +28,17 @@ struct Entry {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Writer {
     pub call: CallId,
-    /// When to stop waiting. A reply that is not streamed does not show when it has begun.
+    /// When to stop waiting.
     pub readable_by: Time,
+    /// A reply that is not streamed does not show when it has begun, so by then it is taken to have.
+    pub shows_start: bool,
+}
+
+impl Writer {
+    /// Its stream has not begun in time, so the next call takes over.
+    fn has_stalled(&self, now: Time) -> bool {
+        self.shows_start && self.readable_by <= now
+    }
 }
 
 /// The longest prefix that a call can expect to read.
@@ -75,8 +84,9 @@ impl Prefixes {
             if entry.cached_until > now.after(EXPIRY_MARGIN) {
                 return Some(Hit { index, lapses: Some(entry.cached_until), writer: None });
             }
-            let is_coming = entry.writer.is_some() || (planned && entry.planned_until > now);
-            is_coming.then_some(Hit { index, lapses: None, writer: entry.writer })
+            let writer = entry.writer.filter(|writer| !writer.has_stalled(now));
+            let is_coming = writer.is_some() || (planned && entry.planned_until > now);
+            is_coming.then_some(Hit { index, lapses: None, writer })
         })
     }
 
@@ -97,7 +107,7 @@ impl Prefixes {
         for (prefix, _) in scoped.breakpoints().filter(|(prefix, _)| is_cacheable(prefix)) {
             let entry = self.0.entry(scoped.key(prefix));
             entry.planned_until = now.after(PLAN_LIFE);
-            entry.writer = entry.writer.or(writer);
+            entry.writer = entry.writer.filter(|writer| !writer.has_stalled(now)).or(writer);
         }
     }
 

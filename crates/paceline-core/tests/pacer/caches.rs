@@ -37,12 +37,21 @@ fn one_call_writes_a_cold_prefix_and_the_rest_read_it_free() {
 }
 
 #[test]
-fn the_wait_for_a_writer_is_bounded_and_a_failed_one_is_replaced() {
+fn a_writer_that_fails_or_stalls_is_replaced_by_one_call() {
     let mut rig = Rig::new().warm(&ample());
-    let [first, second, third] = [0, 1, 2].map(|question| ask(&mut rig, question));
-    rig.cancel(first);
-    assert_eq!((rig.sent(&[second]), rig.sent(&[third])), (1, 0));
-    assert_between(rig.wait_of(third), 5.0, 10.0);
+    let calls = [0, 1, 2, 3].map(|question| ask(&mut rig, question));
+    rig.cancel(calls[0]);
+    assert_eq!(rig.sent(&calls[1..]), 1);
+    assert_between(rig.wait_of(calls[2]), 20.0, 25.0);
+    assert_eq!(rig.sent(&calls[3..]), 0);
+}
+
+#[test]
+fn a_writer_that_is_not_streamed_is_taken_to_have_begun_after_a_while() {
+    let mut rig = Rig::new().warm(&ample());
+    rig.submit(Caller::default(), Request { streamed: false, ..conversation(&[20_000, 100], 0, 99) });
+    let readers = [0, 1].map(|question| ask(&mut rig, question));
+    assert_between(rig.wait_of(readers[1]), 10.0, 15.0);
 }
 
 #[test]

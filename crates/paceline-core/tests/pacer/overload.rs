@@ -46,6 +46,17 @@ fn the_gaps_between_calls_count_towards_the_wait() {
 }
 
 #[test]
+fn a_neighbour_that_takes_nearly_all_does_not_make_calls_come_back_late() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    for _ in 0..60 {
+        rig.hear(&input_budget(60_000, 30_000));
+        rig.pass(1.0);
+    }
+    let id = rig.call(55_000);
+    assert!(rig.wait_of(id) < 60.0);
+}
+
+#[test]
 fn an_older_client_is_never_told_more_than_it_will_obey() {
     let mut rig = slow(Policy::default());
     rig.calls(1_000, 10);

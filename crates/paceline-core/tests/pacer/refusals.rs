@@ -129,6 +129,43 @@ fn a_lone_refusal_at_a_learned_cap_does_not_lower_it_but_two_do() {
 }
 
 #[test]
+fn a_429_that_names_nothing_holds_the_line_only_where_nothing_else_states_a_limit() {
+    for (head, is_held) in [(ample(), false), (Head::default(), true)] {
+        let mut rig = Rig::new().warm(&head);
+        for id in rig.calls(3, 100) {
+            rig.leaves(id);
+            rig.refuse(id, &Head::default(), &refusal(Cause::Unknown, 10.0));
+        }
+        let next = rig.call(100);
+        assert_eq!(rig.wait_of(next) >= 10.0, is_held);
+    }
+}
+
+#[test]
+fn a_ramps_short_wait_is_taken_for_a_minute_boundary_until_it_proves_not_to_be() {
+    let mut rig = Rig::new().warm(&ample());
+    let mut wait_after_refusal = |retry_after| {
+        (0..5).for_each(|_| {
+            let id = rig.call(10_000);
+            rig.leaves(id);
+            rig.end(id, uncached(10_000));
+        });
+        let id = rig.call(10_000);
+        rig.leaves(id);
+        rig.refuse(
+            id,
+            &ample(),
+            &Refusal { dimension: Some(Dimension::InputTokens), ..refusal(Cause::Ramp, retry_after) },
+        );
+        let wait = rig.wait_of(id);
+        rig.end(id, uncached(10_000));
+        wait
+    };
+    assert_between(wait_after_refusal(20.0), 20.0, 21.0);
+    assert_between(wait_after_refusal(5.0), 35.0, 42.0);
+}
+
+#[test]
 fn an_outage_does_not_multiply_traffic() {
     let mut rig = Rig::new().warm(&ample());
     let (mut calls, mut attempts) = (rig.calls(500, 100), 0);

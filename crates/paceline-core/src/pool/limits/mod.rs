@@ -43,6 +43,8 @@ pub(super) struct Limits {
     ceilings: [Option<Bucket>; 4],
     spacing: Spacing,
     successes: u32,
+    /// Recent 429s that named no budget, less a little for each success.
+    unnamed_refusals: f64,
     bursts: [Burst; 2],
     ramps: [Ramp; 2],
     /// For the pool to pass on.
@@ -58,6 +60,7 @@ impl Limits {
             ceilings: Default::default(),
             spacing: Spacing::new(now),
             successes: 0,
+            unnamed_refusals: 0.0,
             bursts: Default::default(),
             ramps: [settings.input_ramp, settings.output_ramp].map(|setting| Ramp::new(now, setting)),
             notices: Vec::new(),
@@ -190,6 +193,18 @@ impl Limits {
 
     pub fn on_success(&mut self) {
         self.successes = self.successes.saturating_add(1);
+        self.unnamed_refusals *= 0.95;
+    }
+
+    /// Whether such refusals are this upstream's only way of stating a limit, and so should hold the line.
+    pub fn on_unnamed_refusal(&mut self) -> bool {
+        self.unnamed_refusals += 1.0;
+        let is_limit = self.unnamed_refusals > 2.5
+            && Dimension::ALL.iter().all(|&dimension| self.limit(dimension).is_none());
+        if is_limit {
+            self.successes = self.successes.min(SILENT_REPLIES);
+        }
+        is_limit
     }
 
     pub fn observe(&mut self, now: Time, workspace: Digest, dimension: Dimension, sample: Sample) {
