@@ -9,8 +9,8 @@ use std::{
 use http::HeaderMap;
 use paceline_claude::{Hasher, Models, read_caller, read_request};
 use paceline_core::{
-    Action, Attempt, CallId, Caller, Details, Memory, Notice, Pacer, Policy, PoolStatus, Priority, Request,
-    Time, Verdict,
+    Action, Attempt, CallId, Caller, Details, Digest, Memory, Notice, Pacer, Policy, PoolStatus, Priority,
+    Request, Time, Verdict,
 };
 use tokio::{
     sync::{Notify, oneshot},
@@ -34,6 +34,23 @@ pub struct Paced {
     pub(crate) request: Request,
     pub(crate) bytes: u64,
     pub(crate) details: Details,
+}
+
+impl Paced {
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    /// As the caller named it.
+    pub fn tenant(&self) -> Option<Arc<str>> {
+        self.details.tenant.clone()
+    }
+
+    /// Equal for calls with one key and one prompt, however their JSON is laid out.
+    pub fn prompt_digest(&self) -> Digest {
+        let prompt = self.request.prompt.prefixes.last().map_or(0, |whole| whole.digest.0);
+        Digest(prompt ^ self.caller.key.0.rotate_left(42))
+    }
 }
 
 pub(crate) struct State {

@@ -15,6 +15,8 @@ use crate::{
 /// Streamed tokens between reports to the core, which would otherwise be locked for every event.
 const REPORT_EVERY: u64 = 64;
 
+type Report = Box<dyn FnOnce(&Record) + Send + Sync>;
+
 enum Stage {
     Waiting,
     Sent,
@@ -33,6 +35,7 @@ pub(crate) struct Permit {
     has_ended: bool,
     pub details: Details,
     pub on_failure: Option<Box<dyn FnOnce() + Send + Sync>>,
+    pub on_end: Option<Report>,
 }
 
 impl Permit {
@@ -53,6 +56,7 @@ impl Permit {
             has_ended: false,
             details,
             on_failure: None,
+            on_end: None,
         }
     }
 
@@ -93,6 +97,9 @@ impl Permit {
         };
         // Only a failure is part of a history that anyone needs.
         let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
+        if let Some(report) = self.on_end.take() {
+            report(&record);
+        }
         recorder(record);
         kept
     }

@@ -9,6 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use paceline_core::Record;
 
 use crate::permit::Permit;
 
@@ -30,6 +31,13 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
     pub fn on_failure(&mut self, report: impl FnOnce() + Send + Sync + 'static) {
         if let Some(permit) = &mut self.permit {
             permit.on_failure = Some(Box::new(report));
+        }
+    }
+
+    /// If the governor has a recorder, `report` is told how a reply that began well has ended.
+    pub fn on_end(&mut self, report: impl FnOnce(&Record) + Send + Sync + 'static) {
+        if let Some(permit) = &mut self.permit {
+            permit.on_end = Some(Box::new(report));
         }
     }
 

@@ -1,15 +1,17 @@
 //! The optional TOML file. `docs/configuration.md` describes each setting.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     num::NonZeroU32,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_claude::{Hasher, ModelFacts, Models};
-use paceline_core::{Ceilings, Effort, Policy, Priority, Tenant};
+use paceline_core::{Ceilings, Digest, Effort, Policy, Priority, Tenant};
+use paceline_journal::Retention;
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -27,6 +29,48 @@ impl TryFrom<f64> for Seconds {
     }
 }
 
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+struct Days(Duration);
+
+impl TryFrom<f64> for Days {
+    type Error = &'static str;
+
+    fn try_from(days: f64) -> Result<Self, Self::Error> {
+        let is_sane = days > 0.0 && days <= 3_650.0;
+        is_sane
+            .then(|| Self(Duration::from_secs_f64(86_400.0 * days)))
+            .ok_or("the allowed values are above 0 and up to 3650 days")
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JournalSettings {
+    pub enabled: bool,
+    pub keep_bodies: bool,
+    max_days: Option<Days>,
+    max_letter_days: Option<Days>,
+    max_megabytes: Option<NonZeroU32>,
+}
+
+impl Default for JournalSettings {
+    fn default() -> Self {
+        Self { enabled: true, keep_bodies: false, max_days: None, max_letter_days: None, max_megabytes: None }
+    }
+}
+
+impl JournalSettings {
+    pub fn retention(&self) -> Retention {
+        let default = Retention::default();
+        Retention {
+            age: self.max_days.map_or(default.age, |days| days.0),
+            letter_age: self.max_letter_days.map_or(default.letter_age, |days| days.0),
+            bytes: self.max_megabytes.map_or(default.bytes, |size| u64::from(size.get()) << 20),
+        }
+    }
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -35,6 +79,8 @@ pub struct Config {
     pub upstream: Option<String>,
     pub state_dir: Option<PathBuf>,
     pub shutdown_seconds: Seconds,
+    pub observe: bool,
+    pub journal: JournalSettings,
     deadline_seconds: Option<Seconds>,
     max_attempts: Option<NonZeroU32>,
     first_backoff_seconds: Option<Seconds>,
@@ -76,6 +122,8 @@ impl Default for Config {
             upstream: None,
             state_dir: None,
             shutdown_seconds: Seconds(Duration::from_secs(30)),
+            observe: false,
+            journal: JournalSettings::default(),
             deadline_seconds: None,
             max_attempts: None,
             first_backoff_seconds: None,
@@ -136,7 +184,7 @@ impl Config {
         }
         Ok(Policy {
             effort,
-            observe: false,
+            observe: self.observe,
             first_backoff: self.first_backoff_seconds.map_or(default.first_backoff, |seconds| seconds.0),
             longest_backoff: self
                 .longest_backoff_seconds
@@ -154,7 +202,11 @@ impl Config {
         })
     }
 
-    fn tenants(&self, hasher: &Hasher) -> Result<BTreeMap<paceline_core::Digest, Tenant>> {
+    pub fn tenant_names(&self, hasher: &Hasher) -> HashMap<Digest, Arc<str>> {
+        self.tenants.keys().map(|name| (hasher.digest(name.as_bytes()), name.as_str().into())).collect()
+    }
+
+    fn tenants(&self, hasher: &Hasher) -> Result<BTreeMap<Digest, Tenant>> {
         let mut tenants = BTreeMap::new();
         for (name, settings) in &self.tenants {
             let weight = settings.weight.unwrap_or(1.0);

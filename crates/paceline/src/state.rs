@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions, TryLockError},
-    io::{self, Write},
+    io::{self, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
@@ -70,7 +70,12 @@ impl State {
     pub fn claim(self) -> Result<Option<Writer>> {
         let lock = self.open("lock")?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Writer { state: self, _lock: lock, saved: Memory::default() })),
+            Ok(()) => Ok(Some(Writer {
+                state: self,
+                _lock: lock,
+                saved: Memory::default(),
+                bears_full_disk: false,
+            })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => {
                 Err(error).context("cannot lock the state; choose another --state-dir")
@@ -97,6 +102,8 @@ pub struct Writer {
     state: State,
     _lock: File,
     saved: Memory,
+    /// Set for a gateway that callers reach by its address, and so can serve with no files.
+    pub bears_full_disk: bool,
 }
 
 impl Writer {
@@ -108,6 +115,26 @@ impl Writer {
         Ok(())
     }
 
+    fn write_at_start(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let is_full = |error: &io::Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge
+            )
+        };
+        match self.write(name, bytes) {
+            Err(error) if self.bears_full_disk && is_full(&error) => {
+                tracing::warn!("the disk is full, so this run goes without the state file {name}");
+                Ok(())
+            }
+            written => written.context("cannot write the state; choose another --state-dir"),
+        }
+    }
+
+    pub fn journal_path(&self) -> PathBuf {
+        self.state.journal_path()
+    }
+
     /// The key of the hashes by which API keys are known, made on first use.
     pub fn secret(&self) -> Result<[u8; 32]> {
         if let Some(secret) =
@@ -116,13 +143,12 @@ impl Writer {
             return Ok(secret);
         }
         let secret = random_bytes()?;
-        self.write("secret", &secret).context("cannot write the state; choose another --state-dir")?;
+        self.write_at_start("secret", &secret)?;
         Ok(secret)
     }
 
     pub fn publish(&self, contact: &impl Serialize) -> Result<()> {
-        self.write("gateway.json", &serde_json::to_vec(contact)?)
-            .context("cannot write the state; choose another --state-dir")
+        self.write_at_start("gateway.json", &serde_json::to_vec(contact)?)
     }
 
     /// It is only a first guess, so a file that cannot be read is no reason to stop.

@@ -84,13 +84,13 @@ impl Command {
 #[derive(Args)]
 struct Target {
     /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com]
-    #[arg(long, env = "PACELINE_UPSTREAM", value_name = "URL", hide_env_values = true)]
+    #[arg(long, global = true, env = "PACELINE_UPSTREAM", value_name = "URL", hide_env_values = true)]
     upstream: Option<String>,
-    /// Where learned limits are kept, and where commands find a running gateway [default: ~/.local/state/paceline]
-    #[arg(long, env = "PACELINE_STATE_DIR", value_name = "DIR")]
+    /// Where learned limits and the journal are kept, and where commands find a running gateway [default: ~/.local/state/paceline]
+    #[arg(long, global = true, env = "PACELINE_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// A TOML file of settings
-    #[arg(long, env = "PACELINE_CONFIG", value_name = "FILE")]
+    #[arg(long, global = true, env = "PACELINE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 }
 

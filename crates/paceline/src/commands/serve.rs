@@ -3,20 +3,37 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{Args, builder::BoolishValueParser};
 use paceline_claude::Hasher;
 use paceline_governor::Governor;
+use paceline_journal::Journal;
+use signal_hook::consts::SIGXFSZ;
 
 use super::{Target, inherited_base_url, stop_signals};
 use crate::{
     admin::{self, Access, Monitor},
     config::Config,
-    gateway::{Door, Gateway, Origin, Upstream, bind},
+    gateway::{Clerk, Door, Gateway, Origin, Upstream, bind},
     sessions::{self, Host},
     state::{State, Writer},
 };
 
 const SAVE_EVERY: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+struct Mode {
+    /// Record and diagnose only: no call is held, retried or turned away
+    #[arg(long, env = "PACELINE_OBSERVE", value_name = "BOOL", value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    observe: Option<bool>,
+}
+
+impl Mode {
+    fn apply(&self, mut config: Config) -> Config {
+        config.observe = self.observe.unwrap_or(config.observe);
+        config
+    }
+}
 
 #[derive(Args)]
 pub struct Serve {
@@ -27,6 +44,8 @@ pub struct Serve {
     #[arg(long, env = "PACELINE_ADMIN", value_name = "ADDRESS")]
     admin: Option<String>,
     #[command(flatten)]
+    mode: Mode,
+    #[command(flatten)]
     access: Access,
     #[command(flatten)]
     target: Target,
@@ -34,7 +53,7 @@ pub struct Serve {
 
 impl Serve {
     pub async fn run(self) -> Result<()> {
-        let config = self.target.config()?;
+        let config = self.mode.apply(self.target.config()?);
         let listener = bind(self.listen.as_ref().unwrap_or(&config.listen), "--listen").await?;
         let admin = bind(self.admin.as_ref().unwrap_or(&config.admin), "--admin").await?;
         let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
@@ -54,10 +73,11 @@ impl Serve {
             !origin.is_at(address),
             "the upstream {origin} is this gateway itself; give --upstream the API's address"
         );
-        let writer = State::of(&root, &origin).claim()?.with_context(|| {
+        let mut writer = State::of(&root, &origin).claim()?.with_context(|| {
             let root = root.display();
             format!("another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir")
         })?;
+        writer.bears_full_disk = true;
         let running = Running::start(&config, origin.clone(), writer, Some(address)).await?;
         tokio::spawn(running.gateway.clone().serve(listener, Arc::new(Door::default())));
         tokio::spawn(admin::serve(admin, running.monitor.clone(), access));
@@ -73,12 +93,14 @@ impl Serve {
 #[derive(Args)]
 pub struct Background {
     #[command(flatten)]
+    mode: Mode,
+    #[command(flatten)]
     target: Target,
 }
 
 impl Background {
     pub async fn run(self) -> Result<()> {
-        let config = self.target.config()?;
+        let config = self.mode.apply(self.target.config()?);
         let origin = Origin::parse(config.upstream.as_deref().unwrap_or_default(), "--upstream")?;
         // Several commands may each start one at the same moment. All join the one that wins.
         let Some(writer) = State::of(&State::root(config.state_dir.as_deref())?, &origin).claim()? else {
@@ -107,17 +129,32 @@ impl Running {
         writer: Writer,
         address: Option<SocketAddr>,
     ) -> Result<Self> {
+        // Caught, a limit on the size of files fails the write and does not end the process.
+        signal_hook::flag::register(SIGXFSZ, Arc::default())?;
         let hasher = Hasher::new(writer.secret()?);
         let models = config.models();
         let policy = config.policy(&models, &hasher)?;
         let body_bytes = policy.max_queued_bytes;
-        let governor = Governor::new(policy, models, hasher, fastrand::u64(..));
+        let governor = Governor::new(policy, models, hasher.clone(), fastrand::u64(..));
         governor.recall(writer.load_memory());
-        let gateway = Gateway::new(governor, Upstream::new(origin.clone())?, body_bytes);
-        let journal = paceline_journal::Journal::default();
-        let monitor = Monitor::new(gateway.clone(), journal, false);
-        let observer = monitor.clone();
-        gateway.governor.record_with(Arc::new(move |record| observer.observe(&record)));
+        let journal = if config.journal.enabled {
+            Journal::open(&writer.journal_path(), config.journal.retention())
+        } else {
+            Journal::default()
+        };
+        let (tenants, keeps_bodies) = (config.tenant_names(&hasher), config.journal.keep_bodies);
+        let clerk = Clerk { journal: journal.clone(), hasher, keeps_bodies, tenants };
+        let gateway = Gateway::with_clerk(governor, Upstream::new(origin.clone())?, body_bytes, clerk);
+        let monitor = Monitor::new(gateway.clone(), journal, config.observe);
+        let (observer, clerk) = (monitor.clone(), gateway.clerk.clone());
+        gateway.governor.record_with(Arc::new(move |mut record| {
+            clerk.name_tenant(&mut record);
+            observer.observe(&record);
+            clerk.journal.record(record);
+        }));
+        if config.observe {
+            tracing::info!("only observing: calls are recorded, but never held, retried or turned away");
+        }
         let host = Host::open(gateway.clone(), monitor.clone(), origin, address, &writer).await?;
         Ok(Self { gateway, monitor, host, writer, grace: config.shutdown_seconds.0 })
     }
@@ -147,6 +184,13 @@ impl Running {
             () = self.gateway.shut_down() => {}
             () = tokio::time::sleep(self.grace) => tracing::warn!("time is up; cutting off the calls still running"),
             () = stop() => tracing::warn!("told again to stop; cutting off the calls still running"),
+        }
+        let journal = &self.gateway.clerk.journal;
+        if !journal.flush() {
+            tracing::warn!("the journal's disk does not answer, so its last rows may be lost");
+        }
+        if let unwritten @ 1.. = journal.health().unwritten {
+            tracing::warn!("{unwritten} rows could not be written to the journal in this run");
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use super::OwnError;
 
 /// The API's own limit.
-const LARGEST_BODY: usize = 128 << 20;
+pub const LARGEST_BODY: usize = 128 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const DISCARD_FOR: Duration = Duration::from_secs(20);
 

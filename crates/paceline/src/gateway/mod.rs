@@ -4,6 +4,7 @@ mod bodies;
 mod door;
 mod errors;
 mod headers;
+mod letters;
 mod listener;
 mod origin;
 mod upstream;
@@ -18,10 +19,11 @@ pub use headers::{parse_deadline, parse_tenant};
 use http::{Method, Request, Response, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
+pub use letters::Clerk;
 use listener::Connections;
 pub use listener::{accept, bind, raise_descriptor_limit};
 pub use origin::Origin;
-use paceline_claude::narrow_accept_encoding;
+use paceline_claude::{Hasher, narrow_accept_encoding};
 use paceline_governor::{Answer, Governor, Options, Paced, Relay};
 use upstream::Upload;
 pub use upstream::Upstream;
@@ -35,16 +37,25 @@ type Outcome = paceline_governor::Outcome<Incoming, String>;
 
 pub struct Gateway {
     pub governor: Governor,
+    pub clerk: Arc<Clerk>,
     upstream: Upstream,
     intake: Intake,
     connections: Connections,
 }
 
 impl Gateway {
-    /// `body_bytes` bounds the bodies that are being received at one time.
+    /// One that keeps no dead letters.
     pub fn new(governor: Governor, upstream: Upstream, body_bytes: u64) -> Arc<Self> {
+        let (journal, tenants) = Default::default();
+        let clerk = Clerk { journal, hasher: Hasher::new([0; 32]), keeps_bodies: false, tenants };
+        Self::with_clerk(governor, upstream, body_bytes, clerk)
+    }
+
+    /// `body_bytes` bounds the bodies that are being received at one time.
+    pub fn with_clerk(governor: Governor, upstream: Upstream, body_bytes: u64, clerk: Clerk) -> Arc<Self> {
         Arc::new(Self {
             governor,
+            clerk: Arc::new(clerk),
             upstream,
             intake: Intake::new(body_bytes),
             connections: Connections::new(),
@@ -87,7 +98,12 @@ impl Gateway {
         };
         narrow_accept_encoding(&mut head.headers);
         let transport = || self.upstream.send(&head, Either::Right(Full::new(body.clone())));
-        answer(door.count(self.governor.send(call, transport)).await)
+        let case = self.clerk.receive(&call, &head, &body).await;
+        let mut outcome = door.count(self.governor.send(call, transport)).await;
+        if let Some(case) = case {
+            case.conclude(&mut outcome).await;
+        }
+        answer(outcome)
     }
 
     async fn read(&self, head: &Parts, body: &Bytes, options: Options) -> Option<Paced> {
