@@ -1,0 +1,212 @@
+//! What is written comes back, within the retention, from this version's files and the first's.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use paceline_core::*;
+use paceline_journal::{Error, Failure, Journal, Reader, Retention, Visit};
+use rusqlite::Connection;
+use tempfile::TempDir;
+
+const FOR_EVER: Retention = Retention { age: Duration::MAX, letter_age: Duration::MAX, bytes: u64::MAX };
+
+/// No two fields are alike, so that two columns cannot change places unseen.
+fn sample(ended_ms: u64) -> Record {
+    let families = ["requests", "input-tokens", "output-tokens", "tokens"].into_iter();
+    let figures = [("limit", "2000000"), ("remaining", "1999000"), ("reset", "2027-01-01T00:00:00Z")];
+    let limit_headers = families
+        .flat_map(|family| {
+            figures.map(|(figure, value)| (format!("anthropic-ratelimit-{family}-{figure}"), value.into()))
+        })
+        .chain([("retry-after".into(), "7".into())]);
+    let attempt = Attempt {
+        pool: "sonnet".into(),
+        organization: Digest(u64::MAX),
+        workspace: Digest(u64::MAX / 2),
+        key: Digest(u64::MAX / 3),
+        account: Digest(u64::MAX / 4),
+        priority: Priority::Background,
+        fingerprint: Digest(u64::MAX / 5),
+        number: 2,
+        sdk_retries: 3,
+        streamed: true,
+        max_tokens: Some(4),
+        queued: Duration::from_micros(5),
+        waited_for: Some(Cause::OutputTokens),
+        duration: Duration::from_micros(6),
+        in_flight: 7,
+        estimated_input: 8,
+        estimated_output: 9,
+        tokens: Some(Tokens { input: 10, cache_write: 11, cache_read: 12, output: 13 }),
+        cache_reads_count: false,
+        repeated_tokens: 14,
+        cache_miss: Some(CacheMiss::BreakpointTooLate),
+        readings: [20, 30, 40, 50].map(|base| Reading {
+            limit: Some(base),
+            remaining: Some(base - 1),
+            full_in: Some(base as f64 / -8.0),
+        }),
+        outside: [0.125, 0.25, 0.5],
+        fate: Fate::Failed(Cause::Ramp),
+        retry_after: Some(Duration::from_secs(15)),
+        refused_on: Some(Dimension::InputTokens),
+        ramp: RampFigures { allowance: Some(16), step: Some(17), by_clock_minute: true },
+        held_by_setting: false,
+    };
+    let details = Details {
+        model: "claude-sonnet-5".into(),
+        tenant: Some("acme".into()),
+        status: Some(429),
+        organization_id: Some("org-1".into()),
+        workspace_id: Some("wrkspc_1".into()),
+        request_id: Some("req_1".into()),
+        limit_headers: limit_headers.collect(),
+        message: Some("Slow down.".into()),
+    };
+    Record { ended_ms, call: 0, attempt, details }
+}
+
+fn place() -> (TempDir, PathBuf) {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("journal.sqlite");
+    (folder, path)
+}
+
+/// Without the run's part in their call numbers.
+fn read(path: &Path, since_ms: u64) -> Vec<Record> {
+    let mut records = Vec::new();
+    let keep = |record: &Record| records.push(Record { call: 0, ..record.clone() });
+    Reader::open(path).unwrap().for_each(since_ms, keep).unwrap();
+    records
+}
+
+fn now_ms() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
+}
+
+fn turn_away(journal: &Journal, ended_ms: u64, body: Option<String>) {
+    let mut record = sample(ended_ms);
+    record.attempt =
+        Attempt { number: 0, tokens: None, fate: Fate::TurnedAway(Shed::Deadline), ..record.attempt };
+    let visit = Visit {
+        key: Digest(1),
+        prompt: Digest(2),
+        body: Digest(ended_ms),
+        tenant: None,
+        sdk_retries: 0,
+        arrived_ms: ended_ms,
+        has_returned: false.into(),
+    };
+    let retry_after = Some(Duration::from_secs(600));
+    let failure =
+        Failure { history: vec![record], retry_after, is_final: false, continues_thread: false, body };
+    journal.on_failure(Arc::new(visit), failure);
+}
+
+fn settle(journal: &Journal) {
+    assert!((0..20).any(|_| journal.flush()));
+}
+
+#[test]
+fn records_come_back_as_written_in_order_of_ending() {
+    let (_folder, path) = place();
+    assert!(matches!(Reader::open(&path), Err(Error::Missing(_))));
+    let fates = [Fate::Finished, Fate::Rejected, Fate::Abandoned, Fate::TurnedAway(Shed::QueueFull)];
+    let bare = fates.into_iter().zip(2..).map(|(fate, ended_ms)| {
+        let attempt = Attempt { fate, tokens: None, readings: Default::default(), ..sample(0).attempt };
+        Record { ended_ms, call: 0, attempt, details: Details::default() }
+    });
+    let records: Vec<_> = [sample(1)].into_iter().chain(bare).collect();
+    let journal = Journal::open(&path, FOR_EVER);
+    records.iter().rev().for_each(|record| journal.record(record.clone()));
+    settle(&journal);
+    assert_eq!(read(&path, 0), records);
+    assert_eq!(read(&path, 3), records[2..]);
+    assert_eq!((journal.health().written, journal.health().unwritten), (5, 0));
+}
+
+#[test]
+fn a_journal_of_version_1_is_read_and_added_to() {
+    let (_folder, path) = place();
+    Connection::open(&path).unwrap().execute_batch(include_str!("journal-version-1.sql")).unwrap();
+    let journal = Journal::open(&path, FOR_EVER);
+    journal.record(sample(2));
+    settle(&journal);
+    assert_eq!(read(&path, 0), [sample(1), sample(2)]);
+    let (letter, body) = Reader::open(&path).unwrap().letter(1).unwrap().unwrap();
+    assert_eq!((&*letter.cause, letter.history.len(), body.as_deref()), ("deadline", 1, Some("{}")));
+}
+
+#[test]
+fn a_call_that_was_turned_away_becomes_a_letter_by_the_clock() {
+    let (_folder, path) = place();
+    let journal = Journal::open(&path, FOR_EVER);
+    [now_ms() - 700_000, now_ms()].into_iter().for_each(|ended_ms| turn_away(&journal, ended_ms, None));
+    settle(&journal);
+    assert_eq!(Reader::open(&path).unwrap().count_letters().unwrap(), (1, 1));
+    assert_eq!(journal.health().open_letters, 1);
+}
+
+#[test]
+fn the_oldest_rows_and_letters_give_way_to_the_size() {
+    let (_folder, path) = place();
+    let journal = Journal::open(&path, Retention { bytes: 1 << 20, ..FOR_EVER });
+    (1..=4_000).for_each(|ended_ms| journal.record(sample(ended_ms)));
+    (1..=40).for_each(|ended_ms| turn_away(&journal, ended_ms, Some("x".repeat(50_000))));
+    let is_within = || journal.flush() && fs::metadata(&path).unwrap().len() <= 1 << 20;
+    assert!((0..50).any(|_| is_within()));
+    let (records, letters) = (read(&path, 0), Reader::open(&path).unwrap().letters(100).unwrap());
+    assert!(records.len() > 300 && records[0].ended_ms == 4_001 - records.len() as u64);
+    assert_eq!((letters.len(), letters[0].id), (10, 40));
+}
+
+#[test]
+fn a_writer_that_is_held_up_holds_up_nobody_and_counts_its_losses() {
+    let (_folder, path) = place();
+    let journal = Journal::open(&path, FOR_EVER);
+    settle(&journal);
+    let blocker = Connection::open(&path).unwrap();
+    blocker.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let bare = Record { details: Details::default(), ..sample(1) };
+    (0..70_000).for_each(|_| journal.record(bare.clone()));
+    assert!(journal.health().problem.is_some());
+    drop(blocker);
+    settle(&journal);
+    let health = journal.health();
+    assert!(health.unwritten > 0 && health.written + health.unwritten == 70_000, "{health:?}");
+}
+
+#[test]
+fn another_programs_database_is_left_alone_until_it_is_moved_away() {
+    let (folder, path) = place();
+    Connection::open(&path).unwrap().execute_batch("CREATE TABLE notes (text)").unwrap();
+    let (before, journal) = (fs::read(&path).unwrap(), Journal::open(&path, FOR_EVER));
+    journal.record(sample(1));
+    settle(&journal);
+    assert!(journal.health().problem.unwrap().contains("some other database"));
+    assert!(fs::read(&path).unwrap() == before);
+    fs::rename(&path, folder.path().join("notes.sqlite")).unwrap();
+    settle(&journal);
+    assert_eq!(Reader::open(&path).unwrap().unwritten(), Some(1));
+}
+
+#[test]
+#[ignore = "a measurement, for a release build"]
+fn a_million_rows() {
+    let (_folder, path) = place();
+    let (journal, record, began) =
+        (Journal::open(&path, Retention::default()), sample(now_ms()), Instant::now());
+    for _ in 0..50 {
+        (0..20_000).for_each(|_| journal.record(record.clone()));
+        settle(&journal);
+    }
+    let (writing, mut rows) = (began.elapsed(), 0);
+    Reader::open(&path).unwrap().for_each(0, |_| rows += 1).unwrap();
+    let (reading, megabytes) = (began.elapsed() - writing, fs::metadata(&path).unwrap().len() >> 20);
+    println!("written in {writing:.1?}, read in {reading:.1?}, {megabytes} MB");
+    assert_eq!(rows, 1_000_000);
+}
