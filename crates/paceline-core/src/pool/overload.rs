@@ -53,7 +53,9 @@ impl Pool {
     /// Turning new ones away brings them all out, and gives each its time.
     fn is_crowded(&mut self, now: Time, call: &Call) -> bool {
         let Some(connections) = call.caller.connection_pool else { return false };
-        let share = self.calls.len() as f64 / f64::from(connections);
+        // Connections that are busy with replies are no reason: turning calls away would not free them.
+        let is_held_here = self.calls.len() > 2 * self.flights.len();
+        let share = if is_held_here { self.calls.len() as f64 / f64::from(connections) } else { 0.0 };
         self.crowded_since = if share < 0.8 { None } else { self.crowded_since.or(Some(now)) };
         let is_first_visit = call.place.arrival == call.place.call && call.caller.retry_count < 2;
         share >= 0.9

@@ -57,6 +57,19 @@ fn a_neighbour_that_takes_nearly_all_does_not_make_calls_come_back_late() {
 }
 
 #[test]
+fn calls_stuck_behind_a_full_connection_pool_are_brought_out_only_if_we_are_what_holds_it() {
+    for (most_in_flight, is_turned_away) in [(Some(1), true), (None, false)] {
+        let mut rig = Rig::with(Policy { max_in_flight: most_in_flight, ..Policy::default() }).warm(&ample());
+        let caller =
+            Caller { connection_pool: Some(20), deadline: Some(seconds(1_000.0)), ..Caller::default() };
+        (0..20).for_each(|_| _ = rig.submit(caller, request(10)));
+        rig.pass(301.0);
+        let id = rig.submit(caller, request(10));
+        assert_eq!(told_to_wait(&rig, id).is_some(), is_turned_away);
+    }
+}
+
+#[test]
 fn an_older_client_is_never_told_more_than_it_will_obey() {
     let mut rig = slow(Policy::default());
     rig.calls(1_000, 10);
