@@ -44,18 +44,29 @@ pub fn read_error_message(headers: &HeaderMap, body: &[u8], is_about_limits: boo
     )
 }
 
+/// The status that goes with an error's `type`, for an error that has none of its own.
+pub fn status_of_error_type(kind: &str) -> Option<u16> {
+    Some(match kind {
+        "invalid_request_error" => 400,
+        "authentication_error" => 401,
+        "billing_error" => 402,
+        "permission_error" => 403,
+        "not_found_error" => 404,
+        "conflict_error" => 409,
+        "request_too_large" => 413,
+        "rate_limit_error" => 429,
+        "api_error" => 500,
+        "timeout_error" => 504,
+        "overloaded_error" => 529,
+        _ => return None,
+    })
+}
+
 /// The cause of an `error` event, which is judged like a reply with the status of its type.
 pub(crate) fn read_error_event(error: &Json) -> Refusal {
-    let (status, otherwise) = match error.kind() {
-        "overloaded_error" => (529, Cause::Overloaded),
-        "api_error" => (500, Cause::ServerError),
-        "rate_limit_error" => (429, Cause::Unknown),
-        "billing_error" => (402, Cause::SpendCap),
-        "authentication_error" | "permission_error" => (403, Cause::NotEntitled),
-        "invalid_request_error" | "not_found_error" | "request_too_large" => (400, Cause::Interrupted),
-        // Nothing says that the call did not run.
-        _ => (504, Cause::Interrupted),
-    };
+    // Of an unknown type, nothing says that the call did not run.
+    let status = status_of_error_type(error.kind()).unwrap_or(504);
+    let otherwise = if matches!(status, 401 | 403) { Cause::NotEntitled } else { Cause::Interrupted };
     classify(status, &HeaderMap::new(), error, &Wording::new(error["message"].text()))
         .unwrap_or(Refusal { is_final: true, ..otherwise.into() })
 }
