@@ -58,7 +58,9 @@ fn configuration_changes_only_the_facts_that_it_states() {
     );
     let haiku = models.model("claude-haiku-4-5-20251001", false);
     assert_eq!((haiku.cache_reads_count, haiku.cache_minimum), (true, 4096));
-    assert_eq!(models.model("claude-x", false), models.model("claude-opus-5", false));
+    let (mut added, pool) = (models.model("claude-x", false), models.model("claude-opus-5", false));
+    added.name = pool.name.clone();
+    assert_eq!(added, pool);
     assert!(facts("claude-x.pol = 'typo'").is_err());
 }
 
