@@ -148,6 +148,12 @@ impl Permit {
         }
     }
 
+    /// Why a reply that began well has failed, if it has.
+    pub fn failure(&self) -> Option<Cause> {
+        let Stage::Replying { reader, .. } = &self.stage else { return None };
+        reader.failure().or((self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted))
+    }
+
     pub fn opening(&self) -> Opening {
         match &self.stage {
             Stage::Replying { reader, .. } => reader.opening(),
@@ -162,8 +168,7 @@ impl Drop for Permit {
             Stage::Rejected => Ending::Rejected,
             Stage::Waiting | Stage::Sent => Ending::Abandoned,
             Stage::Replying { reader, .. } => {
-                let cut = (self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted);
-                let failure = reader.failure().or(cut);
+                let failure = self.failure();
                 if let Some(cause) = failure {
                     tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
                     self.on_failure.take().into_iter().for_each(|report| report());

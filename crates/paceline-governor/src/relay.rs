@@ -19,12 +19,23 @@ pub struct Relay<B: Body> {
     rest: Option<B>,
     error: Option<B::Error>,
     has_paused: bool,
+    has_failed: bool,
+    /// Ends before the caller may see that the reply has failed.
+    before_failure: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
     pub(crate) permit: Option<Permit>,
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
     pub fn new(body: B) -> Self {
-        Self { held: VecDeque::new(), rest: Some(body), error: None, has_paused: false, permit: None }
+        Self {
+            held: VecDeque::new(),
+            rest: Some(body),
+            error: None,
+            has_paused: false,
+            has_failed: false,
+            before_failure: None,
+            permit: None,
+        }
     }
 
     /// `report` is called if a reply that began well is cut, or ends with an error event.
@@ -34,10 +45,16 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         }
     }
 
-    /// If the governor has a recorder, `report` is told how a reply that began well has ended.
-    pub fn on_end(&mut self, report: impl FnOnce(&Record) + Send + Sync + 'static) {
+    /// If the governor has a recorder, `report` is told how a reply that began well has ended. If it
+    /// failed, the caller sees that only after `before_failure`, in which the report can be made durable.
+    pub fn on_end(
+        &mut self,
+        report: impl FnOnce(&Record) + Send + Sync + 'static,
+        before_failure: impl Future<Output = ()> + Send + Sync + 'static,
+    ) {
         if let Some(permit) = &mut self.permit {
             permit.on_end = Some(Box::new(report));
+            self.before_failure = Some(Box::pin(before_failure));
         }
     }
 
@@ -82,10 +99,22 @@ impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        if self.has_failed
+            && let Some(wait) = &mut self.before_failure
+        {
+            ready!(wait.as_mut().poll(cx));
+            self.before_failure = None;
+        }
         let frame = match self.held.pop_front() {
             Some(frame) => Some(frame),
             None => ready!(self.poll_upstream(cx)),
         };
+        if self.before_failure.is_some() && self.permit.take_if(|permit| permit.failure().is_some()).is_some()
+        {
+            self.has_failed = true;
+            frame.into_iter().for_each(|frame| self.held.push_front(frame));
+            return self.poll_frame(cx);
+        }
         if self.rest.is_none() {
             // Settled before the caller has the last byte, so that its next call finds the truth.
             self.permit = None;

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     io::Read,
     sync::{Arc, atomic::AtomicBool},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
@@ -90,10 +90,11 @@ impl Clerk {
 impl Case {
     /// A failure is committed by the time this ends, and so before the caller hears of it.
     pub async fn conclude(self, outcome: &mut Outcome) {
+        let (clerk, history) = (self.clerk.clone(), std::mem::take(&mut outcome.history));
+        let written = async move { clerk.written().await };
         let (retry_after, is_final) = match &mut outcome.answer {
             Answer::Reply(reply) if outcome.cause.is_none() => {
-                let history = std::mem::take(&mut outcome.history);
-                return reply.body_mut().on_end(move |record| self.on_reply_end(history, record));
+                return reply.body_mut().on_end(move |record| self.on_reply_end(history, record), written);
             }
             Answer::TurnedAway { retry_after, .. } => (Some(*retry_after), false),
             _ if !outcome.is_exhausted && outcome.cause != Some(Cause::Interrupted) => return,
@@ -102,9 +103,8 @@ impl Case {
             }
             Answer::Failed { is_final, .. } => (None, *is_final),
         };
-        let (clerk, history) = (self.clerk.clone(), std::mem::take(&mut outcome.history));
         self.work(move |case| case.file(history, retry_after, is_final)).await;
-        clerk.written().await;
+        written.await;
     }
 
     fn on_reply_end(self, mut history: Vec<Record>, record: &Record) {
@@ -125,7 +125,7 @@ impl Case {
         tokio::task::spawn_blocking(move || work(self)).await.ok()
     }
 
-    fn file(self, mut history: Vec<Record>, retry_after: Option<std::time::Duration>, is_final: bool) {
+    fn file(self, mut history: Vec<Record>, retry_after: Option<Duration>, is_final: bool) {
         let (text, request) = self.parse();
         let continues_thread =
             request.as_ref().is_some_and(|request| !request["thread"]["previous_message_id"].is_null());

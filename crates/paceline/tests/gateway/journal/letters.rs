@@ -12,7 +12,7 @@ fn call_with(member: &str, value: Value) -> Message {
     call().with_body(serde_json::to_string_pretty(&body).unwrap())
 }
 
-/// Open and expected back. A failure is committed before it is answered, and so is all before it.
+/// Those that are open, and those expected back.
 fn counts(site: &Site) -> (u64, u64) {
     Reader::open(site.home.state_file("journal.sqlite")).unwrap().count_letters().unwrap()
 }
@@ -87,7 +87,7 @@ fn a_stream_closes_a_letter_only_by_finishing() {
         caller.assert_receives(events);
     };
     stream_with(OVERLOADED_EVENT);
-    eventually(|| counts(&site) == (2, 0));
+    assert_eq!(counts(&site), (2, 0));
     stream_with(STOP);
     eventually(|| counts(&site) == (1, 0));
     assert_eq!(site.letters()[0]["may_have_run"], true);
