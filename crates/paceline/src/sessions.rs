@@ -15,12 +15,15 @@ use tokio::{
 };
 
 use crate::{
+    admin::{Monitor, Snapshot},
     gateway::{Door, Gateway, Origin, Tally, accept, bind},
     state::{State, Writer, random_bytes},
 };
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const LONGEST_LINE: u64 = 64 * 1024;
+/// Sent only once both sides have proved themselves.
+const LONGEST_STATUS: u64 = 64 << 20;
 /// How long a background gateway waits for the command that started it.
 const FIRST_USER_WITHIN: Duration = Duration::from_secs(10);
 
@@ -44,6 +47,9 @@ struct Hello {
     token: [u8; 32],
     /// `None` only asks who is there.
     join: Option<Defaults>,
+    /// For a [`Snapshot`] after the welcome.
+    #[serde(default)]
+    wants_status: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,8 +69,12 @@ impl Channel {
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
+        self.receive_up_to(LONGEST_LINE).await
+    }
+
+    async fn receive_up_to<T: DeserializeOwned>(&mut self, bytes: u64) -> Option<T> {
         let mut line = String::new();
-        timeout(ANSWER_WITHIN, (&mut self.0).take(LONGEST_LINE).read_line(&mut line)).await.ok()?.ok()?;
+        timeout(ANSWER_WITHIN, (&mut self.0).take(bytes).read_line(&mut line)).await.ok()?.ok()?;
         serde_json::from_str(&line).ok()
     }
 }
@@ -74,10 +84,10 @@ fn is_same(a: [u8; 32], b: [u8; 32]) -> bool {
     blake3::Hash::from(a) == blake3::Hash::from(b)
 }
 
-async fn visit(state: &State, join: Option<Defaults>) -> Option<(Channel, Welcome)> {
+async fn visit(state: &State, join: Option<Defaults>, wants_status: bool) -> Option<(Channel, Welcome)> {
     let contact: Contact = state.contact()?;
     let mut channel = Channel(BufReader::new(TcpStream::connect(contact.control).await.ok()?));
-    channel.send(&Hello { token: contact.visitor_token, join }).await?;
+    channel.send(&Hello { token: contact.visitor_token, join, wants_status }).await?;
     let welcome: Welcome = channel.receive().await?;
     is_same(welcome.token, contact.host_token).then_some((channel, welcome))
 }
@@ -85,12 +95,18 @@ async fn visit(state: &State, join: Option<Defaults>) -> Option<(Channel, Welcom
 /// The upstream of the running gateway that `url` points at, or else `url` itself.
 pub async fn upstream_behind(root: &Path, url: Origin) -> Origin {
     for state in State::all(root) {
-        let Some((_, welcome)) = visit(&state, None).await else { continue };
+        let Some((_, welcome)) = visit(&state, None, false).await else { continue };
         if welcome.addresses.iter().any(|&address| url.is_at(address)) {
             return Origin::parse(&welcome.upstream, "").unwrap_or(url);
         }
     }
     url
+}
+
+/// The running gateway's upstream, and how it stands. Asking does not keep it alive.
+pub async fn ask_status(state: &State) -> Option<(String, Snapshot)> {
+    let (mut channel, welcome) = visit(state, None, true).await?;
+    Some((welcome.upstream, channel.receive_up_to(LONGEST_STATUS).await?))
 }
 
 /// One command's use of a gateway. It ends when the command's process does, however that ends.
@@ -101,7 +117,7 @@ pub struct Session {
 
 impl Session {
     pub async fn open(state: &State, upstream: &Origin, defaults: &Defaults) -> Option<Self> {
-        let (channel, welcome) = visit(state, Some(defaults.clone())).await?;
+        let (channel, welcome) = visit(state, Some(defaults.clone()), false).await?;
         let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.to_string())?;
         Some(Self { channel, address })
     }
@@ -115,6 +131,7 @@ impl Session {
 /// The gateway's side.
 pub struct Host {
     gateway: Arc<Gateway>,
+    monitor: Arc<Monitor>,
     upstream: Origin,
     contact: Contact,
     /// `None` once a background gateway has decided to leave.
@@ -124,7 +141,7 @@ pub struct Host {
 impl Host {
     pub async fn open(
         gateway: Arc<Gateway>,
-        _monitor: Arc<crate::admin::Monitor>,
+        monitor: Arc<Monitor>,
         upstream: Origin,
         address: Option<SocketAddr>,
         writer: &Writer,
@@ -137,7 +154,7 @@ impl Host {
         };
         writer.publish(&contact)?;
         let addresses = watch::Sender::new(Some(address.into_iter().collect()));
-        let host = Arc::new(Self { gateway, upstream, contact, addresses });
+        let host = Arc::new(Self { gateway, monitor, upstream, contact, addresses });
         let greeter = host.clone();
         tokio::spawn(async move {
             loop {
@@ -159,7 +176,8 @@ impl Host {
         };
         let Some(Defaults { priority, tenant, deadline }) = hello.join else {
             let addresses = self.addresses.borrow().iter().flatten().copied().collect();
-            return channel.send(&welcome(addresses)).await;
+            channel.send(&welcome(addresses)).await?;
+            return channel.send(&hello.wants_status.then(|| self.monitor.snapshot())?).await;
         };
         let listener = bind("127.0.0.1:0", "a command's address").await.ok()?;
         let address = listener.local_addr().ok()?;
@@ -175,6 +193,7 @@ impl Host {
         channel.send(&welcome(vec![address])).await;
         _ = channel.0.read_u8().await;
         serving.abort();
+        self.gateway.clerk.written().await;
         let tally = door.tally().clone();
         channel.send(&tally).await;
         self.addresses.send_if_modified(|open| open.as_mut().is_some_and(|open| open.remove(&address)));

@@ -1,54 +1,70 @@
-//! The admin port.
+//! What operators see of a running gateway: the admin port, and the facts behind `status`.
 
-use std::{convert::Infallible, sync::Arc};
+mod access;
+mod findings;
+mod history;
+mod metrics;
+mod page;
+mod routes;
+mod snapshot;
 
-use bytes::Bytes;
-use http::{Request, Response, StatusCode};
-use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use std::sync::Arc;
 
-use crate::gateway::{Gateway, accept};
+pub use access::Access;
+pub use findings::diagnose;
+use history::History;
+use metrics::Metrics;
+use paceline_core::{Attempt, Record};
+use paceline_journal::Journal;
+pub use page::report;
+pub use routes::serve;
+pub use snapshot::{BudgetView, JournalView, PoolView, Snapshot, now_ms};
+
+use crate::gateway::Gateway;
 
 pub struct Monitor {
     gateway: Arc<Gateway>,
+    journal: Journal,
+    is_observing: bool,
+    metrics: Metrics,
+    history: History,
 }
 
 impl Monitor {
-    pub fn new(gateway: Arc<Gateway>, _journal: paceline_journal::Journal, _is_observing: bool) -> Arc<Self> {
-        Arc::new(Self { gateway })
+    pub fn new(gateway: Arc<Gateway>, journal: Journal, is_observing: bool) -> Arc<Self> {
+        Arc::new(Self {
+            gateway,
+            journal,
+            is_observing,
+            metrics: Metrics::new(),
+            history: History::default(),
+        })
     }
 
-    pub fn observe(&self, _record: &paceline_core::Record) {}
+    /// Runs on the call's path, so it only adds to counters.
+    pub fn observe(&self, record: &Record) {
+        self.metrics.add(record);
+        self.history.add(&record.attempt);
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        let health = self.journal.health();
+        Snapshot {
+            at_ms: now_ms(),
+            is_observing: self.is_observing,
+            journal: JournalView {
+                unwritten: health.unwritten,
+                problem: health.problem,
+                open_letters: health.open_letters,
+            },
+            pools: PoolView::sorted(self.gateway.governor.status()),
+        }
+    }
 }
 
-/// The flags of the admin port.
-#[derive(clap::Args)]
-pub struct Access {}
-
-impl Access {
-    /// Fails if the port would be open to other machines with no token.
-    pub fn check(self, _address: std::net::SocketAddr) -> anyhow::Result<Self> {
-        Ok(self)
-    }
-}
-
-pub async fn serve(listener: TcpListener, monitor: Arc<Monitor>, _access: Access) {
-    loop {
-        let (stream, gateway) = (accept(&listener).await, monitor.gateway.clone());
-        let service = service_fn(move |request: Request<Incoming>| {
-            let (status, text) = match request.uri().path() {
-                "/healthz" if gateway.is_closing() => (StatusCode::SERVICE_UNAVAILABLE, "shutting down\n"),
-                "/healthz" => (StatusCode::OK, "ok\n"),
-                _ => (StatusCode::NOT_FOUND, "not found; try /healthz\n"),
-            };
-            let mut reply = Response::new(Full::new(Bytes::from(text)));
-            *reply.status_mut() = status;
-            std::future::ready(Ok::<_, Infallible>(reply))
-        });
-        tokio::spawn(
-            http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service),
-        );
-    }
+/// The input and output tokens that counted against the limits, if the reply stated its usage.
+fn counted_tokens(attempt: &Attempt) -> Option<[u64; 2]> {
+    let tokens = attempt.tokens?;
+    let free = if attempt.cache_reads_count { 0 } else { tokens.cache_read };
+    Some([tokens.prompt() - free, tokens.output])
 }

@@ -153,8 +153,12 @@ impl Gateway {
         reply
     }
 
+    pub fn admin(&self) -> SocketAddr {
+        address_after(&self.announcement, "health at")
+    }
+
     pub fn health(&self) -> u16 {
-        let mut prober = Peer::connect(address_after(&self.announcement, "health at"));
+        let mut prober = Peer::connect(self.admin());
         prober.send(&Message::request("GET", "/healthz")).read().status()
     }
 

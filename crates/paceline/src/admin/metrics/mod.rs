@@ -1,0 +1,139 @@
+//! `/metrics`. Counters grow with each attempt; gauges are read when Prometheus asks.
+
+mod gauges;
+mod labels;
+
+use labels::{Labels, PoolLabels, Standing, Tagged, tagged};
+use paceline_core::{Cause, Fate, Record};
+use paceline_journal::diagnosis::masked;
+use prometheus_client::{
+    encoding::text::encode_registry,
+    metrics::{counter::Counter, family::Family, histogram::Histogram},
+    registry::{Metric, Registry},
+};
+
+use super::{Snapshot, counted_tokens};
+
+const WAIT_SECONDS: [f64; 11] = [0.01, 0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0];
+const ESTIMATE_RATIOS: [f64; 10] = [0.25, 0.5, 0.8, 0.9, 0.95, 1.05, 1.1, 1.25, 2.0, 4.0];
+
+pub struct Metrics {
+    registry: Registry,
+    labels: Labels,
+    calls: Family<PoolLabels, Counter>,
+    retries: Family<PoolLabels, Counter>,
+    refusals: Family<Tagged, Counter>,
+    failures: Family<Tagged, Counter>,
+    turned_away: Family<Tagged, Counter>,
+    tokens: Family<Tagged, Counter>,
+    waits: Family<Tagged, Histogram>,
+    estimates: Family<Tagged, Histogram>,
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    register(registry, name, help, M::default())
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("paceline");
+        let to = &mut registry;
+        Self {
+            calls: add(to, "calls", "Calls sent to the API, each counted once"),
+            retries: add(to, "retries", "Attempts after a call's first"),
+            refusals: add(to, "refusals", "429s from the API, and its other refusals for a spend cap"),
+            failures: add(to, "failures", "Attempts that failed other than by a refusal"),
+            turned_away: add(to, "turned_away", "Calls answered unsent, with a time to come back"),
+            tokens: add(to, "tokens", "Tokens, as replies stated them"),
+            waits: register(
+                to,
+                "queue_seconds",
+                "How long attempts waited for their turn",
+                Family::<_, _>::new_with_constructor(|| Histogram::new(WAIT_SECONDS)),
+            ),
+            estimates: register(
+                to,
+                "estimate_ratio",
+                "Tokens that counted against a limit, divided by the estimate",
+                Family::<_, _>::new_with_constructor(|| Histogram::new(ESTIMATE_RATIOS)),
+            ),
+            labels: Labels::default(),
+            registry,
+        }
+    }
+
+    pub fn add(&self, Record { attempt, details, .. }: &Record) {
+        let standing = match attempt.fate {
+            Fate::Finished => Standing::Served,
+            Fate::Rejected => Standing::Rejected,
+            _ if attempt.readings.iter().any(|reading| reading.limit.is_some()) => Standing::Served,
+            _ => Standing::Unproven,
+        };
+        let pool = self.labels.of(&masked("org", attempt.organization), &attempt.pool, standing);
+        let pool = &pool.unwrap_or_else(labels::other);
+        match attempt.fate {
+            Fate::TurnedAway(reason) => {
+                self.turned_away.get_or_create(&tagged(pool, "reason", reason.name())).inc();
+            }
+            Fate::Failed(cause) if attempt.number > 0 => {
+                // A workspace's spend cap comes as a 400.
+                let is_refusal = details.status == Some(429) || cause == Cause::SpendCap;
+                let family = if is_refusal { &self.refusals } else { &self.failures };
+                family.get_or_create(&tagged(pool, "cause", cause.name())).inc();
+            }
+            _ => {}
+        }
+        if attempt.number == 0 {
+            return;
+        }
+        self.calls.get_or_create(pool).inc_by((attempt.number == 1).into());
+        self.retries.get_or_create(pool).inc_by((attempt.number > 1).into());
+        let priority = tagged(pool, "priority", attempt.priority.name());
+        self.waits.get_or_create(&priority).observe(attempt.queued.as_secs_f64());
+
+        let Some((tokens, [input, output])) = attempt.tokens.zip(counted_tokens(attempt)) else { return };
+        for (kind, count) in [
+            ("input", tokens.input),
+            ("cache_write", tokens.cache_write),
+            ("cache_read", tokens.cache_read),
+            ("output", tokens.output),
+        ] {
+            self.tokens.get_or_create(&tagged(pool, "kind", kind)).inc_by(count);
+        }
+        for (kind, real, estimate) in
+            [("input", input, attempt.estimated_input), ("output", output, attempt.estimated_output)]
+        {
+            // A reply that was cut short says nothing about the estimate.
+            if attempt.fate == Fate::Finished && estimate > 0 {
+                let ratio = real as f64 / estimate as f64;
+                self.estimates.get_or_create(&tagged(pool, "kind", kind)).observe(ratio);
+            }
+        }
+    }
+
+    pub fn encode(&self, snapshot: &Snapshot) -> anyhow::Result<String> {
+        let mut text = String::new();
+        encode_registry(&mut text, &gauges::of(snapshot, &self.labels))?;
+        encode_registry(&mut text, &self.registry)?;
+        Ok(in_classic_format(text))
+    }
+}
+
+/// The library writes OpenMetrics, which describes a counter without its `_total`. Prometheus's own
+/// format, which every scraper and `promtool` read, wants the full name.
+fn in_classic_format(text: String) -> String {
+    let counters = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+    let counters: Vec<_> = counters.collect();
+    let rename = |line: &str| match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+        ["#", keyword, name, rest] if counters.contains(&name) => {
+            format!("# {keyword} {name}_total {rest}\n")
+        }
+        _ => format!("{line}\n"),
+    };
+    text.lines().map(rename).collect()
+}

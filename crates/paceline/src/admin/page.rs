@@ -1,0 +1,33 @@
+//! The dashboard and the report: one page, with its style and script inside it.
+
+use anyhow::Result;
+use paceline_journal::diagnosis::Diagnosis;
+
+use crate::state::random_bytes;
+
+const TEMPLATE: &str = include_str!("web/page.html");
+const STYLE: &str = include_str!("web/style.css");
+const SHARED_MODULES: [&str; 3] =
+    [include_str!("web/elements.js"), include_str!("web/plot.js"), include_str!("web/panels.js")];
+
+pub fn dashboard() -> Result<String> {
+    page(include_str!("web/dashboard.js"), "'self'", "")
+}
+
+pub fn report(diagnosis: &Diagnosis) -> Result<String> {
+    // With no `<`, no name can close the element that holds it.
+    page(include_str!("web/report.js"), "'none'", &serde_json::to_string(diagnosis)?.replace('<', "\\u003c"))
+}
+
+fn page(main_module: &str, may_connect_to: &str, data: &str) -> Result<String> {
+    // Joined into one module, they need no imports, and the build needs no bundler.
+    let after_imports = |module| str::rsplit_once(module, ".js\";").map_or(module, |(_, rest)| rest);
+    let script: String = SHARED_MODULES.into_iter().chain([main_module]).map(after_imports).collect();
+    Ok(TEMPLATE
+        .replace("{nonce}", &blake3::Hash::from(random_bytes()?).to_hex())
+        .replace("{connect}", may_connect_to)
+        .replace("{style}", STYLE)
+        .replace("{script}", &script)
+        // Last, so that nothing in it is taken for a placeholder.
+        .replace("{data}", data))
+}

@@ -1,0 +1,103 @@
+//! How a gateway stands at one moment, with its ids masked.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus};
+use paceline_journal::diagnosis::masked;
+use serde::{Deserialize, Serialize};
+
+/// A budget with less than this left binds even if no call waits, as none does when only observing.
+const NEARLY_SPENT: f64 = 0.1;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub at_ms: u64,
+    pub is_observing: bool,
+    pub journal: JournalView,
+    pub pools: Vec<PoolView>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct JournalView {
+    pub unwritten: u64,
+    pub problem: Option<String>,
+    pub open_letters: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PoolView {
+    pub organization: String,
+    pub pool: Arc<str>,
+    /// The lowest of the budgets'.
+    pub headroom: Option<f64>,
+    pub binding: Option<Cause>,
+    pub waiting: usize,
+    pub in_flight: usize,
+    pub most_in_flight: Option<u32>,
+    pub budgets: Vec<BudgetView>,
+}
+
+/// See [`BudgetStatus`].
+#[derive(Serialize, Deserialize)]
+pub struct BudgetView {
+    pub dimension: Dimension,
+    pub workspace: Option<String>,
+    pub limit: f64,
+    pub headroom: f64,
+    pub is_binding: bool,
+    pub outside_share: f64,
+    pub ramp_allowance: Option<f64>,
+    pub burst_seconds: Option<f64>,
+}
+
+impl PoolView {
+    /// In an order that holds still from one look to the next.
+    pub fn sorted(pools: impl IntoIterator<Item = PoolStatus>) -> Vec<Self> {
+        let mut pools: Vec<_> = pools.into_iter().map(Self::new).collect();
+        pools.sort_by_cached_key(|pool| {
+            (Reverse(pool.headroom.is_some()), pool.pool.clone(), pool.organization.clone())
+        });
+        pools
+    }
+
+    fn new(status: PoolStatus) -> Self {
+        let cause_of = |budget: &BudgetStatus| match budget.workspace {
+            Some(_) => Cause::Workspace,
+            None if budget.ramp_allowance.is_some() && status.binding == Some(Cause::Ramp) => Cause::Ramp,
+            None => budget.dimension.into(),
+        };
+        let lowest_of = |cause: Option<Cause>| {
+            let budgets = status.budgets.iter();
+            budgets
+                .filter(|budget| cause.is_none_or(|cause| cause == cause_of(budget)))
+                .min_by(|a, b| a.headroom.total_cmp(&b.headroom))
+        };
+        let bound = lowest_of(status.binding)
+            .filter(|budget| status.binding.is_some() || budget.headroom < NEARLY_SPENT);
+        let view = |budget: &BudgetStatus| BudgetView {
+            dimension: budget.dimension,
+            workspace: budget.workspace.map(|id| masked("workspace", id)),
+            limit: budget.limit,
+            headroom: budget.headroom,
+            is_binding: bound == Some(budget),
+            outside_share: budget.outside_share,
+            ramp_allowance: budget.ramp_allowance,
+            burst_seconds: budget.burst_seconds,
+        };
+        Self {
+            organization: masked("org", status.organization),
+            pool: status.pool.clone(),
+            headroom: lowest_of(None).map(|budget| budget.headroom),
+            binding: status.binding.or(bound.map(cause_of)),
+            waiting: status.waiting,
+            in_flight: status.in_flight,
+            most_in_flight: status.most_in_flight,
+            budgets: status.budgets.iter().map(view).collect(),
+        }
+    }
+}
+
+/// Milliseconds since 1970.
+pub fn now_ms() -> u64 {
+    jiff::Timestamp::now().as_millisecond().max(0) as u64
+}

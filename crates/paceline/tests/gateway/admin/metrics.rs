@@ -1,0 +1,72 @@
+use super::*;
+
+/// The sum of the series with this name that have these words in their labels.
+#[track_caller]
+fn total(metrics: &str, name: &str, labels: &str) -> f64 {
+    let series = metrics.lines().filter_map(|line| line.strip_prefix(&format!("paceline_{name}")));
+    let wanted = series.filter(|rest| rest.starts_with(['{', ' ']) && rest.contains(labels));
+    let values = wanted.map(|rest| rest.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+    values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("no {name} with {labels:?} in:\n{metrics}"))
+}
+
+#[test]
+fn counters_follow_the_attempts() {
+    let rig = Rig::new("max_attempts = 3\n");
+    let usage = json!({
+        "input_tokens": 9, "cache_creation_input_tokens": 20, "cache_read_input_tokens": 300, "output_tokens": 16,
+    });
+    let cached = served(6_000, 5_999).with_body(json!({ "type": "message", "usage": usage }).to_string());
+    rig.exchange(&call(), &[error(429, "rate_limit_error", "Error"), overloaded(), cached]);
+    rig.exchange(&call(), &[overloaded(), overloaded(), overloaded()]);
+    let metrics = rig.page_once_it_says("/metrics", "paceline_dead_letters 1");
+    for (name, labels, expected) in [
+        ("calls_total", r#"pool="claude-sonnet-5""#, 2.0),
+        ("retries_total", "", 4.0),
+        ("refusals_total", r#"cause="unknown""#, 1.0),
+        ("failures_total", r#"cause="overloaded""#, 4.0),
+        ("tokens_total", r#"kind="input""#, 9.0),
+        ("tokens_total", r#"kind="cache_write""#, 20.0),
+        ("tokens_total", r#"kind="cache_read""#, 300.0),
+        ("tokens_total", r#"kind="output""#, 16.0),
+        ("queue_seconds_count", r#"priority="normal""#, 6.0),
+        ("estimate_ratio_count", r#"kind="input""#, 1.0),
+        ("journal_healthy", "", 1.0),
+    ] {
+        assert_eq!(total(&metrics, name, labels), expected, "{name} {labels}");
+    }
+}
+
+#[test]
+fn gauges_show_the_budget_that_calls_wait_for() {
+    let rig = Rig::new("");
+    let _running = (rig.gateway.send(&call_to("claude-opus-5")), rig.api.hold());
+    rig.exchange(&call(), &[served(1, 0)]);
+    let _waiting = rig.gateway.send(&call());
+    rig.page_once_it_says("/api/status", r#""waiting":1"#);
+    let metrics = rig.page_once_it_says("/metrics", "paceline_binding{");
+    assert_eq!(total(&metrics, "binding", r#"cause="requests""#), 1.0);
+    assert_eq!(total(&metrics, "queue_depth", "sonnet"), 1.0);
+    assert_eq!(total(&metrics, "in_flight", "opus"), 1.0);
+    assert_eq!(total(&metrics, "rate_limit", r#"budget="requests",scope="organization""#), 1.0);
+    assert!(total(&metrics, "headroom_ratio", r#"budget="requests""#) < 0.9);
+}
+
+#[test]
+fn made_up_names_neither_multiply_the_series_nor_crowd_out_a_real_pool() {
+    let rig = Rig::new("max_attempts = 1\n");
+    let send_many = |kind: &str, reply: Message| {
+        for index in 0..70 {
+            let call = call_to(&format!("{kind}-{index}")).with("paceline-tenant", format!("tenant-{index}"));
+            rig.exchange(&call, std::slice::from_ref(&reply));
+        }
+    };
+    send_many("mistyped", error(404, "not_found_error", "No such model"));
+    send_many("unproven", error(500, "api_error", "Oops"));
+    rig.exchange(&call_to(ODD_MODEL), &[served(6_000, 5_999)]);
+    send_many("served", served(6_000, 5_999));
+
+    let metrics = rig.page_once_it_says("/metrics", "pool=\"odd\\\"\\\\\u{fffd}model\"");
+    assert_eq!(metrics.matches("\npaceline_calls_total{").count(), 64 + 1);
+    assert!(total(&metrics, "calls_total", r#"pool="other""#) >= 140.0);
+    assert!(!metrics.contains("mistyped") && !metrics.contains("tenant"));
+}
