@@ -9,21 +9,46 @@ stop() {
 
 has() { command -v "$1" >/dev/null; }
 
+apt_get() {
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  has apt-get && "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get "$@"
+}
+
+install_packages() {
+  echo "setup: installing $*"
+  if ! { apt_get update && apt_get install --yes --no-install-recommends "$@"; }; then
+    stop "install these packages, or your system's equivalents, and run this again: $*"
+  fi
+}
+
 install_system_packages() {
-  local missing=() as_root=()
+  local missing=()
   has cc || missing+=(build-essential)
   python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
   has node || missing+=(nodejs)
   has npm || missing+=(npm)
-  ((${#missing[@]})) || return 0
-
-  echo "setup: installing ${missing[*]}"
-  ((EUID == 0)) || as_root=(sudo)
-  if ! { has apt-get && "${as_root[@]}" apt-get update &&
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install --yes "${missing[@]}"; }; then
-    stop "install these packages, or your system's equivalents, and run this again: ${missing[*]}"
-  fi
+  ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
 }
+
+# Installing Debian's prometheus would start a server, so promtool alone is taken out of the package.
+# From Debian 13 on it has a package of its own.
+unpack_promtool() {
+  local folder
+  folder=$(mktemp -d)
+  echo "setup: unpacking promtool"
+  apt_get update &&
+    (cd "$folder" && { apt-get download promtool 2>/dev/null || apt-get download prometheus; }) &&
+    dpkg-deb --extract "$folder"/*.deb "$folder" &&
+    mv "$folder/usr/bin/promtool" .venv/bin/ &&
+    rm -r "$folder"
+}
+
+# For the tests alone: the benchmark needs neither.
+install_test_tools() {
+  has chromium || install_packages chromium
+  has promtool || unpack_promtool || stop "put Prometheus's promtool on PATH, and run this again"
+} >&2
 
 check_versions() {
   python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||

@@ -6,7 +6,6 @@ import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import type { TestContext } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { fileURLToPath } from "node:url";
 
@@ -40,10 +39,16 @@ interface Options {
   settings?: string;
   upstream?: string;
   descriptors?: number;
+  serveFlags?: string[];
 }
 
-export async function start(t: TestContext, options: Options = {}) {
-  const { flags, settings = "", upstream, descriptors } = options;
+/** A test, or whatever else cleans up when it ends. */
+export interface Scope {
+  after(cleanUp: () => unknown): void;
+}
+
+export async function start(t: Scope, options: Options = {}) {
+  const { flags, settings = "", upstream, descriptors, serveFlags = [] } = options;
   const emulator = await startEmulator(t, flags);
   const state = temporaryDirectory(t);
   const config = join(state, "paceline.toml");
@@ -51,7 +56,9 @@ export async function start(t: TestContext, options: Options = {}) {
   // With neither -S nor -H, ulimit sets the hard limit too.
   const limited = descriptors ? ["sh", "-c", `ulimit -n ${descriptors} && exec "$@"`, "sh"] : [];
   const target = ["--upstream", upstream ?? emulator, "--state-dir", state, "--config", config];
-  const gateway = await startServer(t, [...limited, BINARY, "serve", "--admin", FREE_PORT, ...target]);
+  const serve = [...limited, BINARY, "serve", "--admin", FREE_PORT, ...target, ...serveFlags];
+  const { url: gateway, announcement, server } = await startServer(t, serve);
+  const admin = announcement.match(/http:\/\/[\d.]+:\d+/g)?.at(-1) ?? assert.fail(announcement);
 
   // The status of every reply that the SDK got, its own retries included.
   const statuses: number[] = [];
@@ -73,27 +80,27 @@ export async function start(t: TestContext, options: Options = {}) {
       assert.ok(Date.now() < giveUp, JSON.stringify(latest));
     }
   };
-  return { client, statuses, stats, statsOnce };
+  return { client, statuses, stats, statsOnce, admin, target, server };
 }
 
-export function startEmulator(t: TestContext, flags = "") {
-  return startServer(t, [BINARY, "emulate", ...`${QUICK_REPLIES} ${flags}`.trim().split(" ")]);
+export async function startEmulator(t: Scope, flags = "") {
+  return (await startServer(t, [BINARY, "emulate", ...`${QUICK_REPLIES} ${flags}`.trim().split(" ")])).url;
 }
 
-export function temporaryDirectory(t: TestContext) {
+export function temporaryDirectory(t: Scope) {
   const path = mkdtempSync(join(tmpdir(), "paceline-"));
   t.after(() => rmSync(path, { recursive: true, force: true, maxRetries: 5 }));
   return path;
 }
 
-async function startServer(t: TestContext, [program, ...args]: string[]) {
+async function startServer(t: Scope, [program, ...args]: string[]) {
   const server = spawn(program, [...args, "--listen", FREE_PORT], { stdio: ["ignore", "ignore", "pipe"] });
   t.after(() => server.kill("SIGKILL"));
   let log = "";
-  return new Promise<string>((resolve, reject) => {
+  return new Promise<{ url: string; announcement: string; server: typeof server }>((resolve, reject) => {
     server.stderr.on("data", (chunk) => {
-      const found = / on (http:\/\/[\d.]+:\d+)\D/.exec((log += chunk));
-      if (found) resolve(found[1]);
+      const found = / on (http:\/\/[\d.]+:\d+)\b.*\n/.exec((log += chunk));
+      if (found) resolve({ url: found[1], announcement: found[0], server });
     });
     once(server, "close").then(() => reject(new Error(`paceline did not start: ${log}`)), reject);
   });

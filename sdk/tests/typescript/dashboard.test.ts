@@ -1,0 +1,118 @@
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { once } from "node:events";
+import { readFileSync } from "node:fs";
+import { createServer } from "node:http";
+import type { AddressInfo } from "node:net";
+import { join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+
+import type Anthropic from "@anthropic-ai/sdk";
+import type { Page } from "playwright-core";
+
+import { openPage } from "./browser.ts";
+import { BINARY, CALL, start, temporaryDirectory } from "./rig.ts";
+
+const MARKUP = "</script><img src=x onerror=alert(1)>{data}";
+const PHONE = { width: 360, height: 740 };
+const PLOTS = ["Headroom", "Throughput against the limit", "Refusals"];
+
+function callAs(client: Anthropic, tenant: string, call = CALL) {
+  return client.messages.create(call, { headers: { "paceline-tenant": tenant } });
+}
+
+async function assertFitsAPhone(page: Page) {
+  await page.setViewportSize(PHONE);
+  assert.equal(await page.evaluate("document.documentElement.scrollWidth"), PHONE.width);
+}
+
+test("the dashboard goes from empty to live to stale, and loads nothing from elsewhere", async (t) => {
+  const { client, admin, server } = await start(t, { flags: "--itpm 6000" });
+  const { page, panel, requests, complaints } = await openPage(t, admin);
+  await panel("No calls yet").getByText("paceline exec").waitFor();
+
+  // Two of these spend the budget, and the third waits for most of a minute.
+  const large = { ...CALL, messages: [{ role: "user" as const, content: "word ".repeat(2_700) }] };
+  await callAs(client, MARKUP, large);
+  const waiting = Promise.allSettled([1, 2, 3].map(() => callAs(client.withOptions({ maxRetries: 0 }), "b", large)));
+  const pool = panel(CALL.model);
+  await pool.getByText("Binding: input tokens").waitFor();
+  await pool.locator(".binding", { hasText: "6,000 a minute" }).waitFor();
+  for (const name of [...PLOTS, "Queue"]) await pool.getByRole("img", { name, exact: true }).waitFor();
+  await pool.locator("path.area.input_tokens[d^=M]").first().waitFor({ state: "attached" });
+  await panel("Diagnosis").locator(".verdict", { hasText: CALL.model }).waitFor();
+  await panel("Tenants").getByText(MARKUP).waitFor();
+  assert.equal(await page.locator("img").count(), 0);
+
+  const background = () => page.evaluate("getComputedStyle(document.body).backgroundColor");
+  const light = await background();
+  await page.emulateMedia({ colorScheme: "dark" });
+  assert.notEqual(await background(), light);
+  await assertFitsAPhone(page);
+  assert.deepEqual(complaints, []);
+  assert.deepEqual([...new Set(requests.map((url) => new URL(url).origin))], [admin]);
+
+  server.kill("SIGKILL");
+  await waiting;
+  await page.getByRole("alert").getByText("The gateway does not answer. These figures are from").waitFor();
+  await page.locator(".stale main").getByText("6,000 a minute", { exact: true }).waitFor();
+});
+
+test("a dead letter is listed, with its names as text", async (t) => {
+  const { client, admin } = await start(t, { flags: "--overload-chance 1" });
+  await assert.rejects(callAs(client, MARKUP, { ...CALL, model: "claude-<img src=x>" }));
+  const { page, panel, complaints } = await openPage(t, admin);
+  const row = panel("Dead letters").getByRole("row", { name: "overloaded" });
+  await row.getByText(MARKUP).waitFor();
+  await row.getByText("claude-<img src=x>").waitFor();
+  await panel("claude-<img src=x>").getByText("Recent refusals").waitFor();
+  assert.equal(await page.locator("img").count(), 0);
+  await assertFitsAPhone(page);
+  assert.deepEqual(complaints, []);
+});
+
+test("a browser gets in with the token as its password, and sees that calls are only observed", async (t) => {
+  const { admin } = await start(t, { serveFlags: ["--observe", "--admin-token", "sesame"] });
+  const { page } = await openPage(t, admin, { httpCredentials: { username: "", password: "sesame" } });
+  await page.getByText("Observing only").waitFor();
+  assert.equal((await fetch(admin)).status, 401);
+});
+
+test("another website is refused, but may link to the dashboard", async (t) => {
+  const { admin } = await start(t);
+  const site = createServer((_, reply) =>
+    reply.setHeader("content-type", "text/html").end(`<a href="${admin}">Go</a>`),
+  );
+  t.after(() => site.close().closeAllConnections());
+  await once(site.listen(0, "127.0.0.1"), "listening");
+  const { page, panel } = await openPage(t, `http://127.0.0.1:${(site.address() as AddressInfo).port}`);
+  for (const mode of ["cors", "no-cors"] as const) {
+    await assert.rejects(page.evaluate(({ url, mode }) => fetch(url, { mode }), { url: `${admin}/metrics`, mode }));
+  }
+  await page.getByRole("link").click();
+  await panel("No calls yet").waitFor();
+});
+
+test("the report is one file with plots, and names no key", async (t) => {
+  const { client, admin, target } = await start(t);
+  await client.messages.create(CALL);
+  await callAs(client, MARKUP);
+  await (await openPage(t, admin)).panel("Tenants").getByText(MARKUP).waitFor();
+  const file = join(temporaryDirectory(t), "report.html");
+  execFileSync(BINARY, ["diagnose", "--html", file, ...target], { stdio: "pipe" });
+  assert.doesNotMatch(readFileSync(file, "utf8"), /sk-test|Hello/);
+
+  const url = pathToFileURL(file).href;
+  const { page, panel, requests, complaints } = await openPage(t, url);
+  await panel("Diagnosis").getByText("nothing binds").waitFor();
+  for (const name of PLOTS) await panel(CALL.model).getByRole("img", { name, exact: true }).waitFor();
+  await page.getByRole("img", { name: "Headroom" }).hover();
+  await page.locator(".legend .requests", { hasText: /^\d+%$/ }).waitFor();
+  await panel("Tenants").getByText(MARKUP).waitFor();
+  await panel("Tenants")
+    .getByText(/^key-[\da-f]{6}$/)
+    .waitFor();
+  await assertFitsAPhone(page);
+  assert.deepEqual([requests, complaints], [[url], []]);
+});
