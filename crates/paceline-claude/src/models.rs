@@ -93,6 +93,12 @@ impl Models {
         self.look_up(&plain_name(name), fast).0
     }
 
+    /// Whether it is the name of a model or a pool in the table.
+    pub fn knows(&self, name: &str) -> bool {
+        let name = plain_name(name);
+        self.known.iter().any(|(model, (pool, _))| *model == name || **pool == name)
+    }
+
     pub(crate) fn look_up(&self, plain_name: &str, fast: bool) -> (Model, Profile) {
         let (pool, profile) =
             self.known.get(plain_name).cloned().unwrap_or_else(|| (plain_name.into(), self.newest));

@@ -1,5 +1,7 @@
 //! Findings that need no whole run to show. The simulator's tests cover the causes.
 
+mod sample;
+
 use std::time::Duration;
 
 use paceline_core::*;
@@ -7,34 +9,18 @@ use paceline_journal::diagnosis::{Diagnoser, Diagnosis};
 
 fn finished(call: u64) -> Record {
     let attempt = Attempt {
-        pool: "sonnet".into(),
-        organization: Digest(1),
-        workspace: Digest(2),
-        key: Digest(3),
-        account: Digest(3),
-        priority: Priority::Normal,
         fingerprint: Digest(call),
         number: 1,
         sdk_retries: 0,
-        streamed: false,
-        max_tokens: Some(1_000),
-        queued: Duration::ZERO,
         waited_for: None,
         duration: Duration::from_millis(100),
-        in_flight: 1,
-        estimated_input: 900,
-        estimated_output: 100,
         tokens: Some(Tokens { input: 1_000, output: 100, ..Tokens::default() }),
-        cache_reads_count: false,
         repeated_tokens: 0,
         cache_miss: None,
         readings: Default::default(),
         outside: [0.0; 3],
         fate: Fate::Finished,
-        retry_after: None,
-        refused_on: None,
-        ramp: RampFigures::default(),
-        held_by_setting: false,
+        ..sample::sample(0).attempt
     };
     let details = Details { organization_id: Some("org-in-the-clear".into()), ..Details::default() };
     Record { ended_ms: 1_800_000_000_000 + 1_000 * call, call, attempt, details }

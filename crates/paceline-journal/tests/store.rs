@@ -1,74 +1,21 @@
 //! What is written comes back, within the retention, from this version's files and the first's.
 
+mod sample;
+
 use std::{
     fs,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, SystemTime},
 };
 
 use paceline_core::*;
 use paceline_journal::{Error, Failure, Journal, Reader, Retention, Visit};
 use rusqlite::Connection;
+use sample::sample;
 use tempfile::TempDir;
 
 const FOR_EVER: Retention = Retention { age: Duration::MAX, letter_age: Duration::MAX, bytes: u64::MAX };
-
-/// No two fields are alike, so that two columns cannot change places unseen.
-fn sample(ended_ms: u64) -> Record {
-    let families = ["requests", "input-tokens", "output-tokens", "tokens"].into_iter();
-    let figures = [("limit", "2000000"), ("remaining", "1999000"), ("reset", "2027-01-01T00:00:00Z")];
-    let limit_headers = families
-        .flat_map(|family| {
-            figures.map(|(figure, value)| (format!("anthropic-ratelimit-{family}-{figure}"), value.into()))
-        })
-        .chain([("retry-after".into(), "7".into())]);
-    let attempt = Attempt {
-        pool: "sonnet".into(),
-        organization: Digest(u64::MAX),
-        workspace: Digest(u64::MAX / 2),
-        key: Digest(u64::MAX / 3),
-        account: Digest(u64::MAX / 4),
-        priority: Priority::Background,
-        fingerprint: Digest(u64::MAX / 5),
-        number: 2,
-        sdk_retries: 3,
-        streamed: true,
-        max_tokens: Some(4),
-        queued: Duration::from_micros(5),
-        waited_for: Some(Cause::OutputTokens),
-        duration: Duration::from_micros(6),
-        in_flight: 7,
-        estimated_input: 8,
-        estimated_output: 9,
-        tokens: Some(Tokens { input: 10, cache_write: 11, cache_read: 12, output: 13 }),
-        cache_reads_count: false,
-        repeated_tokens: 14,
-        cache_miss: Some(CacheMiss::BreakpointTooLate),
-        readings: [20, 30, 40, 50].map(|base| Reading {
-            limit: Some(base),
-            remaining: Some(base - 1),
-            full_in: Some(base as f64 / -8.0),
-        }),
-        outside: [0.125, 0.25, 0.5],
-        fate: Fate::Failed(Cause::Ramp),
-        retry_after: Some(Duration::from_secs(15)),
-        refused_on: Some(Dimension::InputTokens),
-        ramp: RampFigures { allowance: Some(16), step: Some(17), by_clock_minute: true },
-        held_by_setting: false,
-    };
-    let details = Details {
-        model: "claude-sonnet-5".into(),
-        tenant: Some("acme".into()),
-        status: Some(429),
-        organization_id: Some("org-1".into()),
-        workspace_id: Some("wrkspc_1".into()),
-        request_id: Some("req_1".into()),
-        limit_headers: limit_headers.collect(),
-        message: Some("Slow down.".into()),
-    };
-    Record { ended_ms, call: 0, attempt, details }
-}
 
 fn place() -> (TempDir, PathBuf) {
     let folder = TempDir::new().unwrap();
@@ -192,21 +139,4 @@ fn another_programs_database_is_left_alone_until_it_is_moved_away() {
     fs::rename(&path, folder.path().join("notes.sqlite")).unwrap();
     settle(&journal);
     assert_eq!(Reader::open(&path).unwrap().unwritten(), Some(1));
-}
-
-#[test]
-#[ignore = "a measurement, for a release build"]
-fn a_million_rows() {
-    let (_folder, path) = place();
-    let (journal, record, began) =
-        (Journal::open(&path, Retention::default()), sample(now_ms()), Instant::now());
-    for _ in 0..50 {
-        (0..20_000).for_each(|_| journal.record(record.clone()));
-        settle(&journal);
-    }
-    let (writing, mut rows) = (began.elapsed(), 0);
-    Reader::open(&path).unwrap().for_each(0, |_| rows += 1).unwrap();
-    let (reading, megabytes) = (began.elapsed() - writing, fs::metadata(&path).unwrap().len() >> 20);
-    println!("written in {writing:.1?}, read in {reading:.1?}, {megabytes} MB");
-    assert_eq!(rows, 1_000_000);
 }

@@ -177,6 +177,11 @@ impl Config {
             let (model, fast) =
                 name.strip_suffix("/fast").map_or((name.as_str(), false), |model| (model, true));
             let pool = models.model(model, fast).pool.to_string();
+            if !models.knows(model) {
+                tracing::warn!(
+                    "[pools] names {model:?}, which is not in the model table; its ceilings apply only to calls that name it so"
+                );
+            }
             ensure!(
                 pool_ceilings.insert(pool.clone(), ceilings).is_none(),
                 "bad setting: two [pools] tables name the pool {pool}; keep one"

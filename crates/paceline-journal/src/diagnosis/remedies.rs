@@ -354,7 +354,7 @@ fn raise_limit(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
     let digit = 10f64.powf(ask.log10().floor() - 1.0);
     let (ask, peak) = ((ask / digit).ceil() * digit, tally.timeline.peak_per_minute(dimension as usize));
     let text = format!(
-        "Ask for a limit of {} {dimension} a minute. For the request: {} a minute on average over {}, with a peak of {}, against a limit of {}; \
+        "Ask for a limit of {} {dimension} a minute. For the request: {} a minute on average over {}, {} in the busiest minute (a full bucket included), against a limit of {}; \
          {} of prompt tokens are read from the cache.",
         number(ask),
         number(used),

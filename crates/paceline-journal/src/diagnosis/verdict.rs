@@ -178,12 +178,12 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         );
         let low = percent(budget.low_readings as f64 / budget.readings as f64);
         let low = if budget.low_readings > 0 {
-            format!(", and was under {} in {low} of replies", percent(LOW))
+            format!(", and it was under {} in {low} of replies", percent(LOW))
         } else {
             String::new()
         };
         lines.push(format!(
-            "{} {dimension} a minute on average, {} of {whose} limit of {}. Headroom fell to {}{low}.",
+            "{} {dimension} a minute on average, {} of {whose} limit of {}. Its lowest headroom was {}{low}.",
             number(used),
             percent(used / limit),
             number(limit),

@@ -83,7 +83,7 @@ impl Serve {
         tokio::spawn(admin::serve(admin, running.monitor.clone(), access));
         let stop = stop_signals()?;
         tracing::info!(
-            "listening on http://{address}, forwarding to {origin}; health at http://{admin_address}/healthz"
+            "listening on http://{address}, forwarding to {origin}; dashboard at http://{admin_address}"
         );
         running.until(std::future::pending(), stop).await;
         Ok(())

@@ -78,12 +78,12 @@ impl fmt::Display for Tally {
         }
         write!(f, "{calls} call{}: {succeeded} succeeded, {failed} failed", plural(calls))?;
         if turned_away > 0 {
-            write!(f, ", {turned_away} told to come back later")?;
+            write!(f, ", {turned_away} told to come back later (a return counts as another call)")?;
         }
         if let abandoned @ 1.. = calls.saturating_sub(succeeded + failed + turned_away) {
             write!(f, ", {abandoned} abandoned")?;
         }
-        write!(f, "; {refusals} refusal{} from the API.", plural(refusals))?;
+        write!(f, "; {refusals} attempt{} refused or failed upstream.", plural(refusals))?;
         match self.seconds_waited.iter().max_by(|a, b| a.1.total_cmp(b.1)).filter(|_| longest >= 1.0) {
             Some((cause, _)) => {
                 write!(f, " Calls waited up to {longest:.0} s, mostly for: {}.", cause.name())

@@ -97,7 +97,7 @@ fn the_summary_tells_how_each_call_ended() {
     other.exchange(&api, &call(), &[success()]);
     assert_says(
         &command.process.finish().1,
-        "5 calls: 1 succeeded, 3 failed, 1 abandoned; 1 refusal from the API.",
+        "5 calls: 1 succeeded, 3 failed, 1 abandoned; 1 attempt refused or failed upstream.",
     );
     assert_says(&other.process.finish().1, r#"{"calls":1,"succeeded":1,"failed":0,"#);
 }
@@ -164,7 +164,7 @@ fn an_inherited_base_url_that_is_ours_is_seen_through() {
     let mut command = exec(&home, &format!("http://localhost:{}/", served.address.port()), &[]);
     command.exchange(&api, &call(), &[overloaded(), success()]);
     // A second gateway in front would never have seen the refusal.
-    assert_says(&command.process.finish().1, "1 succeeded, 0 failed; 1 refusal");
+    assert_says(&command.process.finish().1, "1 succeeded, 0 failed; 1 attempt refused");
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn an_exec_within_an_exec_joins_the_same_gateway() {
     let mut command = Gateway::start(&mut exec_script(&home, &api.url(), &[], &script));
     command.exchange(&api, &call(), &[overloaded(), success()]);
     command.process.child.stdin.take();
-    assert_says(&command.process.wait_for("paceline: "), "1 succeeded, 0 failed; 1 refusal");
+    assert_says(&command.process.wait_for("paceline: "), "1 succeeded, 0 failed; 1 attempt refused");
 }
 
 #[test]

@@ -154,7 +154,7 @@ impl Gateway {
     }
 
     pub fn admin(&self) -> SocketAddr {
-        address_after(&self.announcement, "health at")
+        address_after(&self.announcement, "dashboard at")
     }
 
     pub fn health(&self) -> u16 {
