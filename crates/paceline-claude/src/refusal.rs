@@ -134,7 +134,12 @@ fn throttle_cause(refusal: &Refusal, headers: &HeaderMap, wording: &Wording) -> 
     {
         return Cause::Oversize;
     }
-    dimension.into()
+    // Plain "tokens" are a workspace's only if something says so.
+    if dimension == Dimension::Tokens && workspace == Reading::default() {
+        Cause::InputTokens
+    } else {
+        dimension.into()
+    }
 }
 
 fn share_left(reading: Reading) -> Option<f64> {

@@ -178,7 +178,10 @@ impl Pacer {
                 .values()
                 .map(move |resident| resident.pool.status(now, id, &organization.concurrency))
         });
-        all.filter(|pool| !pool.budgets.is_empty() || pool.waiting + pool.in_flight > 0).collect()
+        all.filter(|pool| {
+            !pool.budgets.is_empty() || pool.binding.is_some() || pool.waiting + pool.in_flight > 0
+        })
+        .collect()
     }
 
     pub fn memory(&self) -> Memory {

@@ -131,7 +131,7 @@ pub struct PoolStatus {
     pub budgets: Vec<BudgetStatus>,
     pub waiting: usize,
     pub in_flight: usize,
-    /// What the waiting calls wait for.
+    /// What the waiting calls wait for, or a cap that refuses them all.
     pub binding: Option<Cause>,
     /// The organization's, learned or configured.
     pub most_in_flight: Option<u32>,

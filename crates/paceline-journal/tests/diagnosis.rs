@@ -68,6 +68,49 @@ fn an_sdks_retries_alone_are_not_stacking_but_a_loop_around_them_is() {
 }
 
 #[test]
+fn identical_prompts_are_not_taken_for_a_retry_loop() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        (attempt.fingerprint, attempt.sdk_retries) = (Digest(0), [0, 0, 1, 1, 2, 2][call as usize % 6]);
+        (attempt.fate, attempt.tokens) = (Fate::Failed(Cause::Overloaded), None);
+    });
+    assert_eq!(figure(&diagnosis, "stacked_retries", "calls"), None);
+}
+
+#[test]
+fn a_spend_cap_is_named_though_earlier_calls_outlive_its_refusal() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| match call {
+        95 => (attempt.fate, attempt.tokens) = (Fate::Failed(Cause::SpendCap), None),
+        96.. => attempt.duration = Duration::from_secs(10),
+        _ => {}
+    });
+    assert_eq!(diagnosis.pools[0].cause, Some(Cause::SpendCap));
+}
+
+#[test]
+fn streams_that_empty_the_output_budget_after_their_headers_are_seen() {
+    let cause = |output| {
+        let diagnosis = diagnose(|_, Record { attempt, .. }| {
+            attempt.readings[2] = Reading { limit: Some(8_000), remaining: Some(8_000), full_in: None };
+            attempt.tokens = Some(Tokens { output, ..Tokens::default() });
+        });
+        diagnosis.pools[0].cause
+    };
+    assert_eq!((cause(130), cause(500)), (None, Some(Cause::OutputTokens)));
+}
+
+#[test]
+fn a_concurrency_cap_is_measured_across_an_organizations_pools() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        (attempt.pool, attempt.duration) =
+            (["a", "b", "c"][call as usize % 3].into(), Duration::from_secs(6));
+        if call < 3 {
+            (attempt.fate, attempt.tokens) = (Fate::Failed(Cause::Concurrency), None);
+        }
+    });
+    assert_eq!(figure(&diagnosis, "concurrency", "calls_in_flight"), Some(6.0));
+}
+
+#[test]
 fn tokens_of_replies_that_nobody_received_are_added_up() {
     let diagnosis = diagnose(|call, record| {
         record.attempt.fate = if call < 10 { Fate::Abandoned } else { Fate::Finished }

@@ -163,6 +163,8 @@ pub(crate) struct Pool {
     /// Since when a caller's connections may all have been waiting here.
     crowded_since: Option<Time>,
     holdups: Holdups,
+    /// A refusal that no wait cures, and when; until a later call is accepted.
+    stopped_by: Option<(Cause, Time)>,
     smooth_until: Time,
     /// Until when the next call of this class or a lower one keeps its distance from the last.
     gap: (Time, Priority),
@@ -191,6 +193,7 @@ impl Pool {
             doubt: (0.0, 0.0),
             crowded_since: None,
             holdups: Holdups::default(),
+            stopped_by: None,
 
             smooth_until: now,
             gap: Default::default(),

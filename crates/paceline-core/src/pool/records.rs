@@ -72,7 +72,11 @@ impl Pool {
             budgets: self.limits.status(now),
             waiting,
             in_flight: self.flights.len(),
-            binding: self.holdups.last.filter(|_| !self.queue.is_empty()).map(|binding| binding.0),
+            binding: self.stopped_by.map(|stop| stop.0).or(self
+                .holdups
+                .last
+                .filter(|_| !self.queue.is_empty())
+                .map(|binding| binding.0)),
             most_in_flight: Some(concurrency.cap()).filter(|&cap| cap < u32::MAX),
         }
     }

@@ -40,6 +40,7 @@ impl Pool {
         let refused = Refused { sent: flight.sent, cost: self.cost(&flight.quote) };
         match (cause, budget) {
             (Cause::Oversize, _) => {}
+            (Cause::SpendCap | Cause::Subscription, _) => self.stopped_by = Some((cause, flight.sent.at)),
             (_, Some(dimension)) => self.limits.on_budget_refusal(
                 cx.now,
                 dimension,

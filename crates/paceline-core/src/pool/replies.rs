@@ -18,6 +18,7 @@ impl Pool {
         let Flight { sent, workspace, .. } = *flight;
         if is_success {
             self.limits.on_success();
+            self.stopped_by.take_if(|stop| stop.1 < sent.at);
         }
         self.observe(cx, sent, workspace, readings);
     }

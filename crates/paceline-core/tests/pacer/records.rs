@@ -47,6 +47,21 @@ fn observing_neither_holds_nor_retries_nor_overrules() {
 }
 
 #[test]
+fn a_spend_cap_shows_until_a_later_call_is_accepted() {
+    let mut rig = Rig::new().warm(&ample());
+    let earlier = rig.call(10);
+    rig.pass(1.0);
+    let refused = rig.call(10);
+    rig.leaves(refused);
+    rig.refuse(refused, &Head::default(), &Cause::SpendCap.into());
+    rig.finish(earlier, &ample(), uncached(10));
+    assert_eq!(rig.pacer.status(rig.time())[0].binding, Some(Cause::SpendCap));
+    rig.pass(1.0);
+    rig.hear(&ample());
+    assert_eq!(rig.pacer.status(rig.time())[0].binding, None);
+}
+
+#[test]
 fn a_repeated_prefix_is_measured_and_a_miss_is_explained() {
     let cases = [
         (&[8_000, 2_000], 9, 10.0, 8_000, None),

@@ -2,8 +2,10 @@
 //! that does not grow with their number.
 
 mod describe;
+mod overlap;
 mod remedies;
 mod report;
+mod stacking;
 mod tally;
 mod timeline;
 mod verdict;
@@ -11,7 +13,8 @@ mod verdict;
 use std::{collections::HashMap, sync::Arc};
 
 pub use describe::{number, printable};
-use paceline_core::{Digest, Record};
+use overlap::Overlap;
+use paceline_core::{Digest, Dimension, Record};
 pub use report::*;
 use tally::Tally;
 
@@ -24,6 +27,7 @@ const MOST_UNPLACED: usize = 20_000;
 #[derive(Default)]
 pub struct Diagnoser {
     pools: HashMap<(Digest, Arc<str>), Tally>,
+    overlaps: HashMap<Digest, Overlap>,
     /// The organization that a reply has named for each key.
     organizations: HashMap<Digest, Digest>,
     /// Records of keys that no reply has placed yet. An early 529 names no organization.
@@ -64,11 +68,19 @@ impl Diagnoser {
         let pool = (organization, record.attempt.pool.clone());
         if self.pools.len() < MOST_POOLS || self.pools.contains_key(&pool) {
             self.pools.entry(pool).or_default().add(record);
+            self.overlaps.entry(organization).or_default().add(record);
         }
     }
 
     pub fn finish(mut self) -> Diagnosis {
         self.count_unplaced();
+        for ((organization, _), tally) in &mut self.pools {
+            tally.concurrency_cap = self.overlaps.get(organization).and_then(|overlap| overlap.most);
+            // A stream's headers come before its output, so they can miss a bucket that it emptied.
+            let output = &mut tally.budgets[Dimension::OutputTokens as usize];
+            let implied = tally.timeline.lowest_implied_headroom(Dimension::OutputTokens as usize);
+            output.lowest = output.lowest.map(|stated| stated.min(implied));
+        }
         let from_ms = self.pools.values().map(|tally| tally.from_ms).min().unwrap_or(0);
         let to_ms = self.pools.values().map(|tally| tally.to_ms).max().unwrap_or(0);
         let diagnose = |((organization, pool), tally): (&(Digest, Arc<str>), &Tally)| {

@@ -24,12 +24,12 @@ fn remedy<const N: usize>(kind: &str, text: String, figures: [(&str, f64); N]) -
 
 pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
     let for_cause = match verdict.cause {
-        Some(_) if verdict.is_setting => {
-            vec![remedy(
-                "raise_setting",
-                "Raise the ceiling, share or max_in_flight in Paceline's settings.".into(),
-                [],
-            )]
+        Some(cause) if verdict.is_setting => {
+            let setting = match cause {
+                Cause::Concurrency => "max_in_flight".into(),
+                _ => format!("{}_per_minute or share", cause.name()),
+            };
+            vec![remedy("raise_setting", format!("Raise {setting} in Paceline's settings."), [])]
         }
         Some(Cause::Requests) => vec![smooth(tally, Dimension::Requests), merge(tally), batches(tally)],
         Some(Cause::InputTokens) => {
@@ -100,8 +100,9 @@ fn gain_in_words((gain, binding): (f64, Dimension), relieved: Dimension) -> Stri
 fn smooth(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
     let (budget, mean) = (tally.budget(dimension), tally.per_minute(dimension));
     let (limit, refusals) = (budget.limit?, *tally.failures.get(&dimension.into())?);
-    // One or two refusals are what pacing costs, so these calls are smooth already.
-    (refusals as f64 > 0.01 * tally.attempts as f64 && refusals > 2).then_some(())?;
+    // A few refusals are what pacing costs; calls that were held are smooth already.
+    let held = tally.waits.get(&(dimension.into(), false)).map_or(0, |waits| waits.count);
+    (refusals > 2 && refusals > held).then_some(())?;
     let why = match budget.burst_refusals {
         0 => format!("They came faster than the limit refills, and {} followed.", count(refusals, "refusal")),
         bursts => format!(
@@ -135,9 +136,9 @@ fn merge(tally: &Tally) -> Option<Remedy> {
 fn batches(tally: &Tally) -> Option<Remedy> {
     let text = format!(
         "Move work that can wait to Message Batches, which has limits of its own: up to {} here.",
-        count(tally.accepted, "call")
+        count(tally.calls, "call")
     );
-    remedy("message_batches", text, [("calls", tally.accepted as f64)])
+    remedy("message_batches", text, [("calls", tally.calls as f64)]).filter(|_| tally.calls > 0)
 }
 
 fn cache_prefix(tally: &Tally) -> Option<Remedy> {
@@ -212,12 +213,17 @@ fn trim(tally: &Tally) -> Option<Remedy> {
     let share = largest.total / tally.budget(Dimension::InputTokens).used;
     let gain = gain(tally, Dimension::InputTokens, 1.0 - share / 2.0);
     let text = format!(
-        "Trim the largest contexts. The {} of {} tokens or more average {} and take {} of the input. Halving them would allow {}.",
+        "Trim the largest contexts. The {} of {} tokens or more average {} and take {} of the input. Halving them would allow {}.{}",
         count(largest.count, "call"),
         number(from),
         number(largest.mean()),
         percent(share),
         gain_in_words(gain, Dimension::InputTokens),
+        if tally.repeated.count == 0 && tally.cache_reads == 0.0 {
+            " If they start with the same text, give that a block of its own and cache it."
+        } else {
+            ""
+        },
     );
     remedy("trim_contexts", text, [("from_tokens", from), ("input_share", share), ("gain", gain.0)])
         .filter(|_| share >= WORTH_SAYING)
@@ -299,7 +305,7 @@ fn wanted_per_minute(tally: &Tally, dimension: Dimension) -> f64 {
 }
 
 fn concurrency(tally: &Tally) -> Option<Remedy> {
-    let cap = if tally.most_running > 0 { tally.most_running as u32 } else { tally.most_in_flight.max(1) };
+    let cap = tally.concurrency_cap.map_or(tally.most_in_flight, |cap| cap as u32).max(1);
     let calls = 60.0 * f64::from(cap) / tally.duration.mean().max(1e-3);
     let text = format!(
         "Keep to {} in flight across all models (max_in_flight), which allows about {} calls a minute at {} each. Shorter replies free a place \
@@ -383,8 +389,9 @@ fn outside(tally: &Tally, binding: Option<Dimension>) -> Option<Remedy> {
 }
 
 fn stacked_retries(tally: &Tally) -> Option<Remedy> {
-    let (calls, under) = (tally.stacked_on_ours, "Paceline had given up retrying")
-        .max((tally.stacked_on_sdks, "the SDK had used up its retries"));
+    let [on_ours, on_sdks] = tally.stacking.returns();
+    let (calls, under) =
+        (on_ours, "Paceline had given up retrying").max((on_sdks, "the SDK had used up its retries"));
     let text = format!(
         "Turn off your program's own retry loop. {} came back as new after {under}, and layers of retries multiply.",
         count(calls, "call")

@@ -1,11 +1,12 @@
 //! The sums that a pool's diagnosis is drawn from.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
-use paceline_core::{Attempt, CacheMiss, Cause, Digest, Dimension, Fate, RampFigures, Record};
+use paceline_core::{Attempt, CacheMiss, Cause, Dimension, Fate, RampFigures, Record};
 
 use super::{
     TenantUse, masked,
+    stacking::Stacking,
     timeline::{Slot, Slots},
 };
 
@@ -17,10 +18,8 @@ const NOTABLE_WAIT: f64 = 0.25;
 const LONGEST_PAUSE: f64 = 60.0;
 const MOST_TENANTS: usize = 10_000;
 const TENANTS_SHOWN: usize = 20;
-const LIVES_KEPT: usize = 1_024;
-const MOST_RETRIED: usize = 50_000;
-/// A repeat this soon after a failure is a program's retry, not a person's.
-const RETRY_WITHIN_MS: u64 = 120_000;
+/// Output is spent over a call's life, which is counted in this many parts.
+const OUTPUT_PARTS: u64 = 4;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sum {
@@ -61,8 +60,13 @@ pub(super) struct Tally {
     /// Attempts that the API ran.
     pub accepted: u64,
     pub failures: BTreeMap<Cause, u64>,
-    /// The cause of the last attempt, if that failed.
-    pub last_failure: Option<Cause>,
+    /// The last refusal that no wait cures, and when that call was sent.
+    stop: Option<(u64, Cause)>,
+    last_accepted_ms: u64,
+    /// First attempts, the SDK's retries aside.
+    pub calls: u64,
+    /// Errors that have nothing to do with limits, by status.
+    pub rejections: BTreeMap<u16, u64>,
     /// Seconds, by the limit waited for and whether that is the operator's own.
     pub waits: BTreeMap<(Cause, bool), Sum>,
     pub turned_away: BTreeMap<Cause, u64>,
@@ -78,29 +82,15 @@ pub(super) struct Tally {
     pub max_tokens: Sum,
     pub duration: Sum,
     pub most_in_flight: u32,
-    /// The most that the API ran at once, counted from its first concurrency refusal on.
-    pub most_running: usize,
+    /// The organization's, if it drew a refusal.
+    pub concurrency_cap: Option<usize>,
     /// The first ramp refusal's figures, budget and time.
     pub ramp: Option<(RampFigures, Dimension, u64)>,
     /// Tokens of replies that were abandoned or cut.
     pub undelivered: Sum,
-    /// Calls that came again after a failure: on top of our retries, and on top of the SDK's.
-    pub stacked_on_ours: u64,
-    pub stacked_on_sdks: u64,
+    pub stacking: Stacking,
     pub timeline: Slots,
-    /// When the last accepted calls began and ended.
-    lives: VecDeque<(u64, u64)>,
     tenants: HashMap<String, TenantUse>,
-    /// The last failure of each call that had been retried: by us, by its SDK, and when.
-    retried: HashMap<Digest, Retried>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Retried {
-    call: u64,
-    by_us: bool,
-    by_sdk: bool,
-    ended_ms: u64,
 }
 
 impl Tally {
@@ -122,17 +112,32 @@ impl Tally {
         self.attempts += 1;
         let mut slot = Slot { attempts: 1, waited, ..Slot::default() };
         self.read_budgets(attempt, &mut slot);
-        self.last_failure = if let Fate::Failed(cause) = attempt.fate { Some(cause) } else { None };
-        if let Some(cause) = self.last_failure {
-            slot.refusals = 1;
-            self.add_failure(attempt, cause);
+        self.calls += u64::from(attempt.number == 1 && attempt.sdk_retries == 0);
+        match attempt.fate {
+            Fate::Failed(cause) => {
+                slot.refusals = 1;
+                self.add_failure(attempt, cause, sent_ms);
+            }
+            Fate::Rejected => *self.rejections.entry(record.details.status.unwrap_or(0)).or_default() += 1,
+            _ => {}
         }
         if matches!(attempt.fate, Fate::Finished | Fate::Abandoned) || attempt.tokens.is_some() {
-            slot.used = self.add_spending(record);
-            self.count_running(sent_ms, record.ended_ms);
+            let [requests, input, output] = self.add_spending(record);
+            (slot.used, self.last_accepted_ms) = ([requests, input, 0.0], self.last_accepted_ms.max(sent_ms));
+            let part = Slot { used: [0.0, 0.0, output / OUTPUT_PARTS as f64], ..Slot::default() };
+            for index in 0..OUTPUT_PARTS {
+                self.timeline
+                    .add(sent_ms + (record.ended_ms - sent_ms) * (2 * index + 1) / (2 * OUTPUT_PARTS), &part);
+            }
         }
         self.timeline.add(sent_ms, &slot);
-        self.watch_retries(record, sent_ms);
+        self.stacking.add(record);
+    }
+
+    /// What stops every call, if none that was sent after its last refusal has been accepted.
+    pub fn stopped_by(&self) -> Option<Cause> {
+        // Calls that leave together may arrive in any order.
+        self.stop.filter(|&(sent_ms, _)| sent_ms + 500 >= self.last_accepted_ms).map(|(_, cause)| cause)
     }
 
     fn extend_span(&mut self, sent_ms: u64, ended_ms: u64) {
@@ -166,28 +171,15 @@ impl Tally {
         }
     }
 
-    fn add_failure(&mut self, attempt: &Attempt, cause: Cause) {
+    fn add_failure(&mut self, attempt: &Attempt, cause: Cause, sent_ms: u64) {
         *self.failures.entry(cause).or_default() += 1;
+        if matches!(cause, Cause::SpendCap | Cause::Subscription) {
+            self.stop = self.stop.max(Some((sent_ms, cause)));
+        }
         if cause == Cause::Ramp {
             let dimension = attempt.refused_on.filter(|&named| named == Dimension::OutputTokens);
             self.ramp.get_or_insert((attempt.ramp, dimension.unwrap_or(Dimension::InputTokens), self.to_ms));
         }
-    }
-
-    /// `in_flight` would also count the calls that were about to be refused.
-    fn count_running(&mut self, sent_ms: u64, ended_ms: u64) {
-        // Our view of a call is a little longer than the API's at both ends.
-        let edge = ((ended_ms - sent_ms) / 10).min(100);
-        let (began, ended) = (sent_ms + edge, ended_ms - edge);
-        if self.failures.contains_key(&Cause::Concurrency) {
-            let overlapping =
-                self.lives.iter().rev().take_while(|life| life.1 > began).filter(|life| life.0 <= began);
-            self.most_running = self.most_running.max(1 + overlapping.count());
-        }
-        if self.lives.len() == LIVES_KEPT {
-            self.lives.pop_front();
-        }
-        self.lives.push_back((began, ended));
     }
 
     fn add_spending(&mut self, Record { attempt, details, .. }: &Record) -> [f64; 3] {
@@ -226,29 +218,6 @@ impl Tally {
         tenant.input_tokens = tenant.input_tokens.saturating_add(input);
         tenant.output_tokens = tenant.output_tokens.saturating_add(output);
         used
-    }
-
-    /// A retry count above zero is one layer at work. Two layers show when a call that one of them
-    /// has given up on comes straight back.
-    fn watch_retries(&mut self, Record { attempt, call, ended_ms, .. }: &Record, sent_ms: u64) {
-        let arrived_ms = sent_ms.saturating_sub(attempt.queued.as_millis() as u64);
-        let last = self.retried.remove(&attempt.fingerprint);
-        let came_back = |last: &Retried| {
-            last.call != *call && (last.ended_ms..last.ended_ms + RETRY_WITHIN_MS).contains(&(arrived_ms + 2))
-        };
-        if let Some(last) = last.filter(|last| attempt.number == 1 && came_back(last)) {
-            self.stacked_on_ours += u64::from(last.by_us);
-            self.stacked_on_sdks += u64::from(last.by_sdk && attempt.sdk_retries == 0);
-        }
-        // The SDKs stop after two retries. Before that, a first attempt is a twin of the call.
-        let (by_us, by_sdk) = (attempt.number > 1, attempt.sdk_retries >= 2);
-        if matches!(attempt.fate, Fate::Failed(_)) && (by_us || by_sdk) {
-            if self.retried.len() >= MOST_RETRIED {
-                self.retried.clear();
-            }
-            self.retried
-                .insert(attempt.fingerprint, Retried { call: *call, by_us, by_sdk, ended_ms: *ended_ms });
-        }
     }
 
     pub fn budget(&self, dimension: Dimension) -> &Budget {

@@ -95,6 +95,19 @@ impl Slots {
         peak * 60_000.0 / (width as u64 * self.step_ms) as f64
     }
 
+    /// How low our own use alone must have drawn a budget.
+    pub fn lowest_implied_headroom(&self, budget: usize) -> f64 {
+        let (mut level, mut lowest, mut limit) = (1f64, 1f64, None);
+        for slot in &self.slots {
+            limit = slot.limit[budget].or(limit);
+            level = (level + self.step_ms as f64 / 60_000.0
+                - limit.map_or(0.0, |limit| slot.used[budget] / limit))
+            .min(1.0);
+            lowest = lowest.min(level);
+        }
+        lowest.max(0.0)
+    }
+
     pub fn used_in_minute_before(&self, budget: usize, end_ms: u64) -> f64 {
         let steps = end_ms.saturating_sub(60_000) / self.step_ms..=end_ms / self.step_ms;
         let slots = (self.first..).zip(&self.slots).filter(|(step, _)| steps.contains(step));

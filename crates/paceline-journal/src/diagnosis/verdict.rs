@@ -60,13 +60,17 @@ pub(super) fn judge(tally: &Tally) -> Verdict {
         let is_fault =
             matches!(cause, Cause::Overloaded | Cause::ServerError | Cause::Unreachable | Cause::Interrupted);
         if !is_fault || refusals as f64 >= NOTABLE_FAULT_SHARE * calls {
+            // Pacing lets these refuse only once or twice, and no header shows them.
+            let least =
+                if matches!(cause, Cause::Ramp | Cause::Concurrency) { NOTABLE_SHARE * calls } else { 0.0 };
             let is_setting = tally.waits.contains_key(&(cause, true)) && refused(cause) == 0.0;
-            *weights.entry((cause, is_setting)).or_default() += 2.0 * refusals as f64;
+            *weights.entry((cause, is_setting)).or_default() += 2.0 * least.max(refusals as f64);
         }
     }
     for dimension in Dimension::ALL {
         let low = tally.budget(dimension).low_readings as f64;
-        let ran_dry = is_low(dimension) && is_busy(tally, dimension);
+        let ran_dry =
+            tally.budget(dimension).lowest.is_some_and(|lowest| lowest <= LOW) && is_busy(tally, dimension);
         if low >= LOW_SHARE * calls || ran_dry {
             *weights.entry((dimension.into(), false)).or_default() += low.max(LOW_SHARE * calls) / 4.0;
         }
@@ -76,7 +80,7 @@ pub(super) fn judge(tally: &Tally) -> Verdict {
         .filter(|&(_, weight)| weight >= 2.0 * NOTABLE_SHARE * calls)
         .max_by(|a, b| a.1.total_cmp(&b.1));
     // These stop everything, whatever held calls back before.
-    let stopper = tally.last_failure.filter(|cause| matches!(cause, Cause::SpendCap | Cause::Subscription));
+    let stopper = tally.stopped_by();
     let (cause, is_setting) =
         stopper.map(|cause| (cause, false)).or(heaviest.map(|heaviest| heaviest.0)).unzip();
     Verdict {
@@ -154,13 +158,24 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
     {
         let what = match limit_name(cause) {
             name if is_setting => format!("your own setting under {name}"),
-            name if verdict.cause != Some(cause) => format!("{name} or as a precaution"),
+            _ if cause == Cause::Requests && verdict.cause != Some(cause) => {
+                "Paceline's own spacing, a precaution against limits within the minute".into()
+            }
+            name if verdict.cause != Some(cause) && budget_of(cause).is_some() => {
+                format!("{name} or as a precaution")
+            }
             name => name.into(),
         };
         lines.push(format!(
             "{} waited for {what}, {} on average.",
             count(waits.count, "call"),
             span(waits.mean())
+        ));
+    }
+    for (status, &times) in &tally.rejections {
+        lines.push(format!(
+            "{} got status {status}, which has nothing to do with limits.",
+            count(times, "attempt")
         ));
     }
     if let turned_away @ 1.. = tally.turned_away.values().sum() {
@@ -182,8 +197,9 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         } else {
             String::new()
         };
+        let over = if tally.seconds_at_work < 60.0 { "in under a minute" } else { "a minute on average" };
         lines.push(format!(
-            "{} {dimension} a minute on average, {} of {whose} limit of {}. Its lowest headroom was {}{low}.",
+            "{} {dimension} {over}, {} of {whose} limit of {}. Its lowest headroom was {}{low}.",
             number(used),
             percent(used / limit),
             number(limit),

@@ -83,7 +83,7 @@ impl Command {
 /// The flags that mean the same for every command that reaches the API.
 #[derive(Args)]
 struct Target {
-    /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com]
+    /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com; for reports, the last one used]
     #[arg(long, global = true, env = "PACELINE_UPSTREAM", value_name = "URL", hide_env_values = true)]
     upstream: Option<String>,
     /// Where learned limits and the journal are kept, and where commands find a running gateway [default: ~/.local/state/paceline]
