@@ -75,7 +75,7 @@ impl Diagnoser {
     pub fn finish(mut self) -> Diagnosis {
         self.count_unplaced();
         for ((organization, _), tally) in &mut self.pools {
-            tally.concurrency_cap = self.overlaps.get(organization).and_then(|overlap| overlap.most);
+            tally.concurrency_cap = self.overlaps.get(organization).and_then(Overlap::cap);
             // A stream's headers come before its output, so they can miss a bucket that it emptied.
             let output = &mut tally.budgets[Dimension::OutputTokens as usize];
             let implied = tally.timeline.lowest_implied_headroom(Dimension::OutputTokens as usize);

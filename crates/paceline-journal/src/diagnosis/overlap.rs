@@ -11,13 +11,14 @@ const LIVES_KEPT: usize = 1_024;
 pub(super) struct Overlap {
     /// When the last calls that finished began and ended.
     lives: VecDeque<(u64, u64)>,
-    pub most: Option<usize>,
+    /// From the first refusal on: how often a call began with so many others running.
+    seen: Vec<u64>,
 }
 
 impl Overlap {
     pub fn add(&mut self, Record { attempt, ended_ms, .. }: &Record) {
         if attempt.fate == Fate::Failed(Cause::Concurrency) {
-            self.most.get_or_insert(1);
+            self.seen.resize(LIVES_KEPT + 1, 0);
         }
         if attempt.fate != Fate::Finished {
             return;
@@ -26,14 +27,22 @@ impl Overlap {
         let duration = (attempt.duration.as_millis() as u64).min(*ended_ms);
         let edge = (duration / 10).min(100);
         let (began, ended) = (ended_ms - duration + edge, ended_ms - edge);
-        if let Some(most) = &mut self.most {
+        if !self.seen.is_empty() {
             let overlapping =
                 self.lives.iter().rev().take_while(|life| life.1 > began).filter(|life| life.0 <= began);
-            *most = (*most).max(1 + overlapping.count());
+            self.seen[overlapping.count()] += 1;
         }
         if self.lives.len() == LIVES_KEPT {
             self.lives.pop_front();
         }
         self.lives.push_back((began, ended));
+    }
+
+    /// The highest count that is not much rarer than the one below: a reply that reaches us late
+    /// seems to overlap the next call.
+    pub fn cap(&self) -> Option<usize> {
+        let is_usual = |pair: &[u64]| pair[1] > 0 && 3 * pair[1] >= pair[0];
+        (!self.seen.is_empty())
+            .then(|| self.seen.windows(2).rposition(is_usual).map_or(1, |others| others + 2))
     }
 }
