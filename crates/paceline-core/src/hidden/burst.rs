@@ -18,11 +18,13 @@ pub(crate) struct Burst {
     /// The depth before the probe that is under way.
     probed_from: Option<f64>,
     refused: Option<Time>,
+    /// The depth that the first refusal showed.
+    first_seen: f64,
 }
 
 impl Default for Burst {
     fn default() -> Self {
-        Self { depth: None, probed_from: None, refused: None, probe: Probe::for_bursts() }
+        Self { depth: None, probed_from: None, refused: None, first_seen: 0.0, probe: Probe::for_bursts() }
     }
 }
 
@@ -37,9 +39,13 @@ impl Burst {
         let (seen, probed_from) = (SAFETY * drawn.seconds, self.probed_from.take());
         let seconds = match (self.depth, probed_from) {
             (_, Some(proven)) => seen.max(proven),
-            (None, None) => seen,
+            (None, None) => {
+                self.first_seen = seen;
+                seen
+            }
             (Some(depth), None) if drawn.seconds > 1.5 * depth.seconds => seen,
-            (Some(depth), None) if has_neighbour && !is_repeat => depth.seconds,
+            // What looked like a shallower bucket was the neighbour's bursts, seen late.
+            (Some(depth), None) if has_neighbour && !is_repeat => depth.seconds.max(self.first_seen),
             (Some(depth), None) => seen.clamp(0.8 * depth.seconds, SAFETY * depth.seconds),
         };
         self.depth = Some(Depth { seconds: seconds.max(0.5), ..drawn });

@@ -146,7 +146,8 @@ impl Budget {
         // A floor near the top of the bucket would let the refill run over, so in a bucket little
         // deeper than the rounding the headers get the benefit of the doubt.
         let rounding = self.rounding(limit);
-        let margin = (rounding + self.outside.floor(now).min(0.5 * limit)).min(0.8 * usable - 3.0 * rounding);
+        let margin =
+            (rounding + self.outside.floor(now).min(0.5 * limit)).min(0.95 * usable - 3.0 * rounding);
         let wanted = demand.level(self.dimension, limit, usable - rounding, rate, margin.max(-rounding));
         by_own.max(refill_time(unusable + wanted - reported, rate))
     }
