@@ -56,11 +56,6 @@ impl World {
         Self { api, minutes, bias: std::array::from_fn(|_| 0.7 + 0.6 * random.f64()), random }
     }
 
-    /// The ideal treats traffic as a fluid, which is only right in a bucket that holds its lumps.
-    fn fit_bucket_to(&mut self, seconds_of_quota: f64) {
-        self.api.token_burst_seconds = self.api.token_burst_seconds.max(seconds_of_quota).min(60.0);
-    }
-
     /// Sizes vary fivefold.
     fn about(&mut self, mean: f64) -> u64 {
         (mean * (1.0 + 4.0 * self.random.f64()) / 3.0).ceil() as u64
@@ -183,7 +178,6 @@ fn concurrency(mut world: World) -> Setup {
 
 fn neighbour(mut world: World, burst_seconds: Option<f64>) -> Setup {
     (world.api.outside_share, world.api.outside_burst_seconds) = (0.4, burst_seconds);
-    world.fit_bucket_to(2.0 * 0.4 * burst_seconds.unwrap_or(0.0));
     let lane = world.batch(0.6, 2_000.0, 200.0);
     Setup::new(world.api, vec![lane])
 }
@@ -247,9 +241,8 @@ pub fn synthetic() -> Vec<Row> {
             bound("Requests", |world| world.saturated(200.0, 50.0)),
             bound("Input", |world| world.saturated(2_000.0, 100.0)),
             bound("Output, short", |world| world.saturated(300.0, 400.0)),
-            bound("Output, 2 min", |mut world| {
+            bound("Output, 2 min", |world| {
                 let output = 120.0 * world.api.tokens_per_second;
-                world.fit_bucket_to(60.0 * output / world.api.otpm as f64);
                 world.saturated(1_000.0, output)
             }),
         ]);
