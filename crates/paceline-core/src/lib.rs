@@ -6,6 +6,7 @@
 mod amounts;
 mod bucket;
 mod call;
+mod fleet;
 mod hidden;
 mod ledger;
 mod pacer;
@@ -22,6 +23,7 @@ mod tickets;
 mod time;
 
 pub use call::*;
+pub use fleet::*;
 pub use pacer::{Memory, Pacer};
 pub use policy::*;
 pub use record::*;
