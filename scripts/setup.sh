@@ -44,8 +44,20 @@ unpack_promtool() {
     rm -r "$folder"
 }
 
-# For the tests alone: the benchmark needs neither.
+# Debian's redis-server package holds a service, which it would start, and this link. The program
+# itself is in redis-tools, and acts by the name that it is called by.
+link_redis_server() {
+  has redis-check-rdb || install_packages redis-tools
+  ln --symbolic --force "$(command -v redis-check-rdb)" .venv/bin/redis-server
+}
+
+install_lint_tools() {
+  has luacheck || install_packages lua-check
+} >&2
+
+# For the tests alone.
 install_test_tools() {
+  has redis-server || link_redis_server
   has chromium || install_packages chromium
   has promtool || unpack_promtool || stop "put Prometheus's promtool on PATH, and run this again"
 } >&2

@@ -6,8 +6,10 @@ mod governor;
 mod permit;
 mod record;
 mod relay;
+mod store;
 
 pub use exchange::{Answer, Failure, Outcome};
 pub use governor::{Governor, Options, Paced};
 pub use record::Recorder;
 pub use relay::Relay;
+pub use store::{Store, StoreError};

@@ -1,0 +1,4 @@
+//! The store, in memory and on real servers.
+
+mod log;
+mod support;
