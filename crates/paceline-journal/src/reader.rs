@@ -1,6 +1,7 @@
 //! What commands do with a journal, whether its gateway is running, stopped or was killed.
 
 use std::{
+    collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -29,9 +30,44 @@ impl Reader {
     }
 
     /// In order of ending. Durations are kept to the microsecond.
-    pub fn for_each(&self, since_ms: u64, mut visit: impl FnMut(&Record)) -> Result<(), Error> {
+    pub fn for_each(&self, since_ms: u64, visit: impl FnMut(&Record)) -> Result<(), Error> {
+        Self::merge(std::slice::from_ref(self), since_ms, visit)
+    }
+
+    /// The attempts of several journals in order of ending. One that is in two copies comes once.
+    pub fn merge(readers: &[Self], since_ms: u64, mut visit: impl FnMut(&Record)) -> Result<(), Error> {
         let query = "SELECT * FROM attempts WHERE ended_ms >= ? ORDER BY ended_ms";
-        self.query(query, [clamped(since_ms)], |row| rows::read(row).map(|record| visit(&record))).map(drop)
+        let failed = |source: usize| move |error| Error::of(&readers[source].path, error);
+        let mut statements = Vec::new();
+        for (source, reader) in readers.iter().enumerate() {
+            statements.push(reader.connection.prepare(query).map_err(failed(source))?);
+        }
+        let (mut streams, mut heads) = (Vec::new(), BTreeMap::new());
+        for (source, statement) in statements.iter_mut().enumerate() {
+            streams.push(statement.query_map([clamped(since_ms)], rows::read).map_err(failed(source))?);
+        }
+        let mut advance = |source: usize, heads: &mut BTreeMap<_, _>| {
+            let next = streams[source].next().transpose().map_err(failed(source));
+            next.map(|next| heads.extend(next.map(|record| ((record.ended_ms, source), record))))
+        };
+        (0..readers.len()).try_for_each(|source| advance(source, &mut heads))?;
+        // Where the attempts of this millisecond were first seen. Nodes may use the same call numbers.
+        let (mut moment, mut sources) = (0, HashMap::new());
+        while let Some(((ended_ms, source), record)) = heads.pop_first() {
+            if std::mem::replace(&mut moment, ended_ms) != ended_ms {
+                sources.clear();
+            }
+            let identity = (record.call, record.attempt.number, record.attempt.fingerprint);
+            if *sources.entry(identity).or_insert(source) == source {
+                visit(&record);
+            }
+            advance(source, &mut heads)?;
+        }
+        Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The rows that were ever lost, as far as a gateway could note that afterwards.

@@ -161,3 +161,17 @@ fn a_year_of_records_in_any_order_makes_a_short_timeline_with_nothing_lost() {
     assert!(steps.len() <= 240);
     assert_eq!(steps.iter().map(|step| step.attempts).sum::<u64>(), 100);
 }
+
+#[test]
+fn gateways_with_their_own_secrets_are_judged_as_one() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        (attempt.organization, attempt.key) = (Digest(call % 3), Digest(10 + call % 3));
+        // Each has two of the six calls in flight, and takes the rest for a stranger's.
+        (attempt.duration, attempt.in_flight, attempt.outside) = (Duration::from_secs(6), 2, [0.67; 3]);
+        (attempt.waited_for, attempt.queued) = (Some(Cause::OutputTokens), Duration::from_secs(10));
+        attempt.readings[2] = Reading { limit: Some(3_000), remaining: Some(0), full_in: None };
+    });
+    assert_eq!(diagnosis.pools.iter().map(|pool| pool.attempts).collect::<Vec<_>>(), [100]);
+    assert!(diagnosis.to_string().contains("there were up to 6."), "{diagnosis}");
+    assert_eq!(figure(&diagnosis, "outside_traffic", "share"), None);
+}

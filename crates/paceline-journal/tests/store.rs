@@ -140,3 +140,22 @@ fn another_programs_database_is_left_alone_until_it_is_moved_away() {
     settle(&journal);
     assert_eq!(Reader::open(&path).unwrap().unwritten(), Some(1));
 }
+
+#[test]
+fn journals_merge_by_time_and_a_copy_adds_only_what_is_new() {
+    let [(_a, first), (_b, copy), (_c, other)] = [(); 3].map(|()| place());
+    let journal = Journal::open(&first, FOR_EVER);
+    [1, 3].into_iter().for_each(|ended_ms| journal.record(sample(ended_ms)));
+    assert!(journal.flush());
+    [&copy, &other].into_iter().for_each(|to| _ = fs::copy(&first, to).unwrap());
+    journal.record(sample(4));
+    assert!(journal.flush());
+    // Another node, whose call numbers are the same, as is one of its times.
+    let change = "UPDATE attempts SET call_hash = 7, ended_ms = max(ended_ms, 2)";
+    Connection::open(&other).unwrap().execute(change, []).unwrap();
+
+    let readers = [&copy, &other, &first, &other].map(|path| Reader::open(path).unwrap());
+    let mut times = Vec::new();
+    Reader::merge(&readers, 0, |record| times.push(record.ended_ms)).unwrap();
+    assert_eq!(times, [1, 2, 3, 3, 4]);
+}

@@ -42,6 +42,10 @@ impl State {
         Self(root.join(&blake3::hash(upstream.to_string().as_bytes()).to_hex()[..16]))
     }
 
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.to_owned())
+    }
+
     /// The folders of all upstreams.
     pub fn all(root: &Path) -> impl Iterator<Item = Self> {
         fs::read_dir(root).into_iter().flatten().flatten().map(|entry| Self(entry.path()))

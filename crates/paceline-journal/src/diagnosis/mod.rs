@@ -10,7 +10,10 @@ mod tally;
 mod timeline;
 mod verdict;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 pub use describe::{number, printable};
 use overlap::Overlap;
@@ -23,11 +26,15 @@ const MOST_POOLS: usize = 1_000;
 const MOST_KEYS: usize = 100_000;
 const MOST_UNPLACED: usize = 20_000;
 
-/// Takes records in about the order in which they ended.
+/// Takes records in about the order in which they ended, from one gateway or several.
 #[derive(Default)]
 pub struct Diagnoser {
     pools: HashMap<(Digest, Arc<str>), Tally>,
     overlaps: HashMap<Digest, Overlap>,
+    /// The first digest seen for each organization's id. Gateways with different secrets differ in it.
+    digests: HashMap<String, Digest>,
+    /// Organizations whose gateways differ so. Those took each other for outside traffic.
+    uncoordinated: HashSet<Digest>,
     /// The organization that a reply has named for each key.
     organizations: HashMap<Digest, Digest>,
     /// Records of keys that no reply has placed yet. An early 529 names no organization.
@@ -37,8 +44,12 @@ pub struct Diagnoser {
 
 impl Diagnoser {
     pub fn add(&mut self, record: &Record) {
-        let (key, organization) = (record.attempt.key, record.attempt.organization);
-        if record.details.organization_id.is_some() && self.organizations.len() < MOST_KEYS {
+        let (key, digest) = (record.attempt.key, record.attempt.organization);
+        if let Some(id) = &record.details.organization_id
+            && self.organizations.len().max(self.digests.len()) < MOST_KEYS
+        {
+            let organization = *self.digests.entry(id.clone()).or_insert(digest);
+            self.uncoordinated.extend((organization != digest).then_some(organization));
             self.organizations.insert(key, organization);
             for earlier in self.unplaced.remove(&key).unwrap_or_default() {
                 self.unplaced_count -= 1;
@@ -67,8 +78,11 @@ impl Diagnoser {
     fn count(&mut self, organization: Digest, record: &Record) {
         let pool = (organization, record.attempt.pool.clone());
         if self.pools.len() < MOST_POOLS || self.pools.contains_key(&pool) {
-            self.pools.entry(pool).or_default().add(record);
-            self.overlaps.entry(organization).or_default().add(record);
+            let tally = self.pools.entry(pool).or_default();
+            tally.add(record);
+            // A gateway that is not in a fleet has counted only its own calls.
+            let running = self.overlaps.entry(organization).or_default().add(record);
+            tally.most_in_flight = tally.most_in_flight.max(running);
         }
     }
 
@@ -76,6 +90,9 @@ impl Diagnoser {
         self.count_unplaced();
         for ((organization, _), tally) in &mut self.pools {
             tally.concurrency_cap = self.overlaps.get(organization).and_then(Overlap::cap);
+            if self.uncoordinated.contains(organization) {
+                tally.budgets.iter_mut().for_each(|budget| budget.outside = Default::default());
+            }
             // A stream's headers come before its output, so they can miss a bucket that it emptied.
             let output = &mut tally.budgets[Dimension::OutputTokens as usize];
             let implied = tally.timeline.lowest_implied_headroom(Dimension::OutputTokens as usize);

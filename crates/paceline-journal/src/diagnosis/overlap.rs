@@ -1,5 +1,5 @@
-//! The most calls that the API ran at once for one organization, once it has refused one for that.
-//! A record's `in_flight` would also count the calls that were about to be refused.
+//! The most calls that the API ran at once for one organization. A record's `in_flight` would also
+//! count the calls that were about to be refused, and may leave out those of other gateways.
 
 use std::collections::VecDeque;
 
@@ -9,19 +9,20 @@ const LIVES_KEPT: usize = 1_024;
 
 #[derive(Debug, Default)]
 pub(super) struct Overlap {
-    /// When the last calls that finished began and ended.
-    lives: VecDeque<(u64, u64)>,
+    /// When the last calls that finished began and ended, and how many were running at that end.
+    lives: VecDeque<(u64, u64, u32)>,
     /// From the first refusal on: how often a call began with so many others running.
     seen: Vec<u64>,
 }
 
 impl Overlap {
-    pub fn add(&mut self, Record { attempt, ended_ms, .. }: &Record) {
+    /// Gives the most calls that are known so far to have run at once with this one.
+    pub fn add(&mut self, Record { attempt, ended_ms, .. }: &Record) -> u32 {
         if attempt.fate == Fate::Failed(Cause::Concurrency) {
             self.seen.resize(LIVES_KEPT + 1, 0);
         }
         if attempt.fate != Fate::Finished {
-            return;
+            return 0;
         }
         // Our view of a call is a little longer than the API's at both ends.
         let duration = (attempt.duration.as_millis() as u64).min(*ended_ms);
@@ -32,10 +33,16 @@ impl Overlap {
                 self.lives.iter().rev().take_while(|life| life.1 > began).filter(|life| life.0 <= began);
             self.seen[overlapping.count()] += 1;
         }
+        let mut most = 1;
+        for (_, _, running) in self.lives.iter_mut().rev().take_while(|life| life.1 > began) {
+            *running += 1;
+            most = most.max(*running);
+        }
         if self.lives.len() == LIVES_KEPT {
             self.lives.pop_front();
         }
-        self.lives.push_back((began, ended));
+        self.lives.push_back((began, ended, 1));
+        most
     }
 
     /// The highest count that is not much rarer than the one below: a reply that reaches us late

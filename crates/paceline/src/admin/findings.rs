@@ -23,9 +23,9 @@ const LEAST_REST: Duration = Duration::from_secs(1);
 /// However many pages are open, reading the journal takes at most a twentieth of one core.
 const REST_PER_WORK: u32 = 20;
 
-pub fn diagnose(reader: &Reader, since_ms: u64) -> Result<Diagnosis, Error> {
+pub fn diagnose(readers: &[Reader], since_ms: u64) -> Result<Diagnosis, Error> {
     let mut diagnoser = Diagnoser::default();
-    reader.for_each(since_ms, |record| diagnoser.add(record))?;
+    Reader::merge(readers, since_ms, |record| diagnoser.add(record))?;
     Ok(diagnoser.finish())
 }
 
@@ -69,7 +69,7 @@ impl Cache {
         ensure!(!self.journal.as_os_str().is_empty(), "it is turned off");
         let reader = Reader::open(&self.journal)?;
         let letters = reader.letters(LETTERS_SHOWN)?.iter().map(outline).collect();
-        Ok((diagnose(&reader, now_ms().saturating_sub(PERIOD_MS))?, letters))
+        Ok((diagnose(&[reader], now_ms().saturating_sub(PERIOD_MS))?, letters))
     }
 }
 

@@ -197,7 +197,7 @@ impl Stage {
         // A call is recorded just after its caller has the reply.
         self.gateway.shut_down().await;
         self.journal.flush();
-        Ok(admin::diagnose(&Reader::open(self.journal.path())?, 0)?)
+        Ok(admin::diagnose(&[Reader::open(self.journal.path())?], 0)?)
     }
 }
 

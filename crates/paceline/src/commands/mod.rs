@@ -28,7 +28,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  paceline status --watch")]
     Status(status::Status),
     /// Say which limit binds, on what evidence, and what to change
-    #[command(after_help = "Example:\n  paceline diagnose --since 2h --html report.html")]
+    #[command(
+        after_help = "Examples:\n  paceline diagnose --since 2h --html report.html\n  paceline diagnose node-a/ node-b/"
+    )]
     Diagnose(diagnose::Diagnose),
     /// Say what an API error means and what helps. Needs no gateway
     #[command(after_help = "Example:\n  python batch.py 2>&1 | paceline explain")]

@@ -51,3 +51,28 @@ fn since_takes_a_number_and_a_unit() {
         assert_says(&complaints, "such as 90s");
     }
 }
+
+#[test]
+fn several_journals_are_judged_as_one_however_they_are_named() {
+    let homes = [2, 3].map(|calls| {
+        let rig = Rig::new("observe = true\n");
+        (0..calls).for_each(|_| rig.exchange(&call(), &[served(50, 1)]));
+        rig.stop()
+    });
+    let [[state, _, file], [_, folder, _]] = homes.each_ref().map(|home| {
+        [home.path("state"), home.state_file(""), home.state_file("journal.sqlite")]
+            .map(|path| path.display().to_string())
+    });
+    let desk = Home::new("");
+    let pools = &json_of(&desk, &format!("diagnose {state} {folder} {file}"))["pools"];
+    assert_eq!((&pools[0]["attempts"], &pools[1]), (&json!(5), &Value::Null));
+
+    let (has_succeeded, _, complaints) = run(&desk, &format!("diagnose {state} absent"));
+    assert!(!has_succeeded);
+    assert_says(&complaints, "there is no journal at absent");
+
+    let api = Api::start();
+    Gateway::start(&mut homes[0].serve(&api.url())).stop();
+    assert_says(&run(&desk, &format!("diagnose {state}")).2, "holds several journals");
+    assert_eq!(json_of(&desk, &format!("diagnose {state} --upstream {}", api.url()))["pools"], json!([]));
+}
