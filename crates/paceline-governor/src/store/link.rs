@@ -44,14 +44,21 @@ impl Link {
             let attempts = address.hosts.iter().map(|(host, port)| Self::to(address, host, *port).boxed());
             return Ok(select_ok(attempts).await?.0);
         };
-        let hosts = address.hosts.iter().map(|(host, port)| server(address, host, *port, &sentinels.login));
         let mut primary =
             SentinelNodeConnectionInfo::default().set_redis_connection_info(address.login.clone());
         if address.is_tls {
             primary = primary.set_tls_mode(TlsMode::Secure);
         }
-        let mut asked = Sentinel::build(hosts.collect::<RedisResult<_>>()?)?;
-        Self::with(asked.async_master_for(&sentinels.primary, Some(&primary)).await?).await
+        // Given all the sentinels, the crate would spend our whole second on a first one that is silent.
+        let lookups = address.hosts.iter().map(|(host, port)| {
+            async {
+                let mut sentinel = Sentinel::build(vec![server(address, host, *port, &sentinels.login)?])?;
+                sentinel.async_master_for(&sentinels.primary, Some(&primary)).await
+            }
+            .boxed()
+        });
+        let (client, _) = select_ok(lookups).await?;
+        Self::with(client).await
     }
 
     /// To the node that a cluster's MOVED reply names. One that names no host means the same host.

@@ -68,7 +68,13 @@ impl Remote {
         let kept = self.link.borrow().clone();
         let mut link = match kept {
             Some(link) => link,
-            None => Arc::new(Link::open(&self.address).await?),
+            None => {
+                let mut link = Link::open(&self.address).await?;
+                // This also learns of a missing password, which for a command with as many arguments
+                // as ours is reported as a protocol error.
+                EXCHANGE.load_async(&mut link.connection).await?;
+                Arc::new(link)
+            }
         };
         let mut reply = call.invoke_async(&mut link.connection.clone()).await;
         // MOVED means that nothing ran, and names the cluster's node that holds the keys.

@@ -91,3 +91,15 @@ async fn entries_in_memory_age_on_tokios_clock() {
     sleep(Duration::from_secs(90)).await;
     assert_eq!(add(&store, START, "new").await.entries, [(Duration::from_secs(90), "old".into())]);
 }
+
+#[tokio::test]
+async fn a_store_can_be_driven_from_a_spawned_task() {
+    let server = Server::start();
+    let store = open(&server.url());
+    let task = tokio::spawn(async move {
+        let page = add(&store, START, "entry").await;
+        store.news(START).await;
+        page.cursor.sequence
+    });
+    assert_eq!(task.await.unwrap(), 1);
+}

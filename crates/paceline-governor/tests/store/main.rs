@@ -1,4 +1,9 @@
 //! The store, in memory and on real servers.
 
+mod access;
+mod faults;
+mod layout;
 mod log;
 mod support;
+mod topologies;
+mod urls;
