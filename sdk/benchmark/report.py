@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .run import Figures
+from .workloads import WORKLOADS
 
 HEADINGS = ["Workload", "Route", "Finished", "429s per 100 calls", "Time ÷ ideal", "Also", "Verdict"]
 FORMATS = {
@@ -11,7 +12,9 @@ FORMATS = {
     "time_over_ideal": "{:.3f}",
     "debt_percent": "debt {:.1f}%",
     "cache_writes": "cache writes {:.0f}",
+    "recovery_seconds": "recovery {:.0f} s",
 }
+ALSO = ("debt_percent", "cache_writes", "recovery_seconds")
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,12 @@ def summarize(workload: str, route: str, targets: dict[str, float] | None, runs:
 
 def table(rows: list[Row]) -> str:
     """Markdown, padded so that it also reads well in a terminal."""
-    judged = {(row.workload, name) for row in rows for name in row.targets or {}}
     lines = [HEADINGS]
     for row in rows:
         figures = [_cell(row, name) for name in ("finished_percent", "refusals_per_100", "time_over_ideal")]
-        also = [
-            _cell(row, name) for name in ("debt_percent", "cache_writes") if (row.workload, name) in judged
-        ]
+        # A baseline shows what its workload is judged on.
+        named = row.targets or WORKLOADS[row.workload].targets
+        also = [_cell(row, name) for name in ALSO if name in named]
         verdict = "" if row.targets is None else "MISSED" if row.missed else "met"
         lines.append([row.workload, row.route, *figures, ", ".join(also), verdict])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -1,4 +1,4 @@
-"""One run: an emulator, a gateway and a caller of its own, each a separate process."""
+"""One run: an emulator, gateways and a caller of its own, each a separate process."""
 
 import json
 import subprocess
@@ -7,18 +7,17 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
 
 import servers
 
-from . import ideal
+from . import faults, ideal
+from .routes import Route
 from .workloads import Workload
 
-PACELINE = "paceline"
-# The SDK's retries on each route; None leaves its default.
-ROUTES = {PACELINE: None, "direct": None, "direct, 100 retries": 100}
 CALLERS = {
     "python": [sys.executable, "-m", "benchmark.caller"],
     "typescript": ["node", "--import", "tsx", "benchmark/caller.ts"],
@@ -31,23 +30,41 @@ Figures = dict[str, float | None]
 _starting = threading.Lock()
 
 
-def measure(workload: Workload, route: str, seed: int) -> Figures:
-    with ExitStack() as running:
+def measure(workload: Workload, route: Route, seed: int) -> Figures:
+    with ThreadPoolExecutor(1) as aside, ExitStack() as running:
         # Loading an SDK takes a core for seconds, and many at once would slow the runs under way.
         with _starting:
             flags = f"{workload.emulator_flags} --reply-tokens {workload.reply_tokens} --seed {seed}"
-            url = emulator = running.enter_context(servers.emulator(flags))
-            if route == PACELINE:
-                url = running.enter_context(servers.gateway(emulator, workload.gateway_settings))
-            requests = workload.requests(seed)
-            job = {"url": url, "retries": ROUTES[route], "workers": workload.workers, "requests": requests}
+            emulator = running.enter_context(servers.emulator(flags))
+            if redis := servers.Redis() if route.has_redis else None:
+                redis.start()
+                running.callback(redis.kill)
+            redis_url = redis.url if redis else None
+            nodes = [
+                running.enter_context(servers.node(emulator, workload.gateway_settings, redis_url))
+                for _ in set(route.turns)
+            ]
+            job = {
+                "urls": [nodes[turn].url for turn in route.turns] or [emulator],
+                "doomed": nodes[-1].url if route.fault is faults.kill_node else None,
+                "retries": route.retries,
+                "workers": workload.workers,
+                "requests": workload.requests(seed),
+            }
             process = running.enter_context(_loaded_caller(workload.sdk))
+        fleet = faults.Fleet(emulator, redis, nodes) if redis else None
+        if fleet and fleet.seconds_until_whole() is None:
+            raise RuntimeError("the gateways did not form a fleet")
         if workload.start_at_second_of_minute is not None:
             time.sleep((workload.start_at_second_of_minute - time.time()) % 60)
-        output, _ = process.communicate(json.dumps(job), timeout=LONGEST_RUN_SECONDS)
-        caller, stats = json.loads(output), servers.stats(emulator)
+        calling = aside.submit(process.communicate, json.dumps(job), LONGEST_RUN_SECONDS)
+        recovery_seconds = None
+        if fleet and route.fault:
+            time.sleep(faults.STRIKE_AT_SECONDS)
+            recovery_seconds = route.fault(fleet, workload)
+        caller, stats = json.loads(calling.result()[0]), servers.stats(emulator)
 
-    if route == PACELINE:
+    if route.is_judged:
         for error, count in Counter(caller["errors"]).items():
             sys.stderr.write(f"{count} calls failed: {error}\n")
     finished = workload.calls - len(caller["errors"])
@@ -55,11 +72,12 @@ def measure(workload: Workload, route: str, seed: int) -> Figures:
     ideal_seconds = workload.ideal_seconds(stats) if finished == workload.calls else None
     return {
         "finished_percent": 100 * finished / workload.calls,
-        # No workload injects faults, so every refusal is a 429.
+        # The emulator injects no faults, so every refusal is a 429.
         "refusals_per_100": 100 * sum(stats["refusals"].values()) / workload.calls,
         "time_over_ideal": ideal_seconds and caller["seconds"] / ideal_seconds,
         "debt_percent": 100 * stats["deepest_output_debt"] / ideal.OTPM,
         "cache_writes": stats["cache_writing_calls"],
+        "recovery_seconds": recovery_seconds,
         "seconds": caller["seconds"],
         "ideal_seconds": ideal_seconds,
     }
