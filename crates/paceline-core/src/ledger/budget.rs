@@ -15,10 +15,14 @@ const ROUNDING: f64 = 500.0;
 const NETWORK_SLACK: f64 = 0.3;
 /// `reset` and `date` are each cut to whole seconds.
 const RESET_PRECISION: f64 = 2.0;
+/// Seconds by which a debt may have grown since its header was sampled.
+const DEBT_STALENESS: f64 = 3.0;
 /// Recordings show debts of up to eight buckets.
 const DEEPEST_DEBT: f64 = 15.0;
 /// Seconds by which a header may be older than we think.
 const STALENESS: f64 = 10.0;
+/// Standard deviations of the output since the last header that a shallow bucket must have room for.
+const BLIND_SIGMAS: f64 = 2.5;
 /// Debits kept while waiting for a sample that includes them; fewer where none has ever come.
 const LOG_LENGTH: usize = 65_536;
 const UNSAMPLED_LOG_LENGTH: usize = 512;
@@ -48,6 +52,7 @@ struct Reported {
     taken: Stamp,
     /// The part of its deficit that is put down to a passing overcharge.
     inflation: f64,
+    is_reconciled: bool,
 }
 
 #[derive(Debug)]
@@ -149,7 +154,18 @@ impl Budget {
         let margin =
             (rounding + self.outside.floor(now).min(0.5 * limit)).min(0.95 * usable - 3.0 * rounding);
         let wanted = demand.level(self.dimension, limit, usable - rounding, rate, margin.max(-rounding));
-        by_own.max(refill_time(unusable + wanted - reported, rate))
+        // A shallow bucket can be emptied unseen. Then it is worth letting it run over to be sure.
+        let unseen = match &self.reported {
+            Some(last)
+                if depth.is_some() && self.dimension == Dimension::OutputTokens && !demand.is_forecast =>
+            {
+                let strayed = (BLIND_SIGMAS * demand.drift * now.since(last.taken.at))
+                    .min(demand.doubt(self.dimension));
+                strayed.max((0.1 * demand.own_burn.tokens).min(0.5 * usable))
+            }
+            _ => 0.0,
+        };
+        by_own.max(refill_time(unusable + wanted.max(unseen) - reported, rate))
     }
 
     pub fn debit(&mut self, stamp: Stamp, amount: f64) {
@@ -275,10 +291,15 @@ impl Budget {
                 let by_reset = limit - rate * (full_in + age);
                 let is_debt = by_reset < -rate * RESET_PRECISION;
                 if is_debt {
-                    (by_reset - rate * RESET_PRECISION).max(-self.own_deficit(now).max(limit))
+                    let grown = DEBT_STALENESS * self.spent_lately(now) / STALENESS;
+                    (by_reset - rate * RESET_PRECISION - grown).max(-self.own_deficit(now).max(limit))
                 } else {
                     0.0
                 }
+            }
+            // Under a small limit `reset` is finer than the rounded figure.
+            Some(full_in) if rate * RESET_PRECISION < rounding => {
+                (limit - rate * (full_in + age)).clamp(remaining - rounding, remaining + rounding).min(limit)
             }
             _ => remaining,
         };
@@ -304,7 +325,7 @@ impl Budget {
         }
 
         let level = level.max(self.logged - DEEPEST_DEBT * limit);
-        self.reported = Some(Reported { level, taken: sample.taken, inflation });
+        self.reported = Some(Reported { level, taken: sample.taken, inflation, is_reconciled: false });
 
         // We may count what the API does not. The own bucket is lifted to what is certainly there.
         let certain = (level - rounding + rate * age).min(limit) - self.logged - 2.0 * self.spent_lately(now);
@@ -330,6 +351,14 @@ impl Budget {
             }
         }
         (bucket.map(|bucket| bucket.level(until.at)), was_full)
+    }
+
+    /// Once for each sample: what it shows was spent beyond our own debits, and how inexact that is.
+    pub fn take_missing(&mut self, now: Time) -> Option<(f64, f64)> {
+        self.reported.as_mut().filter(|reported| !reported.is_reconciled)?.is_reconciled = true;
+        let own = self.own.as_ref().filter(|_| !self.has_outside_traffic(now))?;
+        let missing = own.level(now) - self.reported_level(now)?.min(own.capacity);
+        Some((missing, 0.6 * self.rounding(own.capacity) + 0.01 * own.capacity))
     }
 
     /// The overcharged calls have settled, so the API has given back what it took in advance.

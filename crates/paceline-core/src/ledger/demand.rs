@@ -41,6 +41,8 @@ pub(crate) struct Demand {
     pub own_burn: Burn,
     /// That of the calls in flight.
     pub other_burn: Burn,
+    /// How fast our count of their output may stray from the truth, in tokens per second.
+    pub drift: f64,
     /// The share of each bucket to leave for a higher priority.
     pub spare: f64,
 }

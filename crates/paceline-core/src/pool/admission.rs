@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Action, CallId, Cause, Dimension, Notice, Verdict,
     amounts::Amounts,
-    ledger::Wait,
+    ledger::{Stamp, Wait},
     pricing::{Quote, Writer},
 };
 
@@ -158,6 +158,7 @@ impl Pool {
             load: Load::of(&quote, &self.pricing.pace),
             max_tokens: call.request.max_tokens.map_or(f64::MAX, |most| most as f64),
             streamed: None,
+            haste: 1.0,
             inflates: call.request.prompt.overcharged,
             began: None,
             waited_for,
@@ -188,6 +189,15 @@ impl Pool {
         for (workspace, output) in produced {
             // Charged at the start of the interval, so that the refill during it counts.
             self.limits.debit(cx.now, cx.stamp(since), workspace, Amounts { output, ..Amounts::default() });
+        }
+        let Some((missing, noise)) = self.limits.take_missing_output(cx.now) else { return };
+        for (sent, workspace, output) in self.flights.reconcile(missing, noise) {
+            self.limits.settle(
+                sent,
+                Stamp { at: cx.now, ..sent },
+                workspace,
+                Amounts { output, ..Amounts::default() },
+            );
         }
     }
 }

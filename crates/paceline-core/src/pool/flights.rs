@@ -23,6 +23,8 @@ pub(super) struct Load {
     speed: f64,
     /// Of what has been charged so far.
     pub variance: Amounts,
+    /// Of the tokens per second that no stream shows.
+    unseen_variance: f64,
 }
 
 impl Load {
@@ -32,6 +34,7 @@ impl Load {
             to_come_variance: quote.output.variance,
             speed: pace.tokens_per_second,
             variance: Amounts { input: quote.input.variance, ..Amounts::default() },
+            unseen_variance: 0.0,
         }
     }
 
@@ -39,6 +42,7 @@ impl Load {
         self.to_come += sign * other.to_come;
         self.to_come_variance += sign * other.to_come_variance;
         self.speed += sign * other.speed;
+        self.unseen_variance += sign * other.unseen_variance;
         self.variance = self.variance.zip(other.variance, |a, b| a + sign * b);
     }
 
@@ -57,6 +61,7 @@ impl Load {
             variance,
             own_burn: call.burn(),
             other_burn: self.burn(),
+            drift: self.unseen_variance.max(0.0).sqrt(),
             spare,
         }
     }
@@ -74,6 +79,8 @@ pub(super) struct Flight {
     pub max_tokens: f64,
     /// The output that its stream has shown, and when.
     pub streamed: Option<(f64, Time)>,
+    /// Its speed over the usual one, as far as headers have shown.
+    pub haste: f64,
     /// The API may be overcharging it for now.
     pub inflates: bool,
     pub began: Option<Time>,
@@ -107,15 +114,14 @@ impl Flight {
         // A call that outlasts all like calls by far has more likely stalled than kept producing.
         let plausible =
             if pace.is_learned() { 2.0 * expected.tokens + 8.0 * expected.variance.sqrt() } else { f64::MAX };
-        let by_clock = pace
-            .produced(now.since(self.sent.at))
+        let by_clock = (self.haste * pace.produced(now.since(self.sent.at)))
             .min(plausible)
             .max(self.streamed.map_or(0.0, |shown| shown.0));
         // Hidden thinking can make a stream's own count the worse guide.
         let ((ratio, stream_scatter), by_stream) = (pace.stream_correction(), self.by_stream(now));
         let (produced, speed, scatter) = match by_stream.filter(|_| stream_scatter < pace.scatter) {
             Some((tokens, speed)) => (tokens * ratio, speed * ratio, stream_scatter),
-            None => (by_clock, pace.tokens_per_second, pace.scatter),
+            None => (by_clock, self.haste * pace.tokens_per_second, pace.scatter),
         };
         let produced = produced.min(self.max_tokens).max(self.charged.output);
         // The longer a reply has run past what was expected, the longer it is likely to go on.
@@ -125,6 +131,7 @@ impl Flight {
             .min(self.max_tokens - produced)
             .max(0.0);
         self.load.speed = speed;
+        self.load.unseen_variance = if self.streamed.is_some() { 0.0 } else { scatter * speed * speed };
         self.load.variance.output = scatter * produced * produced;
         produced - std::mem::replace(&mut self.charged.output, produced)
     }
@@ -168,6 +175,24 @@ impl Flights {
         self.by_workspace.entry(flight.workspace).or_default().add(&flight.load, -1.0);
         self.inflating -= usize::from(flight.inflates);
         Some(flight)
+    }
+
+    /// A header shows `missing` more output than was charged, give or take `noise`. Each call takes its part
+    /// of that, by how unsure its own count is, and is taken to go on at that speed.
+    pub fn reconcile(&mut self, missing: f64, noise: f64) -> Vec<(Stamp, Digest, f64)> {
+        let unsure: f64 = self.flights.values().map(|flight| flight.load.variance.output).sum();
+        if unsure < noise * noise / 4.0 || missing * missing > 9.0 * (unsure + noise * noise) {
+            return Vec::new();
+        }
+        let correct = |flight: &mut Flight| {
+            let part = missing * flight.load.variance.output / (unsure + noise * noise);
+            let haste = (flight.haste * (1.0 + part / flight.charged.output)).clamp(0.8, 1.5);
+            let error = flight.charged.output * (haste / flight.haste - 1.0);
+            (flight.haste, flight.charged.output) = (haste, flight.charged.output + error);
+            (flight.sent, flight.workspace, error)
+        };
+        let is_unseen = |flight: &&mut Flight| flight.streamed.is_none() && flight.charged.output > 0.0;
+        self.flights.values_mut().filter(is_unseen).map(correct).collect()
     }
 
     /// When a tick has passed: the time of the last one, and each workspace's output since.

@@ -23,6 +23,8 @@ const SHORTEST_GRACE: f64 = 10.0;
 const LEAD: f64 = 1.0 / 3.0;
 /// The Python SDK fails a call that has waited 600 s for one of its connections.
 const CROWDED_FOR: f64 = 300.0;
+/// What the SDKs allow by default.
+const SDK_RETRIES: u32 = 2;
 const TICKET_GRACE: f64 = 600.0;
 const LONGEST_RETRY_AFTER: f64 = 86_400.0;
 
@@ -57,7 +59,7 @@ impl Pool {
         let is_held_here = self.calls.len() > 2 * self.flights.len();
         let share = if is_held_here { self.calls.len() as f64 / f64::from(connections) } else { 0.0 };
         self.crowded_since = if share < 0.8 { None } else { self.crowded_since.or(Some(now)) };
-        let is_first_visit = call.place.arrival == call.place.call && call.caller.retry_count < 2;
+        let is_first_visit = call.place.arrival == call.place.call && call.caller.retry_count < SDK_RETRIES;
         share >= 0.9
             && is_first_visit
             && self.crowded_since.is_some_and(|since| now.since(since) > CROWDED_FOR)
@@ -84,7 +86,10 @@ impl Pool {
             && self.queue.has_tickets_before(self.calls[&id].flow, id);
         let turn =
             if is_overtaken { self.expected_wait(cx, id, &quote, Ahead::QueuedAndPromised) } else { wait };
-        let is_late = turn.seconds > window * if keeps_place { 1.5 } else { 1.0 };
+        // A forecast may be wrong, and the fewer attempts a call has left, the more that would cost it.
+        let is_last_try = self.calls[&id].caller.retry_count >= SDK_RETRIES;
+        let is_late = turn.seconds
+            > window * (1.0 + 0.5 * f64::from(keeps_place) + 1.5 * f64::from(keeps_place && is_last_try));
         let call = &self.calls[&id];
         let error = match wait.cause {
             None | Some(Cause::Requests) => 0.0,
@@ -204,6 +209,9 @@ impl Pool {
                 call.first_sent.is_some_and(|sent| sent.since(call.arrived) < call.latest_start.since(sent));
             let is_spent = call.attempts >= cx.shared.policy.effort[call.flow.priority as usize].attempts;
             let is_final = call.attempts > 1 && (had_time || is_spent) && reason != Shed::ShuttingDown;
+            if !is_final {
+                self.keep_place(cx.now, id, cx.now, 0.0);
+            }
             return self.conclude(cx, id, Verdict::Relay { cause, is_final, is_exhausted: true });
         }
         if reason == Shed::ShuttingDown {
@@ -213,8 +221,8 @@ impl Pool {
         }
         let (has_ticket, has_waited) = (call.place.arrival != id, call.state != State::Out);
         let counted = match self.queue.has_tickets_before(call.flow, id) {
-            true if !has_ticket => Ahead::QueuedAndPromised,
             _ if has_ticket || has_waited => Ahead::Returned,
+            true => Ahead::QueuedAndPromised,
             _ => Ahead::Queued,
         };
         let quote = self.price(cx, id);
@@ -225,31 +233,28 @@ impl Pool {
         // A short line of long replies is the hardest to foresee.
         let spread =
             quote.output.variance.sqrt() / quote.output.tokens.max(1.0) / (self.calls.len() as f64).sqrt();
-        let unsure = if turn.cause == Some(Cause::OutputTokens) { spread * queued.seconds } else { 0.0 };
+        let unsure = if turn.cause == Some(Cause::OutputTokens) { spread * turn.seconds } else { 0.0 };
         let lead = LEAD * call.latest_start.since(call.arrived);
-        let lead = (lead + unsure.min(lead)).min(queued.seconds / 2.0);
+        let lead = (lead + unsure.min(lead)).min(turn.seconds / 2.0);
         let longest = call.caller.longest_retry_after.map_or(f64::MAX, |longest| longest.as_secs_f64());
         let seconds = (due.since(cx.now) - lead).min(longest).max(1.0);
-        // The header has whole seconds, and the caller's timer may run a little fast.
-        let (opens, expires) = (cx.now.after(0.95 * seconds.floor()), cx.now.after(seconds + TICKET_GRACE));
-        let retry_count = call.caller.retry_count;
-        self.queue.promise(call.flow, call.place.arrival, call.cost);
-        self.tickets.issue(
-            fingerprint(call),
-            Ticket {
-                arrival: call.place.arrival,
-                flow: call.flow,
-                cost: call.cost,
-                retry_count,
-                opens,
-                due,
-                expires,
-            },
-        );
+        self.keep_place(cx.now, id, due, seconds);
         self.say(cx, Notice::TurningAway(reason));
         let binding = queued.cause.map(|cause| (cause, queued.is_setting)).or(self.holdups.last);
         self.record(cx, id, Err(binding), Fate::TurnedAway(reason), None);
         let (waited_for, retry_after) = (binding.map(|binding| binding.0), Duration::from_secs_f64(seconds));
         self.conclude(cx, id, Verdict::TurnAway { reason, waited_for, retry_after });
+    }
+
+    /// Gives a ticket to a call that is asked back in `seconds`.
+    fn keep_place(&mut self, now: Time, id: CallId, due: Time, seconds: f64) {
+        let call = &self.calls[&id];
+        let (arrival, flow, cost, retry_count) =
+            (call.place.arrival, call.flow, call.cost, call.caller.retry_count);
+        // The header has whole seconds, and the caller's timer may run a little fast.
+        let (opens, expires) = (now.after(0.95 * seconds.floor()), now.after(seconds + TICKET_GRACE));
+        self.queue.promise(flow, arrival, cost);
+        self.tickets
+            .issue(fingerprint(call), Ticket { arrival, flow, cost, retry_count, opens, due, expires });
     }
 }

@@ -186,6 +186,10 @@ impl Limits {
         }
     }
 
+    pub fn take_missing_output(&mut self, now: Time) -> Option<(f64, f64)> {
+        self.ledger.budget_mut(Dimension::OutputTokens).take_missing(now)
+    }
+
     pub fn deflate(&mut self, workspace: Digest) {
         self.ledger.budget_mut(Dimension::InputTokens).deflate();
         self.workspaces.entry(workspace).or_default().ledger.budget_mut(Dimension::Tokens).deflate();
@@ -270,7 +274,9 @@ impl Limits {
             |room: f64| room > cost && room + rate * (asked - 2.0).max(0.0) > 2.0 * cost + 0.1 * limit;
         let own_deficit = budget.own_deficit(now);
         let room = stated_room.or(budget.level(now)).unwrap_or(0.0).min(limit - own_deficit);
-        let is_burst = has_room(room);
+        // Output asks for no particular amount, so a bucket that is nearly empty still has room.
+        let is_burst = has_room(room)
+            || (cost == 0.0 && by_reset.is_some_and(|least| least > -3.0 * rate) && has_room(1.0));
         budget.on_ambush(now);
         if !is_burst && stated_room.is_none() {
             let reading = Reading { remaining: Some(0), ..Reading::default() };
@@ -278,9 +284,19 @@ impl Limits {
         }
         let is_news = match TOKENS.iter().position(|&tokens| tokens == dimension) {
             Some(index) => {
-                let short = asked - cost / rate;
-                let is_shown = reading.remaining.is_some_and(|remaining| !has_room(remaining as f64));
-                let drawn = Depth { seconds: (limit - room) / rate - short.max(0.5), is_shown };
+                // Too deep a guess costs another refusal, so `reset` is taken at its least, unless it is stale.
+                let deficit = (limit - room) / rate;
+                let is_fresh =
+                    |full_in: &f64| dimension == Dimension::OutputTokens && *full_in > 0.85 * deficit;
+                let deficit =
+                    reading.full_in.filter(is_fresh).map_or(deficit, |full_in| deficit.min(full_in - 1.0));
+                let seconds = deficit - (asked - cost / rate).max(0.5);
+                // Counted down from the depth, `remaining` is far under what our own calls have left.
+                let is_shown = reading.remaining.is_some_and(|remaining| {
+                    !has_room(remaining as f64)
+                        && limit - own_deficit - (remaining as f64) > 0.5 * (limit - rate * seconds)
+                });
+                let drawn = Depth { seconds, is_shown };
                 is_burst
                     && self.bursts[index].on_refusal(
                         now,
