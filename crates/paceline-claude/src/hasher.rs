@@ -14,6 +14,15 @@ impl Hasher {
         Self { secret }
     }
 
+    /// The same on every node of a fleet. Without a `secret`, whoever can read the store can test a guess
+    /// at a prompt against its digest.
+    pub fn for_fleet(prefix: &str, secret: &str) -> Self {
+        Self::new(blake3::derive_key(
+            "Paceline fleet digests, layout 1",
+            format!("{prefix}\0{secret}").as_bytes(),
+        ))
+    }
+
     pub fn digest(&self, bytes: &[u8]) -> Digest {
         shorten(blake3::keyed_hash(&self.secret, bytes))
     }

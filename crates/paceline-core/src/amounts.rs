@@ -1,9 +1,11 @@
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 
+use serde::{Deserialize, Serialize};
+
 use crate::Dimension;
 
 /// A quantity of each budget.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Amounts {
     pub requests: f64,
     pub input: f64,
@@ -18,6 +20,10 @@ impl Amounts {
             Dimension::OutputTokens => self.output,
             Dimension::Tokens => self.input + self.output,
         }
+    }
+
+    pub fn scaled(self, factor: f64) -> Self {
+        self.zip(self, |amount, _| amount * factor)
     }
 
     pub fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {

@@ -37,8 +37,18 @@ impl Bucket {
         self.set_level(now, self.level(now) - amount);
     }
 
+    /// Takes now what will be spent `delay` seconds later, with the refill that runs over meanwhile.
+    pub fn book(&mut self, now: Time, delay: f64, amount: f64) {
+        let spilled = (self.level(now) + self.rate * delay - self.capacity).max(0.0);
+        self.take(now, amount + spilled);
+    }
+
     /// Refills at the old rate up to `now`. What is missing from a grown bucket stays the same.
     pub fn reshape(&mut self, now: Time, capacity: f64, rate: f64) {
+        // Left alone, it can still take another node's debit at the time when that was made.
+        if (capacity, rate) == (self.capacity, self.rate) {
+            return;
+        }
         let level = self.level(now) + (capacity - self.capacity).max(0.0);
         (self.capacity, self.rate) = (capacity, rate);
         self.set_level(now, level);

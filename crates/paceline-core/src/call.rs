@@ -2,6 +2,8 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Attempt, Cause, Digest, Dimension, Priority, Usage};
 
 /// Rises with each call, so it is also the call's place in line.
@@ -40,7 +42,8 @@ pub struct Caller {
 }
 
 /// How an attempt ended, if not with a refusal.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Ending {
     Complete(Usage),
     /// It ran to its end, but its usage could not be read.

@@ -23,7 +23,7 @@ mod tickets;
 mod time;
 
 pub use call::*;
-pub use fleet::*;
+pub use fleet::{Bounds, Bulletin, Cursor, FleetStatus, Log, NodeStatus, Page, PoolUse};
 pub use pacer::{Memory, Pacer};
 pub use policy::*;
 pub use record::*;

@@ -1,6 +1,9 @@
 //! The state machine's face: events go in, actions come out. It finds each call's pool, and moves a
 //! key's calls once a reply has named its organization.
 
+mod fleet;
+mod replay;
+
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     sync::Arc,
@@ -11,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Action, CallId, Caller, Digest, Ending, Head, Policy, PoolStatus, Refusal, Request, Time, Tokens,
     Verdict,
+    fleet::Progress,
     hidden::Concurrency,
     pool::{Call, Context, Pool, Shared},
     queue::FlowKey,
@@ -87,6 +91,9 @@ impl Pacer {
                 waiting_calls: 0,
                 waiting_bytes: 0,
                 is_draining: false,
+                fleet: None,
+                is_replaying: false,
+                nodes_when_lost: Vec::new(),
             },
             organizations: BTreeMap::new(),
             identities: Recent::new(KEYS_KEPT),
@@ -109,26 +116,40 @@ impl Pacer {
 
     /// The headers of a reply that is not a refusal.
     pub fn on_head(&mut self, now: Time, id: CallId, head: &Head, is_success: bool) {
+        self.tell(now, id, || Progress::Head { head: Box::new(head.clone()), is_success });
         self.identify(now, id, head);
         self.act_on(now, id, |pool, cx| pool.on_head(cx, id, head.readings, is_success));
     }
 
     /// The usage that opens a stream.
     pub fn on_prompt_usage(&mut self, now: Time, id: CallId, tokens: &Tokens) {
+        self.tell(now, id, || Progress::PromptUsage(*tokens));
         self.act_on(now, id, |pool, cx| pool.on_prompt_usage(cx, id, tokens));
     }
 
     /// How much output a stream has shown so far.
     pub fn on_output(&mut self, now: Time, id: CallId, tokens: u64) {
+        self.tell(now, id, || Progress::Output(tokens));
         self.act_on(now, id, |pool, cx| pool.on_output(cx, id, tokens));
     }
 
     pub fn on_refusal(&mut self, now: Time, id: CallId, head: &Head, refusal: &Refusal) {
+        let luck = self.shared.random.f64();
+        self.tell(now, id, || Progress::Refused {
+            head: Box::new(head.clone()),
+            refusal: refusal.clone(),
+            luck,
+        });
+        self.react(now, id, head, refusal, luck);
+    }
+
+    fn react(&mut self, now: Time, id: CallId, head: &Head, refusal: &Refusal, luck: f64) {
         self.identify(now, id, head);
-        self.act_on(now, id, |pool, cx| pool.on_refusal(cx, id, head.readings, refusal));
+        self.act_on(now, id, |pool, cx| pool.on_refusal(cx, id, head.readings, refusal, luck));
     }
 
     pub fn on_end(&mut self, now: Time, id: CallId, ending: Ending) {
+        self.tell(now, id, || Progress::Ended(ending.clone()));
         let Some(home) = self.homes.remove(&id) else { return };
         let (caller, elsewhere) =
             self.act(now, &home, |pool, cx| (pool.caller(id), pool.on_end(cx, id, ending)));
@@ -140,6 +161,7 @@ impl Pacer {
 
     /// To be called at [`Pacer::next_wake`], or later.
     pub fn on_time(&mut self, now: Time) {
+        self.release_booked(now);
         while let Some((_, home)) = self.wakes.first().filter(|wake| wake.0 <= now).cloned() {
             self.act(now, &home, |_, _| {});
         }
@@ -154,7 +176,8 @@ impl Pacer {
     }
 
     pub fn next_wake(&self) -> Option<Time> {
-        self.wakes.first().map(|wake| wake.0)
+        let booked = self.shared.fleet.as_ref().and_then(|fleet| Some(fleet.booked.first_key_value()?.0.0));
+        self.wakes.first().map(|wake| wake.0).into_iter().chain(booked).min()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -247,7 +270,11 @@ impl Pacer {
             workspace: head.workspace.unwrap_or(old.workspace),
             subscription: !states_budgets && (old.subscription || head.subscription),
         };
-        let key = credential(&caller);
+        self.set_identity(now, &caller, new);
+    }
+
+    fn set_identity(&mut self, now: Time, caller: &Caller, new: Identity) {
+        let (key, old) = (credential(caller), self.identity(caller));
         if new == old {
             // Marks it as recently used.
             self.identities.get_mut(key);
@@ -282,6 +309,13 @@ impl Pacer {
 
     /// Gives a pool an event, then lets it, and any pool that waited for a slot, do what is due.
     fn act<T>(&mut self, now: Time, home: &Home, event: impl FnOnce(&mut Pool, &mut Context) -> T) -> T {
+        if self.shared.is_replaying {
+            let (result, needs_run) = self.enter(now, home, |pool, cx| (event(pool, cx), pool.needs_run()));
+            if needs_run {
+                self.set_wake(home, Some(now));
+            }
+            return result;
+        }
         let result = self.enter(now, home, event);
         while let Some(organization) =
             self.organizations.get_mut(&home.0).filter(|o| !o.concurrency.is_full())
@@ -322,20 +356,18 @@ impl Pacer {
             pools: BTreeMap::new(),
             wanting_slots: VecDeque::new(),
         });
+        let mut is_new = false;
         let resident = organization.pools.entry(home.1.clone()).or_insert_with(|| {
-            self.pools_until_sweep -= 1;
+            (self.pools_until_sweep, is_new) = (self.pools_until_sweep - 1, true);
             Resident { pool: Pool::new(now, home.1.clone(), policy), wake: None, last_used: now }
         });
         resident.last_used = now;
-        event(
-            &mut resident.pool,
-            &mut Context {
-                now,
-                shared: &mut self.shared,
-                organization: home.0,
-                concurrency: &mut organization.concurrency,
-            },
-        )
+        let (shared, concurrency) = (&mut self.shared, &mut organization.concurrency);
+        let cx = &mut Context { now, shared, organization: home.0, concurrency };
+        if is_new {
+            resident.pool.keep_to_share(cx);
+        }
+        event(&mut resident.pool, cx)
     }
 
     /// Drops idle pools that know nothing, such as those of bad keys and mistyped models.

@@ -12,7 +12,7 @@ use crate::{CallId, Digest, Priority, Time, amounts::Amounts};
 const SPARE: f64 = 0.15;
 const ACTIVE_FOR: f64 = 60.0;
 /// A class that has gone unserved for this long leaves nothing spare, and goes first.
-const STARVED_AFTER: f64 = 15.0;
+pub(crate) const STARVED_AFTER: f64 = 15.0;
 /// A flow earns no credit while idle, but one whose workers are all briefly in flight is not idle.
 const BUSY_FOR: f64 = 10.0;
 /// In minutes of quota: enough to make up for the time that a large call held the line.
@@ -166,8 +166,19 @@ impl Queue {
             flow.served += service * siblings / flow.weight;
             flow.served
         });
-        let class = &mut self.classes[key.priority as usize];
-        (class.clock, class.unserved_since, class.last_active) = (served, now, Some(now));
+        self.classes[key.priority as usize].clock = served;
+        self.note_served(now, key.priority);
+    }
+
+    /// A call of this class has left, here or on another node.
+    pub fn note_served(&mut self, now: Time, priority: Priority) {
+        let class = &mut self.classes[priority as usize];
+        (class.unserved_since, class.last_active) =
+            (class.unserved_since.max(now), class.last_active.max(Some(now)));
+    }
+
+    pub fn has_class(&self, priority: Priority) -> bool {
+        !self.classes[priority as usize].turns.is_empty()
     }
 
     fn siblings(&self, key: FlowKey) -> u32 {

@@ -28,7 +28,7 @@ impl fmt::Display for Dimension {
 }
 
 /// One budget as a reply's headers state it. A missing or absurd value is `None`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     pub limit: Option<u64>,
     pub remaining: Option<u64>,
@@ -37,7 +37,7 @@ pub struct Reading {
 }
 
 /// What a reply's headers say.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     pub organization: Option<Digest>,
     pub workspace: Option<Digest>,
@@ -107,7 +107,7 @@ impl From<Dimension> for Cause {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
     pub cause: Cause,
     pub retry_after: Option<Duration>,
@@ -134,7 +134,7 @@ impl From<Cause> for Refusal {
 }
 
 /// What a ramp refusal's message states, in tokens per minute.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RampFigures {
     pub allowance: Option<u64>,
     pub step: Option<u64>,
@@ -159,7 +159,7 @@ impl Tokens {
 }
 
 /// What a call has used so far.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// All iterations that ran on the requested model's pool.
     pub tokens: Tokens,

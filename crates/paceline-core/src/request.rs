@@ -29,7 +29,7 @@ pub enum Content {
 }
 
 /// Uncalibrated tokens, indexed by [`Content`].
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Size(pub [f32; Size::KINDS]);
 
 impl Size {
@@ -56,7 +56,7 @@ impl Size {
 }
 
 /// The prompt up to the end of one block.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Prefix {
     /// Equal for two requests exactly when the API's cache would take one prefix for the other.
     pub digest: Digest,
@@ -67,7 +67,7 @@ pub struct Prefix {
     pub in_lookback: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Prompt {
     /// All that the body shows.
     pub size: Size,
@@ -81,7 +81,7 @@ pub struct Prompt {
     pub continues: Option<Digest>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// As the request gave it, less any date or other suffix.
     pub name: Arc<str>,
@@ -93,7 +93,7 @@ pub struct Model {
     pub cache_reads_count: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub model: Model,
     pub prompt: Prompt,

@@ -5,9 +5,15 @@ use std::{ops::Add, time::Duration};
 pub struct Time(u64);
 
 impl Time {
+    pub(crate) const NEVER: Time = Time(u64::MAX);
+
     /// Seconds since `earlier`, or zero if that is later.
     pub(crate) fn since(self, earlier: Time) -> f64 {
         self.0.saturating_sub(earlier.0) as f64 / 1e9
+    }
+
+    pub(crate) fn before(self, seconds: f64) -> Time {
+        Time(self.0.saturating_sub((seconds * 1e9) as u64))
     }
 
     /// Rounds up, so that a positive wait never ends at the moment it began.

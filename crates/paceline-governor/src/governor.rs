@@ -9,15 +9,18 @@ use std::{
 use http::HeaderMap;
 use paceline_claude::{Hasher, Models, read_caller, read_request};
 use paceline_core::{
-    Action, Attempt, CallId, Caller, Details, Digest, Memory, Notice, Pacer, Policy, PoolStatus, Priority,
-    Request, Time, Verdict,
+    Action, Attempt, CallId, Caller, Cursor, Details, Digest, Memory, Notice, Pacer, Policy, PoolStatus,
+    Priority, Request, Time, Verdict,
 };
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
 };
 
-use crate::Recorder;
+use crate::{Recorder, fleet::Membership};
+
+/// The core's clock starts here, so that a fleet's history fits before it.
+const CLOCK_START: Duration = Duration::from_secs(1_000);
 
 /// What a caller may choose for one call.
 #[derive(Clone, Debug, Default)]
@@ -60,12 +63,16 @@ pub(crate) struct State {
     pub attempts: HashMap<CallId, Box<Attempt>>,
     /// When the timer task will next wake by itself.
     alarm: Option<Time>,
+    /// The time and the entry that the task which talks to the store is waiting for.
+    pub awaited: (Option<Time>, Option<Cursor>),
+    pub membership: Option<Membership>,
 }
 
 pub(crate) struct Inner {
     state: Mutex<State>,
     epoch: Instant,
     reset_alarm: Arc<Notify>,
+    pub exchange_due: Arc<Notify>,
     pub models: Arc<Models>,
     pub hasher: Hasher,
     pub recorder: OnceLock<Recorder>,
@@ -82,12 +89,15 @@ impl Governor {
             waiters: HashMap::new(),
             attempts: HashMap::new(),
             alarm: None,
+            awaited: (None, None),
+            membership: None,
         };
         let (state, models, reset_alarm) = (Mutex::new(state), Arc::new(models), Arc::new(Notify::new()));
         let inner = Arc::new(Inner {
             state,
             epoch: Instant::now(),
             reset_alarm: reset_alarm.clone(),
+            exchange_due: Arc::default(),
             models,
             hasher,
             recorder: OnceLock::new(),
@@ -147,11 +157,15 @@ impl Governor {
     }
 
     pub fn recall(&self, memory: Memory) {
-        self.0.act(|state, now| state.pacer.recall(now, memory));
+        self.0.act(|state, _| state.pacer.recall(Time::default(), memory));
     }
 }
 
 impl Inner {
+    pub fn instant(&self, time: Time) -> Instant {
+        self.epoch + Duration::from(time).saturating_sub(CLOCK_START)
+    }
+
     /// Gives the core an event and carries out the actions that follow.
     pub fn act<T>(&self, event: impl FnOnce(&mut State, Time) -> T) -> T {
         self.act_then(event, |_, result| result)
@@ -166,7 +180,7 @@ impl Inner {
         let mut notices = Vec::new();
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         // Read under the lock, so that the core never sees time run backwards.
-        let result = event(&mut state, self.epoch.elapsed().into());
+        let result = event(&mut state, (CLOCK_START + self.epoch.elapsed()).into());
         while let Some(action) = state.pacer.poll_action() {
             match action {
                 // A waiter that has gone ends its call as it is dropped.
@@ -183,6 +197,11 @@ impl Inner {
             state.alarm = Some(wake);
             self.reset_alarm.notify_one();
         }
+        let awaited = (state.pacer.next_exchange(), state.pacer.awaited_news());
+        // With no time, that task is in an exchange, and will look again by itself.
+        if state.awaited.0.is_some() && std::mem::replace(&mut state.awaited, awaited) != awaited {
+            self.exchange_due.notify_one();
+        }
         let result = then(&mut state, result);
         drop(state);
         for (pool, notice) in notices {
@@ -197,6 +216,7 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        self.exchange_due.notify_one();
         self.reset_alarm.notify_one();
     }
 }
@@ -208,7 +228,7 @@ async fn keep_time(inner: Weak<Inner>, reset_alarm: Arc<Notify>) {
             state.alarm = state.pacer.next_wake();
             state.alarm
         });
-        alarm.map(|alarm| inner.epoch + Duration::from(alarm))
+        alarm.map(|alarm| inner.instant(alarm))
     };
     while let Some(alarm) = inner.upgrade().map(tick) {
         match alarm {

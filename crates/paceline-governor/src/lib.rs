@@ -2,6 +2,7 @@
 //! transport it is given, retries within bounds, and settles the cost as the reply goes by.
 
 mod exchange;
+mod fleet;
 mod governor;
 mod permit;
 mod record;

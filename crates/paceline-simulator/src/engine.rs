@@ -1,19 +1,20 @@
 //! The event loop: programs, their SDKs, the sender, a network and the API.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
 use fastrand::Rng;
 use paceline_core::{
-    Action, Attempt, CallId, Caller, Cause, Digest, Ending, Head, Notice, Pacer, Usage, Verdict,
+    Action, Attempt, CallId, Caller, Cause, Digest, Ending, Head, Notice, Pacer, Time, Usage, Verdict,
 };
 use paceline_emulator::{Accepted, Api, Call, Limits, Refused, Stats};
 
 use crate::{
     Job, Sender, Setup,
     baselines::{FixedPacer, sdk_backoff},
+    nodes::Nodes,
     reading::{self, MODEL, Reader},
 };
 
@@ -40,6 +41,8 @@ pub struct Report {
     pub calls: usize,
     pub finished: usize,
     pub turned_away: usize,
+    /// To the store, by all nodes.
+    pub round_trips: usize,
     pub admissions: Vec<Admission>,
     /// What outside traffic had taken by the last admission.
     pub outside: [f64; 3],
@@ -57,7 +60,8 @@ struct Task {
     began: Duration,
     sent: Duration,
     retry: u32,
-    paced: Option<CallId>,
+    /// The gateway, and its name for the call.
+    paced: Option<(usize, CallId)>,
 }
 
 enum Event {
@@ -73,6 +77,7 @@ enum Event {
     End(Task, Accepted),
     Refused(Task, Box<Refused>),
     ChangeLimits(Limits),
+    Death(usize),
 }
 
 #[derive(Default)]
@@ -91,12 +96,12 @@ struct Engine<'a> {
     scheduled: u64,
     random: Rng,
     api: Api,
-    pacer: Pacer,
+    nodes: Nodes<'a>,
     fixed: FixedPacer,
     reader: Reader,
     programs: Vec<Program>,
     /// With the `retry-after` of the last refusal.
-    waiting: HashMap<CallId, (Task, Option<Duration>)>,
+    waiting: BTreeMap<(usize, CallId), (Task, Option<Duration>)>,
     report: Report,
 }
 
@@ -111,43 +116,42 @@ pub fn simulate(setup: &Setup, sender: Sender) -> Report {
         scheduled: 0,
         random: Rng::with_seed(!seed),
         api: Api::new(setup.api.clone()).expect("valid API settings"),
-        pacer: Pacer::new(setup.policy.clone(), seed),
+        nodes: Nodes::new(setup),
         fixed: FixedPacer::new(setup),
         reader: Reader::new(),
         programs: setup.lanes.iter().map(|_| Program::default()).collect(),
-        waiting: HashMap::new(),
+        waiting: BTreeMap::new(),
         report: Report { calls: setup.jobs().count(), ..Report::default() },
     };
     for &(after, limits) in &setup.limit_changes {
         engine.at(setup.start + Duration::from_secs_f64(after), Event::ChangeLimits(limits));
     }
+    if let Some((node, after)) = setup.fleet.death {
+        engine.at(setup.start + Duration::from_secs_f64(after), Event::Death(node));
+    }
     for (index, lane) in setup.lanes.iter().enumerate() {
         (0..lane.workers.min(lane.jobs.len())).for_each(|_| engine.take_job(index));
     }
     engine.run();
-    Report { api: engine.api.stats(), ..engine.report }
+    Report { api: engine.api.stats(), round_trips: engine.nodes.round_trips, ..engine.report }
 }
 
 impl<'a> Engine<'a> {
     fn run(&mut self) {
-        loop {
+        while !(self.agenda.is_empty() && self.waiting.is_empty()) {
             let next_event = self.agenda.first_key_value().map(|(key, _)| key.0);
-            let wake = self
-                .pacer
-                .next_wake()
-                .map(Duration::from)
-                .filter(|&wake| next_event.is_none_or(|event| wake < event));
+            let wake = self.nodes.next_wake().filter(|&wake| next_event.is_none_or(|event| wake < event));
             if let Some(wake) = wake {
                 self.now = self.now.max(wake);
-                self.pacer.on_time(self.now.into());
+                self.nodes.on_time(self.now);
             } else if let Some(((at, _), event)) = self.agenda.pop_first() {
                 self.now = at;
                 self.handle(event);
             } else {
                 return;
             }
-            while let Some(action) = self.pacer.poll_action() {
-                self.carry_out(action);
+            while let Some((node, action)) = self.nodes.actions.pop_front() {
+                self.carry_out(node, action);
             }
         }
     }
@@ -160,6 +164,16 @@ impl<'a> Engine<'a> {
     fn over_network(&mut self, event: Event) {
         let latency = Duration::from_secs_f64(LATENCY.0 + LATENCY.1 * self.random.f64());
         self.at(self.now + latency, event);
+    }
+
+    fn tell(&mut self, task: Task, event: impl FnOnce(&mut Pacer, Time, CallId)) {
+        if let Some((node, id)) = task.paced {
+            self.nodes.act(self.now, node, |pacer, now| event(pacer, now, id));
+        }
+    }
+
+    fn is_cut_off(&self, task: Task) -> bool {
+        task.paced.is_some_and(|(node, _)| self.nodes.is_dead(self.now, node))
     }
 
     fn job(&self, task: Task) -> &'a Job {
@@ -202,22 +216,27 @@ impl<'a> Engine<'a> {
             }
             Event::Head(task, accepted, head) => self.on_head(task, accepted, &head),
             Event::Progress(task, tokens) => {
-                task.paced.into_iter().for_each(|id| self.pacer.on_output(now.into(), id, tokens))
+                self.tell(task, |pacer, now, id| pacer.on_output(now, id, tokens))
             }
             Event::EndLeaves(task, accepted) => {
                 self.api.finish(now, accepted.id);
                 self.over_network(Event::End(task, accepted));
             }
             Event::End(task, accepted) => self.on_end(task, accepted),
+            Event::Refused(task, _) if self.is_cut_off(task) => self.fail(task, None, false),
             Event::Refused(task, refused) => match task.paced {
                 Some(id) => {
                     let (head, refusal) = self.reader.refusal(&refused);
                     self.waiting.insert(id, (task, refusal.retry_after));
-                    self.pacer.on_refusal(now.into(), id, &head, &refusal);
+                    self.tell(task, |pacer, now, id| pacer.on_refusal(now, id, &head, &refusal));
                 }
                 None => self.fail(task, refused.retry_after, !refused.kind.should_retry()),
             },
             Event::ChangeLimits(limits) => self.api.set_limits(now, limits).expect("valid limits"),
+            Event::Death(dead) => {
+                let cut_off: Vec<_> = self.waiting.extract_if(.., |(node, _), _| *node == dead).collect();
+                cut_off.into_iter().for_each(|(_, (task, _))| self.fail(task, None, false));
+            }
         }
     }
 
@@ -245,24 +264,25 @@ impl<'a> Engine<'a> {
             ..Caller::default()
         };
         let job = self.job(task);
-        let id = self.pacer.submit(
-            self.now.into(),
-            caller,
-            self.reader.request(job, self.setup.max_tokens),
-            4 * job.input(),
-        );
+        let request = self.reader.request(job, self.setup.max_tokens);
+        let node = lane.node.unwrap_or_else(|| self.setup.fleet.node_of(task.lane, task.job));
+        let node = (node + usize::from(self.nodes.is_dead(self.now, node))) % self.setup.fleet.loads.len();
+        let submit = |pacer: &mut Pacer, now| pacer.submit(now, caller, request, 4 * job.input());
+        let id = (node, self.nodes.act(self.now, node, submit).expect("one gateway is left"));
         self.waiting.insert(id, (Task { paced: Some(id), ..task }, None));
     }
 
-    fn carry_out(&mut self, action: Action) {
+    fn carry_out(&mut self, node: usize, action: Action) {
         match action {
             Action::Record(_, attempt) if self.setup.keeps_attempts => {
                 self.report.attempts.push((self.elapsed(), *attempt))
             }
+            Action::Notify(..) if node > 0 => {}
             Action::Record(..) => {}
             Action::Notify(_, notice) => self.report.notices.push((self.elapsed(), notice)),
             Action::Decide(id, verdict) => {
-                let (task, asked) = self.waiting.remove(&id).expect("one verdict for each call that waits");
+                let (task, asked) =
+                    self.waiting.remove(&(node, id)).expect("one verdict for each call that waits");
                 match verdict {
                     Verdict::Send { .. } => self.handle(Event::Send(task)),
                     Verdict::Relay { is_final, .. } => self.fail(task, asked, is_final),
@@ -306,14 +326,14 @@ impl<'a> Engine<'a> {
     }
 
     fn on_head(&mut self, task: Task, accepted: Accepted, head: &Head) {
-        if let Some(id) = task.paced {
-            self.pacer.on_head(self.now.into(), id, head, true);
-        }
+        self.tell(task, |pacer, now, id| pacer.on_head(now, id, head, true));
         if !self.job(task).streamed {
             return self.on_end(task, accepted);
         }
-        if let Some(id) = task.paced {
-            self.pacer.on_prompt_usage(self.now.into(), id, &reading::tokens(accepted.usage));
+        if task.paced.is_some() {
+            self.tell(task, |pacer, now, id| {
+                pacer.on_prompt_usage(now, id, &reading::tokens(accepted.usage))
+            });
             let (output, span) = (accepted.usage.output_tokens, accepted.ends_at - accepted.first_byte_at);
             for tokens in (PROGRESS_EVERY..output).step_by(PROGRESS_EVERY as usize) {
                 // A stream's bytes give only a rough count of its tokens.
@@ -328,13 +348,12 @@ impl<'a> Engine<'a> {
 
     fn on_end(&mut self, task: Task, accepted: Accepted) {
         let usage = Usage { tokens: reading::tokens(accepted.usage), ..Usage::default() };
-        if let Some(id) = task.paced {
-            self.pacer.on_end(
-                self.now.into(),
-                id,
-                if accepted.broken { Ending::Failed(Cause::Interrupted) } else { Ending::Complete(usage) },
-            );
+        if self.is_cut_off(task) {
+            return self.fail(task, None, false);
         }
+        let ending =
+            if accepted.broken { Ending::Failed(Cause::Interrupted) } else { Ending::Complete(usage) };
+        self.tell(task, |pacer, now, id| pacer.on_end(now, id, ending));
         self.report.finished += usize::from(!accepted.broken);
         self.free_connection(task.lane);
         self.take_job(task.lane);

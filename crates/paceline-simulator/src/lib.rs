@@ -4,6 +4,7 @@
 mod baselines;
 mod engine;
 mod ideal;
+mod nodes;
 mod reading;
 pub mod scenarios;
 pub mod scorecard;
@@ -11,4 +12,4 @@ mod traces;
 mod workload;
 
 pub use engine::{Report, simulate};
-pub use workload::{Job, Lane, Piece, Sender, Setup};
+pub use workload::{Fleet, Job, Lane, Outage, Piece, Sender, Setup};

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use comfy_table::{Table, presets};
 use paceline_core::Dimension;
-use paceline_simulator::{Sender, scenarios, scorecard::Row, simulate};
+use paceline_simulator::{Fleet, Sender, scenarios, scorecard::Row, simulate};
 use serde_json::json;
 
 /// Prints the scorecard: Paceline beside three baselines, in virtual time. Fails if a target is missed.
@@ -21,6 +21,9 @@ struct Scorecard {
     /// Simulated minutes in each run. The targets are set for 60
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(2..=600))]
     minutes: u32,
+    /// Spread the calls over this many gateways, which share a store
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1_000))]
+    nodes: Option<u16>,
     /// Run Paceline alone
     #[arg(long)]
     no_baselines: bool,
@@ -45,6 +48,12 @@ fn main() -> Result<ExitCode> {
     }
     rows.retain(|row| row.name.to_lowercase().contains(&options.rows.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", options.rows);
+    if let Some(nodes) = options.nodes {
+        rows = rows
+            .into_iter()
+            .map(|row| scenarios::on_fleet(row, Fleet::even(nodes.into(), scenarios::ROUND_TRIP)))
+            .collect();
+    }
     let (first, minutes) = (u64::from(options.first_seed), f64::from(options.minutes));
     if options.log {
         rows.iter().for_each(|row| print_log(row, first, minutes));
@@ -103,9 +112,10 @@ fn print_log(row: &Row, seed: u64, minutes: f64) {
         println!("% of the {} limit admitted in each minute: {minutes:.0?}", Dimension::ALL[index]);
     }
     println!(
-        "{} calls, {} turned away; {:?}\n{}",
+        "{} calls, {} turned away, {} round trips; {:?}\n{}",
         report.calls,
         report.turned_away,
+        report.round_trips,
         report.api,
         row.score(&setup, &report)
     );

@@ -8,7 +8,7 @@ use paceline_core::{Content, Priority};
 use paceline_emulator::{Admission, RampWindow, Settings};
 
 use crate::{
-    Job, Lane, Piece, Setup,
+    Fleet, Job, Lane, Piece, Setup,
     scorecard::{Row, Target},
     traces::{self, Arrival},
 };
@@ -20,6 +20,8 @@ const SCALE: Tier = [13_000, 10_000_000, 2_000_000];
 pub const INPUT_BOUND: Tier = [1_000, 200_000, 80_000];
 const OUTPUT_BOUND: Tier = [1_000, 2_000_000, 20_000];
 const START: Tier = [4_000, 2_000_000, 400_000];
+/// Seconds to a fleet's store and back: 2 ms each way.
+pub const ROUND_TRIP: Option<f64> = Some(0.004);
 const CONTENTS: [Content; 3] = [Content::Letters, Content::Symbols, Content::Ideographs];
 
 /// One guess at the API, and a source of traffic for it.
@@ -229,6 +231,11 @@ fn row(
 ) -> Row {
     let setup = Box::new(move |seed, minutes| make(World::new(seed, minutes, tier)));
     Row { name: name.into(), refusals, targets: targets.into(), setup }
+}
+
+pub fn on_fleet(Row { setup, name, refusals, targets }: Row, fleet: Fleet) -> Row {
+    let setup = Box::new(move |seed, minutes| Setup { fleet: fleet.clone(), ..setup(seed, minutes) });
+    Row { name, refusals, targets, setup }
 }
 
 pub fn synthetic() -> Vec<Row> {

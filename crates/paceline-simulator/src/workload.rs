@@ -1,6 +1,6 @@
 //! What is sent, by whom, and to what kind of API.
 
-use std::{rc::Rc, time::Duration};
+use std::{ops::Range, rc::Rc, time::Duration};
 
 use paceline_core::{Content, Policy, Priority};
 use paceline_emulator::{Limits, Settings};
@@ -51,17 +51,64 @@ pub struct Lane {
     pub patience: Option<f64>,
     /// SDK attempts that each call has used up before it first arrives.
     pub attempts_spent: u32,
+    /// The gateway that it uses. With none, its calls are spread over them all.
+    pub node: Option<usize>,
 }
 
 impl Lane {
     pub fn new(jobs: Vec<Job>, workers: usize) -> Self {
         let (priority, patience) = (Priority::Normal, Some(600.0));
-        Self { jobs, workers, key: 0, priority, connection_pool: None, patience, attempts_spent: 0 }
+        Self {
+            jobs,
+            workers,
+            key: 0,
+            priority,
+            connection_pool: None,
+            patience,
+            attempts_spent: 0,
+            node: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Outage {
+    /// After the start.
+    pub seconds: Range<f64>,
+    /// The store refuses connections and comes back empty. Otherwise it is frozen.
+    pub is_crash: bool,
+}
+
+/// The gateways.
+#[derive(Clone, Debug)]
+pub struct Fleet {
+    /// Each one's part of the calls. They add up to 1.
+    pub loads: Vec<f64>,
+    /// Seconds to the store and back. With none, each gateway is on its own.
+    pub round_trip: Option<f64>,
+    pub outage: Option<Outage>,
+    /// A gateway, and the seconds after which it is killed. Its callers then use the next one.
+    pub death: Option<(usize, f64)>,
+}
+
+impl Fleet {
+    pub fn even(nodes: usize, round_trip: Option<f64>) -> Self {
+        Self { loads: vec![1.0 / nodes as f64; nodes], round_trip, outage: None, death: None }
+    }
+
+    pub(crate) fn node_of(&self, lane: usize, job: usize) -> usize {
+        let mut point = fastrand::Rng::with_seed((lane as u64) << 32 | job as u64).f64();
+        let is_past = |load: &f64| {
+            point -= load;
+            point < 0.0
+        };
+        self.loads.iter().position(is_past).unwrap_or(0)
     }
 }
 
 #[derive(Clone, Debug)]
 pub struct Setup {
+    pub fleet: Fleet,
     pub api: Settings,
     pub lanes: Vec<Lane>,
     pub policy: Policy,
@@ -77,6 +124,7 @@ impl Setup {
     pub fn new(api: Settings, lanes: Vec<Lane>) -> Self {
         let start = Duration::from_secs(api.seed * 17 % 60);
         Self {
+            fleet: Fleet::even(1, None),
             api,
             lanes,
             policy: Policy::default(),

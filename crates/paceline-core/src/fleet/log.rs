@@ -34,7 +34,7 @@ pub struct Cursor {
 pub struct Page<T> {
     /// Oldest first, each with its age on the store's clock.
     pub entries: Vec<(Duration, T)>,
-    /// At the entry just appended or, with `has_more`, at the last of `entries`.
+    /// At the newest entry or, with `has_more`, at the last of `entries`.
     pub cursor: Cursor,
     pub has_more: bool,
     /// What followed the cursor is gone, so `entries` begin with the oldest that is kept. Never set
@@ -55,8 +55,8 @@ impl<T: Clone> Log<T> {
         Self { epoch, bounds, entries: VecDeque::new(), appended: 0 }
     }
 
-    /// Reads what follows `cursor`, then appends `entry`, then drops what is past the bounds.
-    pub fn exchange(&mut self, now: Duration, cursor: Cursor, entry: T) -> Page<T> {
+    /// Reads what follows `cursor`. With an entry, then appends that and drops what is past the bounds.
+    pub fn exchange(&mut self, now: Duration, cursor: Cursor, entry: Option<T>) -> Page<T> {
         let dropped = self.appended - self.entries.len() as u64;
         let is_valid = cursor.epoch == self.epoch && (dropped..=self.appended).contains(&cursor.sequence);
         let start = if is_valid { (cursor.sequence - dropped) as usize } else { 0 };
@@ -64,15 +64,26 @@ impl<T: Clone> Log<T> {
         let has_more = end < self.entries.len();
         let aged = |(at, entry): &(Duration, T)| (now.saturating_sub(*at), entry.clone());
         let entries = self.entries.range(start..end).map(aged).collect();
-        self.entries.push_back((now, entry));
-        self.appended += 1;
-        let last = end - usize::from(has_more);
-        let (ms, sequence) = (self.entries[last].0.as_millis() as u64, dropped + last as u64 + 1);
-        while self.entries.len() > self.bounds.entries || self.entries[0].0 + self.bounds.age < now {
+        let last = if entry.is_some() && !has_more { Some(end) } else { end.checked_sub(1) };
+        self.appended += u64::from(entry.is_some());
+        let appends = entry.is_some();
+        self.entries.extend(entry.map(|entry| (now, entry)));
+        let at = |last: usize| {
+            let (ms, sequence) = (self.entries[last].0.as_millis() as u64, dropped + last as u64 + 1);
+            Cursor { epoch: self.epoch, ms, sequence }
+        };
+        let page = Page {
+            entries,
+            cursor: last.map(at).unwrap_or_default(),
+            has_more,
+            has_gap: !is_valid && cursor != Cursor::default(),
+        };
+        while appends
+            && (self.entries.len() > self.bounds.entries || self.entries[0].0 + self.bounds.age < now)
+        {
             self.entries.pop_front();
         }
-        let has_gap = !is_valid && cursor != Cursor::default();
-        Page { entries, cursor: Cursor { epoch: self.epoch, ms, sequence }, has_more, has_gap }
+        page
     }
 
     /// Whether an exchange would bring anything new.

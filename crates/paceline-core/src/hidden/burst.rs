@@ -52,6 +52,13 @@ impl Burst {
         true
     }
 
+    pub fn adopt(&mut self, now: Time, taught: Option<Depth>) {
+        if let Some(depth) = taught.filter(|_| self.depth.is_none()) {
+            self.probe.on_refusal(now, now);
+            (self.depth, self.first_seen) = (Some(depth), depth.seconds);
+        }
+    }
+
     /// `drawn` is the bucket's deficit in seconds of refill.
     pub fn on_admission(&mut self, now: Time, drawn: f64) {
         let Some(depth) = &mut self.depth else { return };

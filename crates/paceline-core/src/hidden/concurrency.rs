@@ -24,6 +24,8 @@ pub(crate) struct Concurrency {
     /// Calls admitted since the last refusal.
     unrefused: u32,
     probe: Probe,
+    /// This node's part of the cap, while it cannot hear the others.
+    share: f64,
 }
 
 impl Concurrency {
@@ -37,6 +39,7 @@ impl Concurrency {
             raise: 0,
             unrefused: 0,
             probe: Probe::new(100.0, 5.0),
+            share: 1.0,
         }
     }
 
@@ -52,8 +55,32 @@ impl Concurrency {
         self.cap() == self.configured
     }
 
+    pub fn free_slots(&self) -> f64 {
+        (f64::from(self.cap()) * self.share).floor().max(1.0) - f64::from(self.in_flight)
+    }
+
     pub fn is_full(&self) -> bool {
-        self.in_flight >= self.cap()
+        self.free_slots() < 1.0
+    }
+
+    /// The cap is the organization's, so the pool in which this node has the least decides.
+    pub fn keep_to_share(&mut self, share: f64) {
+        self.share = self.share.min(share);
+    }
+
+    pub fn end_share(&mut self) {
+        self.share = 1.0;
+    }
+
+    pub fn learned(&self) -> Option<u32> {
+        self.learned
+    }
+
+    pub fn adopt(&mut self, now: Time, taught: Option<u32>) {
+        if self.learned.is_none() && taught.is_some() {
+            self.probe.on_refusal(now, now);
+            self.learned = taught.max(Some(1));
+        }
     }
 
     pub fn enter(&mut self, now: Time) -> Slot {
@@ -79,7 +106,7 @@ impl Concurrency {
             return None;
         }
         let is_news = self.probe.on_refusal(now, sent);
-        let running = u32::try_from(u64::from(self.in_flight) + self.ended - slot.ended).unwrap_or(u32::MAX);
+        let running = ((u64::from(self.in_flight) + self.ended - slot.ended) as f64 / self.share) as u32;
         let step_back = std::mem::take(&mut self.raise).max(u32::from(is_news));
         let cap =
             self.learned.map_or(running, |learned| running.min(learned.saturating_sub(step_back))).max(1);

@@ -8,5 +8,5 @@ mod spacing;
 
 pub(crate) use burst::Burst;
 pub(crate) use concurrency::{Concurrency, Slot};
-pub(crate) use ramp::{Ramp, RampRefusal};
-pub(crate) use spacing::Spacing;
+pub(crate) use ramp::{Ramp, RampLesson, RampRefusal};
+pub(crate) use spacing::{Spacing, SpacingLesson};

@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{RampFigures, RampSetting, Time};
 
 /// Debits this close together share an entry, which bounds the window's length.
@@ -55,6 +57,18 @@ impl Rule {
     fn allowance(&self) -> f64 {
         (self.peak + self.step).max(self.floor).min(self.top)
     }
+}
+
+/// Times are in seconds from the lesson's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RampLesson {
+    floor: f64,
+    step: f64,
+    growth: f64,
+    peak: f64,
+    top: Option<f64>,
+    refused_ago: Option<f64>,
+    boundary_in: Option<f64>,
 }
 
 #[derive(Debug, Default)]
@@ -117,12 +131,30 @@ impl Ramp {
         self.rule.take_if(|rule| !self.is_configured && is_old(rule));
     }
 
+    pub fn lesson(&self, now: Time) -> Option<RampLesson> {
+        let &Rule { floor, step, growth, peak, top, refused, .. } = self.rule.as_ref()?;
+        let (top, refused_ago) = (Some(top).filter(|top| top.is_finite()), refused.map(|at| now.since(at)));
+        let boundary_in = self.boundary.map(|_| leaves(self.boundary, now).since(now));
+        Some(RampLesson { floor, step, growth, peak, top, refused_ago, boundary_in })
+    }
+
+    pub fn adopt(&mut self, now: Time, taught: Option<RampLesson>) {
+        let Some(RampLesson { floor, step, growth, peak, top, refused_ago, boundary_in }) = taught else {
+            return;
+        };
+        if self.rule.as_ref().is_none_or(|rule| self.is_configured && rule.peak < peak) {
+            let (top, refused) = (top.unwrap_or(f64::INFINITY), refused_ago.map(|ago| now.before(ago)));
+            self.rule = Some(Rule { floor, step, growth, grown: now, peak, peak_at: now, top, refused });
+            self.boundary = boundary_in.map(|seconds| now.after(seconds));
+        }
+    }
+
     pub fn allowance(&self) -> Option<f64> {
         self.rule.as_ref().map(Rule::allowance)
     }
 
     /// Seconds until `wanted` fits. With `ahead` queued before it, a rough figure.
-    pub fn wait(&mut self, now: Time, wanted: f64, ahead: f64) -> f64 {
+    pub fn wait(&mut self, now: Time, wanted: f64, ahead: f64, is_forecast: bool) -> f64 {
         if self.rule.is_some() {
             self.advance(now);
         }
@@ -130,7 +162,7 @@ impl Ramp {
         let allowance = rule.allowance();
         let excess = self.current.total + wanted.min(allowance) + ahead - allowance;
         let Some(&(oldest, _)) = self.current.entries.front().filter(|_| excess > 1e-6) else { return 0.0 };
-        if ahead == 0.0 && now.since(rule.grown) > 61.0 {
+        if !is_forecast && now.since(rule.grown) > 61.0 {
             (rule.step, rule.grown) = (rule.step * rule.growth, now);
         }
         // Whole minutes at an allowance that rises by a step in each.

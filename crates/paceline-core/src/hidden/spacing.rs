@@ -1,6 +1,8 @@
 //! The gap between calls. The API may enforce a minute's requests second by second, and shows it
 //! only by refusing.
 
+use serde::{Deserialize, Serialize};
+
 use super::probe::Probe;
 use crate::{Time, bucket::Bucket};
 
@@ -24,6 +26,12 @@ enum Gait {
     Careful,
     /// Ever faster than the refill, to use what the bucket holds.
     Bold { since: Time },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SpacingLesson {
+    slack: f64,
+    burst: f64,
 }
 
 #[derive(Debug)]
@@ -84,8 +92,25 @@ impl Spacing {
         self.gate.wait(now, 1.0 + calls_ahead * self.gate.rate / quickest)
     }
 
-    pub fn on_admission(&mut self, now: Time) {
-        self.gate.take(now, 1.0);
+    pub fn lesson(&self) -> Option<SpacingLesson> {
+        (self.gait == Gait::Careful).then_some(SpacingLesson { slack: self.slack, burst: self.careful_burst })
+    }
+
+    pub fn adopt(&mut self, now: Time, taught: Option<SpacingLesson>) {
+        if let Some(SpacingLesson { slack, burst }) = taught.filter(|_| self.gait == Gait::Opening) {
+            self.probe.on_refusal(now, now);
+            (self.gait, self.slack, self.careful_burst) = (Gait::Careful, slack, burst);
+            self.reshape(now);
+        }
+    }
+
+    pub fn on_withdrawal(&mut self, now: Time) {
+        self.gate.take(now, -1.0);
+    }
+
+    /// `calls` is more than one where each of ours stands for those of nodes that we cannot hear.
+    pub fn on_admission(&mut self, now: Time, delay: f64, calls: f64) {
+        self.gate.book(now, delay, calls);
         let is_bold = matches!(self.gait, Gait::Bold { .. });
         if !is_bold && self.rate.is_some() && self.probe.on_admission(now, self.gate.level(now) < 1.0) {
             (self.gait, self.slack) = (Gait::Bold { since: now }, (self.slack / 1.5).max(LEAST_SLACK));

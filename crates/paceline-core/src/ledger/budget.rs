@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Demand, Stamp, outside::Outside};
 use crate::{
     Dimension, Reading, Time,
@@ -39,7 +41,7 @@ pub(crate) struct Sample {
 }
 
 /// How much of a budget can be spent at once, where that is less than a minute's worth.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Depth {
     pub seconds: f64,
     /// Whether `remaining` counts down from this depth, and not from the limit.
@@ -70,6 +72,8 @@ pub(crate) struct Budget {
     outside: Outside,
     /// Debits up to this one were in no gap, so their errors explain none.
     watched_from: u64,
+    /// Until when other nodes may spend without our hearing of it. That is no outside traffic.
+    pub unseen_until: Time,
 }
 
 impl Budget {
@@ -84,6 +88,7 @@ impl Budget {
             recent: Default::default(),
             outside: Outside::default(),
             watched_from: 0,
+            unseen_until: Time::default(),
         }
     }
 
@@ -255,6 +260,16 @@ impl Budget {
         own.set_level(now, own.level(now).max(-DEEPEST_DEBT * limit));
     }
 
+    pub fn is_sampled(&self) -> bool {
+        self.reported.is_some()
+    }
+
+    pub fn lower_to(&mut self, now: Time, level: f64) {
+        if let Some(own) = &mut self.own {
+            own.set_level(now, own.level(now).min(level.max(-DEEPEST_DEBT * own.capacity)));
+        }
+    }
+
     pub fn observe(&mut self, now: Time, sample: Sample) {
         let Reading { limit, remaining, .. } = sample.reading;
         let is_newest = self.reported.as_ref().is_none_or(|last| last.taken.order <= sample.taken.order);
@@ -306,6 +321,7 @@ impl Budget {
         let last = self.reported.as_ref().map(|last| (last.taken.at, last.inflation));
         let (predicted, was_full) = self.predict(sample.taken);
         let mut inflation = 0.0;
+        let last = last.filter(|last| last.0 >= self.unseen_until || sample.inflated);
         if sample.inflated || last.is_none() {
             self.watched_from = sample.taken.order;
         }
@@ -356,7 +372,7 @@ impl Budget {
     /// Once for each sample: what it shows was spent beyond our own debits, and how inexact that is.
     pub fn take_missing(&mut self, now: Time) -> Option<(f64, f64)> {
         self.reported.as_mut().filter(|reported| !reported.is_reconciled)?.is_reconciled = true;
-        let own = self.own.as_ref().filter(|_| !self.has_outside_traffic(now))?;
+        let own = self.own.as_ref().filter(|_| !self.has_outside_traffic(now) && now >= self.unseen_until)?;
         let missing = own.level(now) - self.reported_level(now)?.min(own.capacity);
         Some((missing, 0.6 * self.rounding(own.capacity) + 0.01 * own.capacity))
     }

@@ -1,5 +1,4 @@
-//! The budgets of one pool or workspace. This is the state that nodes would share, so it changes
-//! only by a few whole steps (debit, settle, observe, hold) that take plain data and hold no policy.
+//! The budgets of one pool or workspace, and the hold that a refusal puts on them.
 
 mod budget;
 mod demand;
@@ -81,6 +80,10 @@ impl Ledger {
             budget.settle(end.at, start, on_admission.of(dimension));
             budget.settle_spread(start, end, since.of(dimension));
         }
+    }
+
+    pub fn expect_unseen_calls(&mut self, until: Time) {
+        self.budgets.iter_mut().for_each(|budget| budget.unseen_until = until);
     }
 
     pub fn hold(&mut self, until: Time, cause: Cause) {

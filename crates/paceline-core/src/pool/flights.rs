@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    CallId, Cause, Digest, Reading, Time, Tokens,
+    CallId, Cause, Digest, Priority, Reading, Time, Tokens,
     amounts::Amounts,
     hidden::Slot,
     ledger::{Burn, Demand, Stamp},
@@ -38,7 +38,11 @@ impl Load {
         }
     }
 
-    fn add(&mut self, other: &Load, sign: f64) {
+    pub fn of_output(tokens: f64, pace: &Pace) -> Self {
+        Self { to_come: tokens, speed: pace.tokens_per_second, ..Self::default() }
+    }
+
+    pub fn add(&mut self, other: &Load, sign: f64) {
         self.to_come += sign * other.to_come;
         self.to_come_variance += sign * other.to_come_variance;
         self.speed += sign * other.speed;
@@ -85,6 +89,8 @@ pub(super) struct Flight {
     pub inflates: bool,
     pub began: Option<Time>,
     pub left_a_full_bucket: bool,
+    /// The gap between calls as it found it, in case it is withdrawn.
+    pub gap_before: (Time, Priority),
     /// These are only for its record.
     pub waited_for: Option<(Cause, bool)>,
     pub readings: [Reading; 4],
@@ -146,12 +152,16 @@ pub(super) struct Flights {
     by_kind: BTreeMap<Digest, f64>,
     /// How many the API may be overcharging.
     pub inflating: usize,
-    accrued: Time,
+    pub accrued: Time,
 }
 
 impl Flights {
     pub fn len(&self) -> usize {
         self.flights.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (CallId, &Flight)> {
+        self.flights.iter().map(|(&id, flight)| (id, flight))
     }
 
     pub fn get_mut(&mut self, id: CallId) -> Option<&mut Flight> {

@@ -1,13 +1,16 @@
 //! One organization's calls to one pool of models, from arrival to outcome.
 
 mod admission;
+mod claims;
 mod flights;
 mod holdups;
 mod limits;
+mod outage;
 mod overload;
 mod records;
 mod refusals;
 mod replies;
+mod turns;
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
@@ -15,13 +18,17 @@ use std::{
     sync::Arc,
 };
 
-use flights::{Flight, Flights};
+use admission::Ahead;
+use flights::{Flight, Flights, Load};
 use holdups::{Holdups, Totals};
 use limits::Limits;
+use outage::Uses;
+use turns::Turns;
 
 use crate::{
     Action, CallId, Caller, Cause, Digest, Dimension, Notice, Policy, Priority, Request, Time, Verdict,
     amounts::Amounts,
+    fleet::{Fleet, Link},
     hidden::Concurrency,
     ledger::Stamp,
     pricing::Pricing,
@@ -40,6 +47,17 @@ pub(crate) struct Shared {
     pub waiting_calls: usize,
     pub waiting_bytes: u64,
     pub is_draining: bool,
+    pub fleet: Option<Fleet>,
+    /// The fleet's log is being read, so nothing is decided yet.
+    pub is_replaying: bool,
+    /// The other nodes, while the store is away.
+    pub nodes_when_lost: Vec<u64>,
+}
+
+impl Shared {
+    fn linked_fleet(&mut self) -> Option<&mut Fleet> {
+        self.fleet.as_mut().filter(|fleet| fleet.link != Link::Lost)
+    }
 }
 
 pub(crate) struct Context<'a> {
@@ -67,6 +85,11 @@ enum State {
     Parked {
         writer: CallId,
     },
+    /// Waiting for the fleet's log to confirm it. `since` is the turn that it used.
+    Claiming {
+        flight: u64,
+        since: Option<u64>,
+    },
     /// Waiting to be retried. `since` is when its first backoff for this attempt ended.
     BackingOff {
         since: Time,
@@ -80,6 +103,9 @@ pub(crate) struct Call {
     pub weight: f64,
     /// It goes at once, and its errors are the caller's to handle.
     pub passes_through: bool,
+    /// Set if it is this other node's. It is then here only while in flight.
+    pub peer: Option<u64>,
+    pub attempts: u32,
     request: Request,
     bytes: u64,
     arrived: Time,
@@ -92,7 +118,7 @@ pub(crate) struct Call {
     latest_start: Time,
     /// As the queue counts it.
     cost: Amounts,
-    attempts: u32,
+    claimed_load: Load,
     /// When its first attempt left.
     first_sent: Option<Time>,
     last_refusal: Option<Cause>,
@@ -117,6 +143,8 @@ impl Call {
             latest_start: now,
             cost: Amounts::default(),
             attempts: 0,
+            peer: None,
+            claimed_load: Load::default(),
             first_sent: None,
             last_refusal: None,
             state: State::Out,
@@ -171,6 +199,12 @@ pub(crate) struct Pool {
     /// The cost of about the last 200 calls.
     served_lately: Amounts,
     pub wants_slot: bool,
+    /// The calls whose claims are on their way.
+    claimed: Ahead,
+    turns: Turns,
+    peers_flights: usize,
+    uses: Uses,
+    next_lesson: Time,
     quiet_until: HashMap<(Discriminant<Notice>, Option<Cause>), Time>,
 }
 
@@ -199,12 +233,21 @@ impl Pool {
             gap: Default::default(),
             served_lately: Amounts::default(),
             wants_slot: false,
+            claimed: Ahead::default(),
+            turns: Turns::default(),
+            peers_flights: 0,
+            uses: Uses::default(),
+            next_lesson: now,
             quiet_until: HashMap::new(),
         }
     }
 
     pub fn is_idle(&self) -> bool {
         self.calls.is_empty()
+    }
+
+    pub fn own_flights(&self) -> usize {
+        self.flights.len() - self.peers_flights
     }
 
     pub fn caller(&self, id: CallId) -> Option<Caller> {
@@ -228,6 +271,7 @@ impl Pool {
             self.on_timer(cx, id);
         }
         self.dispatch(cx);
+        self.show_lines(cx);
         for notice in std::mem::take(&mut self.limits.notices) {
             self.say(cx, notice);
         }
@@ -244,11 +288,13 @@ impl Pool {
         match call.state {
             State::Queued => self.queue.remove(cx.now, call.flow, call.place),
             State::Parked { writer } => _ = self.parked.remove(&(writer, id)),
+            State::Claiming { .. } => self.claimed.add(call.cost, &call.claimed_load, -1.0),
             State::Out | State::BackingOff { .. } => {}
         }
         match state {
             State::Queued => self.queue.push(cx.now, call.flow, call.weight, call.place, call.cost),
             State::Parked { writer } => _ = self.parked.insert((writer, id)),
+            State::Claiming { .. } => self.claimed.add(call.cost, &call.claimed_load, 1.0),
             State::Out | State::BackingOff { .. } => {}
         }
         let shared = &mut *cx.shared;
@@ -307,10 +353,15 @@ impl Pool {
         let (id, workspace) = (call.place.call, call.flow.workspace);
         self.calls.insert(id, call);
         match (flight, backoff) {
-            (Some(flight), _) => self.take_off(cx, id, Flight { workspace, ..flight }),
+            (Some(flight), _) => self.take_off(cx, id, Flight { workspace, ..flight }, false),
             (None, Some((state, until))) => self.set_state(cx, id, state, Some(until)),
             (None, None) => self.enqueue(cx, id),
         }
+    }
+
+    /// A replay may have left calls in line, or something to say.
+    pub fn needs_run(&self) -> bool {
+        self.calls.len() > self.flights.len() || self.turns.has_shown_lines || !self.limits.notices.is_empty()
     }
 
     /// Passes a notice on, unless its like was said a moment ago.

@@ -56,8 +56,8 @@ impl Pool {
     fn is_crowded(&mut self, now: Time, call: &Call) -> bool {
         let Some(connections) = call.caller.connection_pool else { return false };
         // Connections that are busy with replies are no reason: turning calls away would not free them.
-        let is_held_here = self.calls.len() > 2 * self.flights.len();
-        let share = if is_held_here { self.calls.len() as f64 / f64::from(connections) } else { 0.0 };
+        let calls = self.calls.len() - self.peers_flights;
+        let share = if calls > 2 * self.own_flights() { calls as f64 / f64::from(connections) } else { 0.0 };
         self.crowded_since = if share < 0.8 { None } else { self.crowded_since.or(Some(now)) };
         let is_first_visit = call.place.arrival == call.place.call && call.caller.retry_count < SDK_RETRIES;
         share >= 0.9
@@ -152,6 +152,7 @@ impl Pool {
     fn expected_wait(&mut self, cx: &Context, id: CallId, quote: &Quote, counted: Ahead) -> Wait {
         let Call { flow, weight, cost, .. } = self.calls[&id];
         let (in_pool, in_workspace) = self.queue.ahead(flow, weight, cost, counted);
+        let in_pool = in_pool + self.peers_work_during(cx, flow.priority, in_pool);
         let load = Load::of(&Quote { output_unseen: 0.0, ..*quote }, &self.pricing.pace);
         let demand = |in_flight: Load, ahead| Demand {
             ahead,

@@ -17,7 +17,7 @@ impl Pool {
         fate: Fate,
         refusal: Option<&Refusal>,
     ) {
-        let Some(call) = self.calls.get(&id) else { return };
+        let Some(call) = self.calls.get(&id).filter(|call| call.peer.is_none()) else { return };
         let (waited_for, held_by_setting) =
             flight.map_or_else(|binding| binding, |flight| flight.waited_for).unzip();
         let flight = flight.ok();
@@ -71,7 +71,7 @@ impl Pool {
             pool: self.name.clone(),
             budgets: self.limits.status(now),
             waiting,
-            in_flight: self.flights.len(),
+            in_flight: self.own_flights(),
             binding: self.stopped_by.map(|stop| stop.0).or(self
                 .holdups
                 .last

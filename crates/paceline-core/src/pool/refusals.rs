@@ -13,12 +13,14 @@ const LONGEST_HOLD: f64 = 120.0;
 const RETRY_BUDGET_WAIT: f64 = 30.0;
 
 impl Pool {
+    /// `luck`, from 0 to 1, sets the jitter.
     pub fn on_refusal(
         &mut self,
         cx: &mut Context,
         id: CallId,
         mut readings: [Reading; 4],
         refusal: &Refusal,
+        luck: f64,
     ) {
         self.accrue(cx);
         let spent = (refusal.cause != Cause::Interrupted).then(Amounts::default);
@@ -31,7 +33,10 @@ impl Pool {
         self.observe(cx, flight.sent, flight.workspace, readings);
         let cause =
             if self.is_oversize(&flight, refusal, readings) { Cause::Oversize } else { refusal.cause };
-        self.say(cx, Notice::Refused { cause, retry_after: refusal.retry_after });
+        let is_ours = self.calls[&id].peer.is_none();
+        if is_ours {
+            self.say(cx, Notice::Refused { cause, retry_after: refusal.retry_after });
+        }
         flight.readings = readings;
         self.record(cx, id, Ok(&flight), Fate::Failed(cause), Some(refusal));
         let (holdups, call) = (self.holdups.totals(cx.now), self.call(id));
@@ -58,7 +63,7 @@ impl Pool {
 
         let asked = refusal.retry_after.map(|wait| wait.as_secs_f64());
         let window = cx.shared.policy.backoff_window(self.calls[&id].attempts);
-        let jitter = window * cx.shared.random.f64();
+        let jitter = window * luck;
         let holds_line = match cause {
             Cause::Requests | Cause::InputTokens | Cause::OutputTokens | Cause::Workspace | Cause::Ramp => {
                 true
@@ -71,12 +76,19 @@ impl Pool {
             let believed = asked.filter(|&asked| asked < ABSURD_WAIT).unwrap_or(window / 2.0);
             let hold = believed.min(LONGEST_HOLD) + jitter / 4.0;
             self.limits.hold(cx.now.after(hold), flight.workspace, cause);
+            if cause != Cause::Workspace {
+                self.stagger_after(cx.now.after(hold));
+            }
             self.schedule_review(cx.now);
             asked.filter(|&asked| asked > hold).map(|asked| asked + jitter)
         } else {
             Some(asked.unwrap_or(0.0) + jitter)
         };
-        self.retry_or_relay(cx, id, cause, refusal.is_final, backoff);
+        if is_ours {
+            self.retry_or_relay(cx, id, cause, refusal.is_final, backoff);
+        } else {
+            self.forget(cx, id);
+        }
     }
 
     /// Refused with the whole budget free: no wait can help.

@@ -106,7 +106,9 @@ impl Pool {
                     &flight.quote,
                     &usage,
                 );
-                self.retry_budget.deposit();
+                if self.calls[&id].peer.is_none() {
+                    self.retry_budget.deposit();
+                }
                 (flight.tokens, elsewhere) = (Some(usage.tokens), usage.elsewhere);
             }
             (Some(Flight { tokens: Some(tokens), streamed: Some((shown, _)), .. }), _) => {
@@ -134,6 +136,11 @@ impl Pool {
         });
         self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, spent - flight.charged);
         cx.concurrency.leave(spent.requests > 0.0);
+        let peer = self.calls[&id].peer;
+        self.peers_flights -= usize::from(peer.is_some());
+        if cx.shared.fleet.is_some() {
+            self.uses.add(cx.now, peer, spent);
+        }
         if flight.inflates && self.flights.inflating == 0 {
             self.limits.deflate(flight.workspace);
         }

@@ -1,4 +1,5 @@
--- Reads what follows a cursor, appends an entry, and drops what is past the bounds.
+-- Reads what follows a cursor, appends an entry, and drops what is past the bounds. With an empty
+-- entry it only reads.
 --
 -- Layout 1:
 --   {prefix}:meta  a hash of `layout`, `agreement`, `epoch`, the last entry's `sequence` and time
@@ -63,7 +64,10 @@ local clock = time[1] * 1000000 + time[2]
 local epoch, appended, last, skew = stored[3], tonumber(stored[4]), tonumber(stored[5]), tonumber(stored[6])
 local is_whole = epoch and appended and last and skew and newest
   and newest[1] == id(math.floor(last / 1000), appended)
-if not is_whole then
+local is_start = cursor_epoch == '0' and cursor_ms == 0 and cursor_sequence == 0
+if not is_whole and entry == '' then
+  return { '0', 0, 0, 0, is_start and 0 or 1, {} }
+elseif not is_whole then
   -- A user who may not set an expiry is stopped here, before there is a key that lacks one.
   redis.call('PEXPIRE', log, EXPIRY_MS)
   redis.call('DEL', log)
@@ -90,7 +94,7 @@ if cursor_epoch == epoch and cursor_sequence <= appended then
     end
   end
 end
-local has_gap = not items and not (cursor_epoch == '0' and cursor_ms == 0 and cursor_sequence == 0)
+local has_gap = not items and not is_start
 items = items or redis.call('XRANGE', log, '-', '+', 'COUNT', page)
 
 local entries = {}
@@ -101,6 +105,12 @@ local has_more = #items > 0 and items[#items][1] ~= newest[1]
 local ms, sequence = now_ms, appended + 1
 if has_more then
   ms, sequence = position(items[#items])
+elseif entry == '' then
+  ms, sequence = position(newest)
+end
+local answer = { epoch, ms, sequence, has_more and 1 or 0, has_gap and 1 or 0, entries }
+if entry == '' then
+  return answer
 end
 
 redis.call('XADD', log, 'MAXLEN', max_entries, id(now_ms, appended + 1), 'us', digits(now), 'entry', entry)
@@ -110,4 +120,4 @@ redis.call('HSET', meta, 'layout', layout, 'agreement', agreement, 'epoch', epoc
 redis.call('PEXPIRE', meta, EXPIRY_MS)
 redis.call('XTRIM', log, 'MINID', digits(math.max(0, now_ms - max_age_ms)))
 
-return { epoch, ms, sequence, has_more and 1 or 0, has_gap and 1 or 0, entries }
+return answer

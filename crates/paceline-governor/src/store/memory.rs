@@ -29,6 +29,7 @@ impl Memory {
         let (agreed, started) = *self.first.get_or_init(|| (agreement, Instant::now()));
         let mut answer = Err(StoreError::Disagreement);
         if agreement == agreed {
+            let entry = Some(entry).filter(|entry| !entry.is_empty());
             self.log.send_modify(|log| answer = Ok(log.exchange(started.elapsed(), cursor, entry)));
         }
         answer

@@ -61,7 +61,7 @@ impl Store {
     }
 
     /// Reads what follows `cursor` and appends `entry`, in one step and within a second. An entry is
-    /// never sent twice. After [`StoreError::Unavailable`] it may be in the log, or land there later.
+    /// never sent twice, and an empty one only reads. After [`StoreError::Unavailable`] it may be in the log, or land there later.
     #[doc(hidden)]
     pub async fn exchange(
         &self,

@@ -1,9 +1,12 @@
 //! Everything that can hold a pool's calls back: the budgets that headers state, the operator's
 //! ceilings, and the limits learned from refusals.
 
+mod share;
 mod status;
 
 use std::collections::BTreeMap;
+
+use share::Share;
 
 use crate::{
     Cause, Ceilings, Digest, Dimension, Notice, Reading, Refusal, Time,
@@ -47,6 +50,7 @@ pub(super) struct Limits {
     unnamed_refusals: f64,
     bursts: [Burst; 2],
     ramps: [Ramp; 2],
+    share: Option<Share>,
     /// For the pool to pass on.
     pub notices: Vec<Notice>,
 }
@@ -63,6 +67,7 @@ impl Limits {
             unnamed_refusals: 0.0,
             bursts: Default::default(),
             ramps: [settings.input_ramp, settings.output_ramp].map(|setting| Ramp::new(now, setting)),
+            share: None,
             notices: Vec::new(),
         };
         limits.follow_limits(now, 0);
@@ -105,6 +110,7 @@ impl Limits {
                 self.ceilings[dimension as usize].get_or_insert_with(first).reshape(now, limit, limit / 60.0);
             }
         }
+        self.follow_share(now);
         let configured = self.limit(Dimension::Requests).map(|limit| limit / 60.0);
         // An upstream that states no limit is let speed up with each success, and so meets its limit gently.
         let unlimited = (self.successes >= SILENT_REPLIES).then_some(10.0 + f64::from(self.successes) / 2.0);
@@ -125,8 +131,15 @@ impl Limits {
         let wanted = [demand.cost.input, soon.max(0.0)];
         for (index, dimension) in TOKENS.into_iter().enumerate() {
             let wanted = wanted[index] + demand.doubt(dimension) / 2.0;
-            wait =
-                wait.at_least(self.ramps[index].wait(now, wanted, demand.ahead.of(dimension)), Cause::Ramp);
+            wait = wait.at_least(
+                self.ramps[index].wait(now, wanted, demand.ahead.of(dimension), demand.is_forecast),
+                Cause::Ramp,
+            );
+        }
+        if let Some(Wait { seconds, cause: Some(cause), .. }) =
+            self.share.as_ref().map(|share| share.wait(now, demand))
+        {
+            wait = wait.at_least(seconds, cause);
         }
         for (dimension, ceiling) in Dimension::ALL.into_iter().zip(&self.ceilings) {
             let Some(ceiling @ &Bucket { capacity, rate, .. }) = ceiling.as_ref() else { continue };
@@ -148,8 +161,22 @@ impl Limits {
             .map_or(0.0, |workspace| workspace.ledger.wait(now, demand, [None; 4]).seconds)
     }
 
-    pub fn on_admission(&mut self, now: Time) {
-        self.spacing.on_admission(now);
+    /// What one of our calls stands for, while the other nodes' are out of sight.
+    fn magnification(&self) -> f64 {
+        self.share.as_ref().map_or(1.0, |share| 1.0 / share.part)
+    }
+
+    fn for_each_ledger(&mut self, change: impl Fn(&mut Ledger)) {
+        change(&mut self.ledger);
+        self.workspaces.values_mut().for_each(|workspace| change(&mut workspace.ledger));
+    }
+
+    pub fn on_withdrawal(&mut self, now: Time) {
+        self.spacing.on_withdrawal(now);
+    }
+
+    pub fn on_admission(&mut self, now: Time, delay: f64) {
+        self.spacing.on_admission(now, delay, self.magnification());
         for (burst, budget) in
             self.bursts.iter_mut().zip(TOKENS.map(|dimension| self.ledger.budget(dimension)))
         {
@@ -178,6 +205,10 @@ impl Limits {
                 ceiling.take(end, amounts.of(dimension).min(15.0 * ceiling.capacity));
             }
         }
+        if let Some(share) = &mut self.share {
+            share.take(end, amounts);
+        }
+        let amounts = amounts.scaled(self.magnification());
         for (ramp, (at, amount)) in self.ramps.iter_mut().zip([(start, amounts.input), (end, amounts.output)])
         {
             if amount != 0.0 {

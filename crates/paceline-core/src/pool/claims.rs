@@ -1,0 +1,109 @@
+//! Admission through the fleet's log: our claims and their answers, and the calls of other nodes.
+
+use super::{Call, Context, Pool, State, admission::Step, flights::Load};
+use crate::{
+    CallId, Request,
+    amounts::Amounts,
+    fleet::{Departure, Progress},
+    pricing::Quote,
+};
+
+/// Seconds beyond the lead for which a claim that earlier entries have delayed is kept.
+const LONGEST_SLIP: f64 = 0.1;
+
+impl Pool {
+    /// Returns false, and does nothing, if there is no fleet to ask.
+    pub(super) fn claim(&mut self, cx: &mut Context, id: CallId, quote: &Quote) -> bool {
+        let (now, organization) = (cx.now, cx.organization);
+        let Some(fleet) = cx.shared.linked_fleet() else { return false };
+        let flight = fleet.outbox.claim(now, id, self.departure(organization, id, quote));
+        let priority = self.calls[&id].flow.priority;
+        let since = self.turns.since[priority as usize].replace(fleet.outbox.store_time(now) + 1);
+        self.set_state(cx, id, State::Out, None);
+        let (cost, load) = (self.cost(quote), Load::of(quote, &self.pricing.pace));
+        let call = self.call(id);
+        (call.cost, call.claimed_load) = (cost, load);
+        self.set_state(cx, id, State::Claiming { flight, since }, None);
+        true
+    }
+
+    pub(super) fn departure(&self, organization: crate::Digest, id: CallId, quote: &Quote) -> Departure {
+        let Call { caller, flow, attempts, request, .. } = &self.calls[&id];
+        Departure {
+            key: caller.key,
+            named_workspace: caller.workspace,
+            subscription: caller.subscription,
+            organization,
+            workspace: flow.workspace,
+            priority: flow.priority,
+            earlier_attempts: *attempts,
+            request: abridged(request, quote),
+        }
+    }
+
+    /// Called when all entries before the claim have been replayed, or never will be. Returns whether it held.
+    pub fn answer_claim(&mut self, cx: &mut Context, id: CallId, flight: u64, is_caught_up: bool) -> bool {
+        let Some(&Call { state: State::Claiming { flight: claimed, since }, flow, .. }) = self.calls.get(&id)
+        else {
+            return false;
+        };
+        if claimed != flight {
+            return false;
+        }
+        self.accrue(cx);
+        let step = is_caught_up.then(|| self.judge_claim(cx, id));
+        let Some(Step::Go(quote, seconds)) = step else {
+            self.turns.since[flow.priority as usize] = since;
+            self.rejoin(cx, id);
+            return false;
+        };
+        let verdict = self.launch(cx, id, quote, Some(seconds));
+        if let Some(fleet) = &mut cx.shared.fleet {
+            fleet.flights.insert(id, flight);
+            fleet.booked.insert((cx.now.after(seconds), id), verdict);
+        }
+        self.teach_when_due(cx);
+        true
+    }
+
+    fn judge_claim(&mut self, cx: &Context, id: CallId) -> Step {
+        let lead = cx.shared.fleet.as_ref().map_or(0.0, |fleet| fleet.lead());
+        self.judge(cx, id, Default::default(), lead + LONGEST_SLIP)
+    }
+
+    /// Tells of a call that waits for nobody.
+    pub(super) fn announce(&mut self, cx: &mut Context, id: CallId, quote: &Quote) {
+        let (now, organization) = (cx.now, cx.organization);
+        if let Some(fleet) = cx.shared.linked_fleet() {
+            fleet.announce(now, id, Progress::Claimed(Box::new(self.departure(organization, id, quote))));
+        }
+    }
+
+    pub fn admit_peers_call(&mut self, cx: &mut Context, call: Call, is_resumed: bool) {
+        self.accrue(cx);
+        let (id, quote) = (call.id(), self.pricing.quote(cx.now, &call.request, call.flow.workspace, false));
+        self.queue.note_served(cx.now, call.flow.priority);
+        self.calls.insert(id, call);
+        // Its node has judged it from the same entries, and so gives it the same delay.
+        let delay = if let Step::Go(_, seconds) = self.judge_claim(cx, id) { seconds } else { 0.0 };
+        self.launch(cx, id, quote, Some(delay).filter(|_| !is_resumed));
+    }
+
+    pub fn on_withdrawal(&mut self, cx: &mut Context, id: CallId) {
+        if let Some(flight) = self.land(cx, id, Some(Amounts::default())) {
+            self.limits.on_withdrawal(cx.now);
+            self.gap = self.gap.min(flight.gap_before);
+        }
+        self.forget(cx, id);
+    }
+}
+
+/// Keeps only the prefixes that bear on the price or on the cache.
+fn abridged(request: &Request, quote: &Quote) -> Request {
+    let mut request = request.clone();
+    let last = request.prompt.prefixes.len().saturating_sub(1);
+    let needed = [quote.read.map(|read| read.0), quote.anchor.map(|anchor| anchor.0), Some(last)];
+    let mut indices = 0..;
+    request.prompt.prefixes.retain(|prefix| needed.contains(&indices.next()) || prefix.breakpoint.is_some());
+    request
+}

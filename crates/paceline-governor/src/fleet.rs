@@ -1,0 +1,143 @@
+//! Carries the core's exchanges to the store, one at a time.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{Arc, Weak},
+};
+
+use bytes::Bytes;
+use paceline_core::{Bulletin, Cursor, FleetStatus, Page};
+use tokio::{sync::Notify, task::JoinHandle, time::sleep_until};
+
+use crate::{Governor, Store, StoreError, governor::Inner};
+
+pub(crate) struct Membership {
+    leave: Arc<Notify>,
+    task: JoinHandle<()>,
+}
+
+impl Governor {
+    /// Shares the quota with every governor that joins the same store with the same
+    /// [`Hasher::for_fleet`](paceline_claude::Hasher::for_fleet). Call it once, before any call is sent.
+    ///
+    /// A store that does not answer is no error: calls go on, and it is tried again until it does.
+    pub async fn join(&self, store: Store, node_name: &str) -> Result<(), StoreError> {
+        let node = RandomState::new().hash_one(node_name);
+        self.0.act(|state, now| state.pacer.join(now, node, node_name.into()));
+        let mut courier = Courier { agreement: self.0.hasher.digest(b"agreement").0, store, trouble: None };
+        while !self.0.act(|state, _| state.pacer.has_joined()) {
+            let exchange = self.0.act(|state, now| state.pacer.begin_exchange(now));
+            match courier.carry(&self.0, exchange).await {
+                Err(error) if error.is_fatal() => return Err(error),
+                result => courier.report(&self.0, result),
+            }
+        }
+        if courier.trouble.is_none() {
+            let others = self.fleet().map_or(0, |fleet| fleet.nodes.len() - 1);
+            tracing::info!("sharing the quota through {}; other nodes: {others}", courier.store);
+        }
+        let leave = Arc::new(Notify::new());
+        let task =
+            tokio::spawn(courier.run(Arc::downgrade(&self.0), self.0.exchange_due.clone(), leave.clone()));
+        self.0.act(|state, _| state.membership = Some(Membership { leave, task }));
+        Ok(())
+    }
+
+    /// Tells the other nodes that this one has stopped, so that they need not wait to find out.
+    pub async fn leave(&self) {
+        if let Some(Membership { leave, task }) = self.0.act(|state, _| state.membership.take()) {
+            leave.notify_one();
+            _ = task.await;
+        }
+    }
+
+    /// `None` unless it has joined a fleet.
+    pub fn fleet(&self) -> Option<FleetStatus> {
+        self.0.act(|state, now| state.pacer.fleet_status(now))
+    }
+}
+
+struct Courier {
+    store: Store,
+    agreement: u64,
+    /// Why this node is degraded, as last logged.
+    trouble: Option<String>,
+}
+
+impl Courier {
+    async fn run(mut self, inner: Weak<Inner>, due: Arc<Notify>, leave: Arc<Notify>) {
+        while let Some(governor) = inner.upgrade() {
+            let (exchange, (next, news)) = governor.act(|state, now| {
+                let is_due = state.pacer.next_exchange().is_some_and(|due| due <= now);
+                let exchange = is_due.then(|| state.pacer.begin_exchange(now));
+                state.awaited = (state.pacer.next_exchange(), state.pacer.awaited_news());
+                (exchange, state.awaited)
+            });
+            if let Some(exchange) = exchange {
+                let result = self.carry(&governor, exchange).await;
+                self.report(&governor, result);
+                continue;
+            }
+            let alarm = governor.instant(next.unwrap_or_default());
+            drop(governor);
+            tokio::select! {
+                () = due.notified() => {}
+                () = sleep_until(alarm) => {}
+                () = self.store.news(news.unwrap_or_default()), if news.is_some() => {
+                    inner.upgrade().inspect(|governor| governor.act(|state, now| state.pacer.on_news(now)));
+                }
+                () = leave.notified() => break,
+            }
+        }
+        if let Some(governor) = inner.upgrade() {
+            let exchange = governor.act(|state, now| state.pacer.last_exchange(now));
+            _ = self.carry(&governor, exchange).await;
+            // Any call that still comes must not wait for an answer.
+            governor.act(|state, now| state.pacer.on_store_failure(now));
+        }
+    }
+
+    async fn carry(
+        &self,
+        governor: &Inner,
+        (cursor, entry): (Cursor, Option<Bulletin>),
+    ) -> Result<(), StoreError> {
+        let entry = entry.and_then(|entry| serde_json::to_vec(&entry).ok()).unwrap_or_default();
+        let answer = self.store.exchange(self.agreement, cursor, entry.into()).await.map(decode);
+        governor.act(|state, now| match answer {
+            Ok(page) => {
+                state.pacer.on_page(now, page);
+                Ok(())
+            }
+            Err(error) => {
+                state.pacer.on_store_failure(now);
+                Err(error)
+            }
+        })
+    }
+
+    fn report(&mut self, governor: &Inner, result: Result<(), StoreError>) {
+        match result {
+            Err(error)
+                if self.trouble.is_none()
+                    || (error.is_fatal() && self.trouble != Some(error.to_string())) =>
+            {
+                tracing::warn!(
+                    "degraded: {error}; calls go on within this node's share until the store is back"
+                );
+                self.trouble = Some(error.to_string());
+            }
+            Ok(()) if self.trouble.is_some() && !governor.act(|state, _| state.pacer.is_degraded()) => {
+                tracing::info!("{} is back; sharing the quota again", self.store);
+                self.trouble = None;
+            }
+            _ => {}
+        }
+    }
+}
+
+/// An entry that cannot be read is passed over. What it spent will show in the headers.
+fn decode(Page { entries, cursor, has_more, has_gap }: Page<Bytes>) -> Page<Arc<Bulletin>> {
+    let read = |(age, entry): (_, Bytes)| Some((age, serde_json::from_slice(&entry).ok()?));
+    Page { entries: entries.into_iter().filter_map(read).collect(), cursor, has_more, has_gap }
+}
