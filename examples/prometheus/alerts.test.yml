@@ -77,3 +77,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: a }
             exp_annotations: { summary: The journal is losing rows; run paceline status }
+
+  - interval: 1m
+    input_series:
+      - { series: 'paceline_fleet_degraded{instance="cut-off"}', values: 0x5 1x5 }
+      - { series: 'paceline_fleet_degraded{instance="failing-over"}', values: 0x9 1 }
+    alert_rule_test:
+      - alertname: PacelineFleetDegraded
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: cut-off }
+            exp_annotations: { summary: "Redis does not answer, so this node keeps to its share of the quota" }

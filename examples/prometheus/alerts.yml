@@ -55,3 +55,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: The journal is losing rows; run paceline status
+
+      - alert: PacelineFleetDegraded
+        # A failover of Redis is over well within this.
+        expr: paceline_fleet_degraded == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: Redis does not answer, so this node keeps to its share of the quota

@@ -14,6 +14,8 @@ use paceline_core::{Ceilings, Digest, Effort, Policy, Priority, Tenant};
 use paceline_journal::Retention;
 use serde::Deserialize;
 
+use crate::fleet::RedisSettings;
+
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "f64")]
 pub struct Seconds(pub Duration);
@@ -71,7 +73,7 @@ impl JournalSettings {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: String,
@@ -81,6 +83,7 @@ pub struct Config {
     pub shutdown_seconds: Seconds,
     pub observe: bool,
     pub journal: JournalSettings,
+    pub redis: RedisSettings,
     deadline_seconds: Option<Seconds>,
     max_attempts: Option<NonZeroU32>,
     first_backoff_seconds: Option<Seconds>,
@@ -124,6 +127,7 @@ impl Default for Config {
             shutdown_seconds: Seconds(Duration::from_secs(30)),
             observe: false,
             journal: JournalSettings::default(),
+            redis: RedisSettings::default(),
             deadline_seconds: None,
             max_attempts: None,
             first_backoff_seconds: None,
@@ -146,7 +150,7 @@ impl Config {
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("cannot read the settings in {}", path.display()))?;
         toml::from_str(&text).map_err(|error| {
-            anyhow!("bad setting in {}: {}", path.display(), without_keys(&error.to_string()))
+            anyhow!("bad setting in {}: {}", path.display(), without_keys(&describe(&error, &text)))
         })
     }
 
@@ -244,6 +248,25 @@ impl Config {
         }
         Ok(tenants)
     }
+}
+
+/// The parser's own account quotes the line and the value at fault, so it is cut short where those
+/// may be Redis's password or the fleet's secret.
+fn describe(error: &toml::de::Error, text: &str) -> String {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let lines: Vec<_> = text.lines().take(before.matches('\n').count() + 1).collect();
+    let table = lines.iter().rfind(|line| line.trim_start().starts_with('['));
+    let is_private = |line: &&str| ["redis", "valkey", "secret", "@"].iter().any(|word| line.contains(word));
+    if !lines.last().into_iter().chain(table).any(is_private) {
+        return error.to_string();
+    }
+    let quotes_value =
+        error.message().starts_with("invalid") || error.message().starts_with("unknown variant");
+    let reason = match error.message().rsplit_once(", expected") {
+        Some((_, expected)) if quotes_value => format!("expected{expected}"),
+        _ => error.message().to_owned(),
+    };
+    format!("line {}: {reason}", lines.len())
 }
 
 /// The parser quotes the line at fault, where a key may have been written by mistake.

@@ -10,6 +10,7 @@ macro_rules! say {
 mod admin;
 mod commands;
 mod config;
+mod fleet;
 mod gateway;
 mod sessions;
 mod state;

@@ -16,6 +16,7 @@ use tokio::{
 
 use crate::{
     admin::{Monitor, Snapshot},
+    fleet::FleetId,
     gateway::{Door, Gateway, Origin, Tally, accept, bind},
     state::{State, Writer, random_bytes},
 };
@@ -58,6 +59,9 @@ struct Welcome {
     upstream: String,
     /// The new session's address or, for one who only asks, all that the gateway serves.
     addresses: Vec<SocketAddr>,
+    fleet: Option<FleetId>,
+    #[serde(default)]
+    is_degraded: bool,
 }
 
 /// Lines of JSON.
@@ -113,13 +117,15 @@ pub async fn ask_status(state: &State) -> Option<(String, Snapshot)> {
 pub struct Session {
     channel: Channel,
     pub address: SocketAddr,
+    pub fleet: Option<FleetId>,
+    pub is_degraded: bool,
 }
 
 impl Session {
     pub async fn open(state: &State, upstream: &Origin, defaults: &Defaults) -> Option<Self> {
         let (channel, welcome) = visit(state, Some(defaults.clone()), false).await?;
         let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.to_string())?;
-        Some(Self { channel, address })
+        Some(Self { channel, address, fleet: welcome.fleet, is_degraded: welcome.is_degraded })
     }
 
     pub async fn close(mut self) -> Option<Tally> {
@@ -133,6 +139,7 @@ pub struct Host {
     gateway: Arc<Gateway>,
     monitor: Arc<Monitor>,
     upstream: Origin,
+    fleet: Option<FleetId>,
     contact: Contact,
     /// `None` once a background gateway has decided to leave.
     addresses: watch::Sender<Option<BTreeSet<SocketAddr>>>,
@@ -143,6 +150,7 @@ impl Host {
         gateway: Arc<Gateway>,
         monitor: Arc<Monitor>,
         upstream: Origin,
+        fleet: Option<FleetId>,
         address: Option<SocketAddr>,
         writer: &Writer,
     ) -> Result<Arc<Self>> {
@@ -154,7 +162,7 @@ impl Host {
         };
         writer.publish(&contact)?;
         let addresses = watch::Sender::new(Some(address.into_iter().collect()));
-        let host = Arc::new(Self { gateway, monitor, upstream, contact, addresses });
+        let host = Arc::new(Self { gateway, monitor, upstream, fleet, contact, addresses });
         let greeter = host.clone();
         tokio::spawn(async move {
             loop {
@@ -173,6 +181,8 @@ impl Host {
             token: self.contact.host_token,
             upstream: self.upstream.to_string(),
             addresses,
+            fleet: self.fleet.clone(),
+            is_degraded: self.monitor.is_degraded(),
         };
         let Some(Defaults { priority, tenant, deadline }) = hello.join else {
             let addresses = self.addresses.borrow().iter().flatten().copied().collect();

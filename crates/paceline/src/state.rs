@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use paceline_core::Memory;
+use paceline_core::{Digest, Memory};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::gateway::Origin;
@@ -19,6 +19,8 @@ const LONGEST_LOG: u64 = 1 << 20;
 #[derive(Serialize, Deserialize)]
 struct Saved {
     format: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fleet: Option<Digest>,
     #[serde(flatten)]
     memory: Memory,
 }
@@ -79,6 +81,7 @@ impl State {
                 _lock: lock,
                 saved: Memory::default(),
                 bears_full_disk: false,
+                fleet: None,
             })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => {
@@ -108,6 +111,8 @@ pub struct Writer {
     saved: Memory,
     /// Set for a gateway that callers reach by its address, and so can serve with no files.
     pub bears_full_disk: bool,
+    /// The mark of the fleet whose hashes the memory is in. Those of another would match no key.
+    pub fleet: Option<Digest>,
 }
 
 impl Writer {
@@ -159,7 +164,7 @@ impl Writer {
     pub fn load_memory(&self) -> Memory {
         let Ok(bytes) = fs::read(self.state.0.join("limits.json")) else { return Memory::default() };
         let saved = serde_json::from_slice(&bytes).ok().filter(|saved: &Saved| saved.format == MEMORY_FORMAT);
-        saved.map(|saved| saved.memory).unwrap_or_else(|| {
+        saved.map(|saved| if saved.fleet == self.fleet { saved.memory } else { Memory::default() }).unwrap_or_else(|| {
             tracing::warn!("limits.json in the state directory is damaged or from a newer version; learning the limits afresh");
             Memory::default()
         })
@@ -167,7 +172,7 @@ impl Writer {
 
     pub fn save_memory(&mut self, memory: Memory) {
         if memory != self.saved {
-            let saved = Saved { format: MEMORY_FORMAT, memory };
+            let saved = Saved { format: MEMORY_FORMAT, fleet: self.fleet, memory };
             match serde_json::to_vec(&saved)
                 .map_err(io::Error::from)
                 .and_then(|bytes| self.write("limits.json", &bytes))

@@ -12,7 +12,7 @@ import type Anthropic from "@anthropic-ai/sdk";
 import type { Page } from "playwright-core";
 
 import { openPage } from "./browser.ts";
-import { BINARY, CALL, start, temporaryDirectory } from "./rig.ts";
+import { BINARY, CALL, start, startRedis, temporaryDirectory } from "./rig.ts";
 
 const MARKUP = "</script><img src=x onerror=alert(1)>{data}";
 const PHONE = { width: 360, height: 740 };
@@ -69,6 +69,23 @@ test("a dead letter is listed, with its names as text", async (t) => {
   await panel("claude-<img src=x>").getByText("Recent refusals").waitFor();
   assert.equal(await page.locator("img").count(), 0);
   await assertFitsAPhone(page);
+  assert.deepEqual(complaints, []);
+});
+
+test("a fleet's nodes and their use are listed, with names as text, and a lost Redis is announced", async (t) => {
+  const redis = await startRedis(t);
+  const { admin, emulator } = await start(t, { serveFlags: ["--redis", redis.url] });
+  const other = await start(t, { upstream: emulator, serveFlags: ["--redis", redis.url, "--node-name", MARKUP] });
+  await other.client.messages.create(CALL);
+  const { page, panel, complaints } = await openPage(t, admin);
+  await panel("Fleet").getByText("Coordinated").waitFor();
+  await panel("Fleet").getByRole("row", { name: "s ago" }).getByText(MARKUP).waitFor();
+  await panel("Fleet").getByRole("row", { name: "%)" }).getByText(MARKUP).waitFor();
+  assert.equal(await page.locator("img").count(), 0);
+  await assertFitsAPhone(page);
+
+  redis.server.kill("SIGKILL");
+  await page.getByRole("alert").getByText("The fleet is degraded").waitFor();
   assert.deepEqual(complaints, []);
 });
 

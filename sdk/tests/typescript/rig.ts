@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
+import { randomInt } from "node:crypto";
 import { once } from "node:events";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -80,11 +81,27 @@ export async function start(t: Scope, options: Options = {}) {
       assert.ok(Date.now() < giveUp, JSON.stringify(latest));
     }
   };
-  return { client, statuses, stats, statsOnce, admin, target, server };
+  return { client, statuses, stats, statsOnce, admin, target, server, emulator };
 }
 
 export async function startEmulator(t: Scope, flags = "") {
   return (await startServer(t, [BINARY, "emulate", ...`${QUICK_REPLIES} ${flags}`.trim().split(" ")])).url;
+}
+
+/** Its port is below those that the kernel hands out, since Redis cannot be left to choose one. */
+export async function startRedis(t: Scope) {
+  let log = "";
+  for (let tries = 0; tries < 5; tries++) {
+    const port = String(randomInt(10_000, 32_000));
+    const flags = ["--bind", "127.0.0.1", "--port", port, "--save", ""];
+    const server = spawn("redis-server", flags, { cwd: temporaryDirectory(t) });
+    t.after(() => server.kill("SIGKILL"));
+    await once(server, "spawn");
+    for await (const chunk of server.stdout.iterator({ destroyOnReturn: false })) {
+      if ((log += chunk).includes("Ready to accept")) return { url: `redis://127.0.0.1:${port}`, server };
+    }
+  }
+  assert.fail(log);
 }
 
 export function temporaryDirectory(t: Scope) {

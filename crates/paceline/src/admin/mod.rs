@@ -2,6 +2,7 @@
 
 mod access;
 mod findings;
+mod fleet;
 mod history;
 mod metrics;
 mod page;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 pub use access::Access;
 pub use findings::diagnose;
+pub use fleet::{FleetUse, FleetView};
 use history::History;
 use metrics::Metrics;
 use paceline_core::{Attempt, Record};
@@ -49,6 +51,7 @@ impl Monitor {
 
     pub fn snapshot(&self) -> Snapshot {
         let health = self.journal.health();
+        let pools = PoolView::sorted(self.gateway.governor.status());
         Snapshot {
             at_ms: now_ms(),
             is_observing: self.is_observing,
@@ -57,8 +60,13 @@ impl Monitor {
                 problem: health.problem,
                 open_letters: health.open_letters,
             },
-            pools: PoolView::sorted(self.gateway.governor.status()),
+            fleet: self.gateway.governor.fleet().map(|fleet| FleetView::new(fleet, &pools)),
+            pools,
         }
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        self.gateway.governor.fleet().is_some_and(|fleet| fleet.is_degraded)
     }
 }
 

@@ -11,18 +11,22 @@ const SHARED_MODULES: [&str; 3] =
     [include_str!("web/elements.js"), include_str!("web/plot.js"), include_str!("web/panels.js")];
 
 pub fn dashboard() -> Result<String> {
-    page(include_str!("web/dashboard.js"), "'self'", "")
+    page(&[include_str!("web/fleet.js"), include_str!("web/dashboard.js")], "'self'", "")
 }
 
 pub fn report(diagnosis: &Diagnosis) -> Result<String> {
     // With no `<`, no name can close the element that holds it.
-    page(include_str!("web/report.js"), "'none'", &serde_json::to_string(diagnosis)?.replace('<', "\\u003c"))
+    page(
+        &[include_str!("web/report.js")],
+        "'none'",
+        &serde_json::to_string(diagnosis)?.replace('<', "\\u003c"),
+    )
 }
 
-fn page(main_module: &str, may_connect_to: &str, data: &str) -> Result<String> {
+fn page(modules: &[&str], may_connect_to: &str, data: &str) -> Result<String> {
     // Joined into one module, they need no imports, and the build needs no bundler.
     let after_imports = |module| str::rsplit_once(module, ".js\";").map_or(module, |(_, rest)| rest);
-    let script: String = SHARED_MODULES.into_iter().chain([main_module]).map(after_imports).collect();
+    let script: String = SHARED_MODULES.iter().chain(modules).copied().map(after_imports).collect();
     Ok(TEMPLATE
         .replace("{nonce}", &blake3::Hash::from(random_bytes()?).to_hex())
         .replace("{connect}", may_connect_to)

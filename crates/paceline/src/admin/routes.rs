@@ -62,6 +62,12 @@ impl Port {
         if request.uri.path() == "/healthz" {
             return match self.monitor.gateway.is_closing() {
                 true => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+                // Traffic flows, and a balancer that dropped degraded nodes would drop them all.
+                false if self.monitor.is_degraded() => reply(
+                    StatusCode::OK,
+                    TEXT,
+                    "degraded: Redis does not answer, so this node keeps to its share\n",
+                ),
                 false => reply(StatusCode::OK, TEXT, "ok\n"),
             };
         }

@@ -6,6 +6,8 @@ use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus};
 use paceline_journal::diagnosis::masked;
 use serde::{Deserialize, Serialize};
 
+use super::FleetView;
+
 /// A budget with less than this left binds even if no call waits, as none does when only observing.
 const NEARLY_SPENT: f64 = 0.1;
 
@@ -15,6 +17,7 @@ pub struct Snapshot {
     pub is_observing: bool,
     pub journal: JournalView,
     pub pools: Vec<PoolView>,
+    pub fleet: Option<FleetView>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

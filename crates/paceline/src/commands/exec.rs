@@ -24,6 +24,7 @@ use tokio::process::{Child, Command};
 
 use super::{Target, inherited_base_url};
 use crate::{
+    fleet::{FleetId, RedisSettings},
     gateway::{Origin, parse_deadline, parse_tenant},
     sessions::{self, Defaults, Session},
     state::State,
@@ -35,6 +36,8 @@ const START_WITHIN: Duration = Duration::from_secs(15);
 pub struct Exec {
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    redis: RedisSettings,
     /// The class of its calls: interactive, normal or background
     #[arg(long, value_name = "CLASS")]
     priority: Option<Priority>,
@@ -57,6 +60,7 @@ impl Exec {
         let config = self.target.config()?;
         // Found here, a bad setting is reported here and not in a background log.
         config.policy(&config.models(), &Hasher::new([0; 32]))?;
+        let fleet = self.redis.fleet(&config.redis)?;
         let root = State::root(config.state_dir.as_deref())?;
         let origin = match &config.upstream {
             Some(upstream) => Origin::parse(upstream, "--upstream")?,
@@ -66,6 +70,7 @@ impl Exec {
             },
         };
         let session = self.join(&root, &origin).await?;
+        check_fleet(fleet.map(|fleet| fleet.id), &session)?;
 
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env("ANTHROPIC_BASE_URL", format!("http://{}", session.address));
@@ -124,6 +129,7 @@ impl Exec {
     fn start_gateway(&self, root: &Path, state: &State, origin: &Origin) -> Result<Child> {
         let mut gateway = Command::new(env::current_exe()?);
         gateway.arg("background").arg("--state-dir").arg(root).env("PACELINE_UPSTREAM", origin.to_string());
+        gateway.envs(self.redis.variables());
         if let Some(config) = &self.target.config {
             gateway.arg("--config").arg(config);
         }
@@ -131,6 +137,25 @@ impl Exec {
         gateway.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(state.open_log()?);
         gateway.spawn().context("cannot start the gateway")
     }
+}
+
+/// A command that was meant to share a fleet's quota must not spend beside it.
+fn check_fleet(asked: Option<FleetId>, session: &Session) -> Result<()> {
+    const ADVICE: &str = "stop it, or choose another --state-dir";
+    match (asked, &session.fleet) {
+        (Some(asked), None) => bail!("the running gateway does not use Redis at {asked}; {ADVICE}"),
+        (Some(asked), Some(found)) if asked != *found => {
+            bail!(
+                "the running gateway uses Redis at {found}, and its server, prefix or secret is not the one asked for; {ADVICE}"
+            )
+        }
+        (None, Some(found)) => say!("paceline: the running gateway shares its quota through {found}"),
+        _ => {}
+    }
+    if let Some(fleet) = session.fleet.as_ref().filter(|_| session.is_degraded) {
+        say!("paceline: degraded: {fleet} does not answer, so this node keeps to its share until it does");
+    }
+    Ok(())
 }
 
 /// An HTTP proxy could not reach our loopback address, and would be shown the key on the way.

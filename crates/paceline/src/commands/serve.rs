@@ -13,6 +13,7 @@ use super::{Target, inherited_base_url, stop_signals};
 use crate::{
     admin::{self, Access, Monitor},
     config::Config,
+    fleet::{Fleet, RedisSettings},
     gateway::{Clerk, Door, Gateway, Origin, Upstream, bind},
     sessions::{self, Host},
     state::{State, Writer},
@@ -46,6 +47,8 @@ pub struct Serve {
     #[command(flatten)]
     mode: Mode,
     #[command(flatten)]
+    redis: RedisSettings,
+    #[command(flatten)]
     access: Access,
     #[command(flatten)]
     target: Target,
@@ -54,6 +57,7 @@ pub struct Serve {
 impl Serve {
     pub async fn run(self) -> Result<()> {
         let config = self.mode.apply(self.target.config()?);
+        let fleet = self.redis.fleet(&config.redis)?;
         let listener = bind(self.listen.as_ref().unwrap_or(&config.listen), "--listen").await?;
         let admin = bind(self.admin.as_ref().unwrap_or(&config.admin), "--admin").await?;
         let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
@@ -78,7 +82,7 @@ impl Serve {
             format!("another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir")
         })?;
         writer.bears_full_disk = true;
-        let running = Running::start(&config, origin.clone(), writer, Some(address)).await?;
+        let running = Running::start(&config, fleet, origin.clone(), writer, Some(address)).await?;
         tokio::spawn(running.gateway.clone().serve(listener, Arc::new(Door::default())));
         tokio::spawn(admin::serve(admin, running.monitor.clone(), access));
         let stop = stop_signals()?;
@@ -95,19 +99,22 @@ pub struct Background {
     #[command(flatten)]
     mode: Mode,
     #[command(flatten)]
+    redis: RedisSettings,
+    #[command(flatten)]
     target: Target,
 }
 
 impl Background {
     pub async fn run(self) -> Result<()> {
         let config = self.mode.apply(self.target.config()?);
+        let fleet = self.redis.fleet(&config.redis)?;
         let origin = Origin::parse(config.upstream.as_deref().unwrap_or_default(), "--upstream")?;
         // Several commands may each start one at the same moment. All join the one that wins.
         let Some(writer) = State::of(&State::root(config.state_dir.as_deref())?, &origin).claim()? else {
             return Ok(());
         };
         writer.trim_log();
-        let running = Running::start(&config, origin, writer, None).await?;
+        let running = Running::start(&config, fleet, origin, writer, None).await?;
         let host = running.host.clone();
         running.until(host.deserted(), stop_signals()?).await;
         Ok(())
@@ -125,37 +132,53 @@ struct Running {
 impl Running {
     async fn start(
         config: &Config,
+        fleet: Option<Fleet>,
         origin: Origin,
-        writer: Writer,
+        mut writer: Writer,
         address: Option<SocketAddr>,
     ) -> Result<Self> {
         // Caught, a limit on the size of files fails the write and does not end the process.
         signal_hook::flag::register(SIGXFSZ, Arc::default())?;
-        let hasher = Hasher::new(writer.secret()?);
+        let own_hasher = Hasher::new(writer.secret()?);
+        let hasher = fleet.as_ref().map_or(&own_hasher, |fleet| &fleet.hasher).clone();
+        writer.fleet = fleet.as_ref().map(|fleet| fleet.id.mark);
         let models = config.models();
         let policy = config.policy(&models, &hasher)?;
         let body_bytes = policy.max_queued_bytes;
         let governor = Governor::new(policy, models, hasher.clone(), fastrand::u64(..));
         governor.recall(writer.load_memory());
+        if let Some(fleet) = &fleet {
+            let name = fleet.node_name(address);
+            let joined = governor.join(fleet.store.clone(), &name).await;
+            joined.with_context(|| format!("cannot join the fleet at {}", fleet.id))?;
+        }
         let journal = if config.journal.enabled {
             Journal::open(&writer.journal_path(), config.journal.retention())
         } else {
             Journal::default()
         };
         let (tenants, keeps_bodies) = (config.tenant_names(&hasher), config.journal.keep_bodies);
-        let clerk = Clerk { journal: journal.clone(), hasher, keeps_bodies, tenants };
+        let clerk = Clerk {
+            journal: journal.clone(),
+            hasher: own_hasher,
+            is_in_fleet: fleet.is_some(),
+            keeps_bodies,
+            tenants,
+        };
         let gateway = Gateway::with_clerk(governor, Upstream::new(origin.clone())?, body_bytes, clerk);
         let monitor = Monitor::new(gateway.clone(), journal, config.observe);
         let (observer, clerk) = (monitor.clone(), gateway.clerk.clone());
         gateway.governor.record_with(Arc::new(move |mut record| {
             clerk.name_tenant(&mut record);
+            record.attempt.fingerprint = clerk.blind(record.attempt.fingerprint);
             observer.observe(&record);
             clerk.journal.record(record);
         }));
         if config.observe {
             tracing::info!("only observing: calls are recorded, but never held, retried or turned away");
         }
-        let host = Host::open(gateway.clone(), monitor.clone(), origin, address, &writer).await?;
+        let fleet = fleet.map(|fleet| fleet.id);
+        let host = Host::open(gateway.clone(), monitor.clone(), origin, fleet, address, &writer).await?;
         Ok(Self { gateway, monitor, host, writer, grace: config.shutdown_seconds.0 })
     }
 
@@ -185,6 +208,7 @@ impl Running {
             () = tokio::time::sleep(self.grace) => tracing::warn!("time is up; cutting off the calls still running"),
             () = stop() => tracing::warn!("told again to stop; cutting off the calls still running"),
         }
+        governor.leave().await;
         let journal = &self.gateway.clerk.journal;
         if !journal.flush() {
             tracing::warn!("the journal's disk does not answer, so its last rows may be lost");

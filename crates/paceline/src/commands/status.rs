@@ -1,5 +1,6 @@
 //! How the gateway stands now or, if none is running, how it last stood.
 
+mod fleet;
 mod last_known;
 mod text;
 

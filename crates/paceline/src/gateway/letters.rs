@@ -23,7 +23,9 @@ use super::{Outcome, READ_IN_PLACE, bodies::LARGEST_BODY};
 /// The gateway's side of the journal.
 pub struct Clerk {
     pub journal: Journal,
+    /// With this machine's own secret.
     pub hasher: Hasher,
+    pub is_in_fleet: bool,
     pub keeps_bodies: bool,
     /// The names of the configured tenants.
     pub tenants: HashMap<Digest, Arc<str>>,
@@ -52,6 +54,11 @@ impl Clerk {
         }
     }
 
+    /// A fleet's hashes may have no secret, and in a copied journal would confirm a guessed prompt.
+    pub fn blind(&self, digest: Digest) -> Digest {
+        if self.is_in_fleet { self.hasher.digest(&digest.0.to_le_bytes()) } else { digest }
+    }
+
     /// Ends when all that the journal has been told is committed, unless its disk is stuck.
     pub async fn written(&self) {
         let (guard, done) = oneshot::channel::<()>();
@@ -66,8 +73,8 @@ impl Clerk {
         }
         let case = Case {
             clerk: self.clone(),
-            key: call.caller().key,
-            prompt: call.prompt_digest(),
+            key: self.blind(call.caller().key),
+            prompt: self.blind(call.prompt_digest()),
             tenant: call.tenant(),
             sdk_retries: call.caller().retry_count,
             arrived_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64),

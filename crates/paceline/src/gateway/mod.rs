@@ -47,7 +47,8 @@ impl Gateway {
     /// One that keeps no dead letters.
     pub fn new(governor: Governor, upstream: Upstream, body_bytes: u64) -> Arc<Self> {
         let (journal, tenants) = Default::default();
-        let clerk = Clerk { journal, hasher: Hasher::new([0; 32]), keeps_bodies: false, tenants };
+        let clerk =
+            Clerk { journal, hasher: Hasher::new([0; 32]), is_in_fleet: false, keeps_bodies: false, tenants };
         Self::with_clerk(governor, upstream, body_bytes, clerk)
     }
 

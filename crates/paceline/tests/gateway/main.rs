@@ -5,6 +5,7 @@ mod admin;
 mod estimate;
 mod exec;
 mod explain;
+mod fleet;
 mod journal;
 mod lifecycle;
 mod own_errors;

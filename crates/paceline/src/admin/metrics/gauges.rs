@@ -27,6 +27,11 @@ pub fn of(snapshot: &Snapshot, labels: &Labels) -> Registry {
     add::<Gauge>(to, "journal_healthy", "0 while the journal cannot be written")
         .set(journal.problem.is_none().into());
     add::<Counter>(to, "journal_unwritten", "Rows that could not be written").inc_by(journal.unwritten);
+    let fleet = snapshot.fleet.as_ref();
+    add::<Gauge>(to, "fleet_degraded", "1 while Redis does not answer, and this node keeps to its share")
+        .set(fleet.is_some_and(|fleet| fleet.is_degraded).into());
+    add::<Gauge>(to, "fleet_nodes", "The nodes that share the quota, this one included, or 0 with no fleet")
+        .set(fleet.map_or(0, |fleet| fleet.nodes.len()) as f64);
 
     let waiting: ByPool = add(to, "queue_depth", "Calls that wait for their turn");
     let in_flight: ByPool = add(to, "in_flight", "Calls that the API is working on");

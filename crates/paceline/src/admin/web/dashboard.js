@@ -14,6 +14,7 @@ import {
   whole,
   words,
 } from "./elements.js";
+import { fleetCard } from "./fleet.js";
 import { plots, poolAside, reasons, tenants, verdict } from "./panels.js";
 
 const POLL_MS = 2_000;
@@ -149,8 +150,14 @@ function lettersCard(letters) {
 }
 
 /** @param {Snapshot} snapshot */
-function notices({ is_observing, journal }) {
+function notices({ is_observing, journal, fleet }) {
   return [
+    fleet?.is_degraded &&
+      element(
+        "p.notice.bad",
+        "The fleet is degraded: Redis does not answer, so this node keeps to its share of the quota until it does. " +
+          "Traffic flows. The other nodes are shown as they last were.",
+      ),
     is_observing && element("p.notice.warn", "Observing only: calls are recorded, but neither paced nor retried."),
     journal.problem !== null &&
       element("p.notice.bad", `Traffic flows, but the journal has a problem: ${journal.problem}`),
@@ -190,6 +197,7 @@ function draw() {
   show("panels", [
     hasCalls ? tiles(snapshot, tracks) : welcome(),
     element("div.stack", ...pools),
+    snapshot.fleet && fleetCard(snapshot.fleet),
     recorded && diagnosisCard(recorded),
     recorded && element("div.columns", tenants(recorded.diagnosis.pools, "Last hour"), lettersCard(recorded.letters)),
   ]);

@@ -28,11 +28,18 @@ interface Pool extends Named {
   budgets: Budget[];
 }
 
+interface Fleet {
+  is_degraded: boolean;
+  nodes: { name: string; waiting: number; in_flight: number; silent_seconds: number }[];
+  pools: (Named & { limits: PerBudget; per_minute: number[]; nodes: { name: string; per_minute: number[] }[] })[];
+}
+
 interface Snapshot {
   at_ms: number;
   is_observing: boolean;
   journal: { unwritten: number; problem: string | null; open_letters: number };
   pools: Pool[];
+  fleet: Fleet | null;
 }
 
 interface Step {

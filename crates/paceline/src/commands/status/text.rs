@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use jiff::Timestamp;
 use paceline_journal::diagnosis::{number, printable};
 
-use super::Report;
+use super::{Report, fleet};
 use crate::admin::{BudgetView, JournalView, PoolView};
 
 const BAR_WIDTH: usize = 20;
@@ -33,6 +33,7 @@ impl Display for Report {
                 )
             }
         }?;
+        snapshot.fleet.iter().try_for_each(|view| fleet::write_state(f, view))?;
         if self.is_running && snapshot.pools.is_empty() {
             writeln!(f, "No call is under way, and no reply has stated a limit yet.")?;
         }
@@ -44,6 +45,7 @@ impl Display for Report {
             writeln!(f)?;
             pool.budgets.iter().try_for_each(|budget| write_budget(f, budget))?;
         }
+        snapshot.fleet.iter().try_for_each(|view| fleet::write_nodes(f, view))?;
         write_journal(f, &snapshot.journal)
     }
 }
