@@ -159,20 +159,15 @@ impl Queue {
         });
     }
 
-    /// Charges a flow for a call that is about to leave it.
-    pub fn serve(&mut self, now: Time, key: FlowKey, service: f64) {
+    /// Charges a flow for a call that is about to leave it, here or on another node.
+    pub fn serve(&mut self, now: Time, key: FlowKey, weight: f64, service: f64) {
         let siblings = f64::from(self.siblings(key));
         let served = self.change(key, |flow| {
-            flow.served += service * siblings / flow.weight;
+            flow.served += service * siblings / weight;
             flow.served
         });
-        self.classes[key.priority as usize].clock = served;
-        self.note_served(now, key.priority);
-    }
-
-    /// A call of this class has left, here or on another node.
-    pub fn note_served(&mut self, now: Time, priority: Priority) {
-        let class = &mut self.classes[priority as usize];
+        let class = &mut self.classes[key.priority as usize];
+        class.clock = served;
         (class.unserved_since, class.last_active) =
             (class.unserved_since.max(now), class.last_active.max(Some(now)));
     }

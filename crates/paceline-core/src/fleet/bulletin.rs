@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Digest, Ending, Head, Priority, Refusal, Request, Tokens,
+    Cause, Digest, Ending, Head, Priority, Refusal, Request, Tokens,
     amounts::Amounts,
     hidden::{RampLesson, SpacingLesson},
     ledger::Depth,
@@ -64,12 +64,15 @@ pub(crate) enum Progress {
 pub(crate) struct Departure {
     pub key: Digest,
     pub named_workspace: Option<Digest>,
+    pub tenant: Option<Digest>,
     pub subscription: bool,
     /// As far as its node knows them.
     pub organization: Digest,
     pub workspace: Digest,
     pub priority: Priority,
     pub earlier_attempts: u32,
+    /// Seconds until it may leave, by the entries that its node had read.
+    pub delay: f32,
     pub request: Request,
 }
 
@@ -88,14 +91,24 @@ pub(crate) struct Line {
     pub backlog: Amounts,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Occasion {
+    /// For nodes that join later.
+    Routine,
+    /// The node is back from being on its own, so it may know what nobody else does.
+    Return,
+    /// Only the node that was refused knows what it was trying, so its view of that limit prevails.
+    Refusal(Cause),
+}
+
 /// What is known of a pool, for nodes that did not see it learned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Lesson {
     pub organization: Digest,
     pub pool: Arc<str>,
-    /// The node is back from being on its own, so it may know what nobody else does.
-    pub is_news: bool,
-    pub concurrency: Option<u32>,
+    pub occasion: Occasion,
+    pub concurrency: Option<(u32, i32)>,
     pub limits: LimitsLesson,
 }
 
@@ -104,6 +117,6 @@ pub(crate) struct LimitsLesson {
     /// The limit and the level of requests, input and output.
     pub budgets: [Option<(f64, f64)>; 3],
     pub spacing: Option<SpacingLesson>,
-    pub depths: [Option<Depth>; 2],
+    pub depths: [Option<(Depth, i32)>; 2],
     pub ramps: [Option<RampLesson>; 2],
 }

@@ -17,7 +17,7 @@ use std::{
 };
 
 pub use bulletin::Bulletin;
-pub(crate) use bulletin::{Departure, Event, Lesson, LimitsLesson, Line, Progress};
+pub(crate) use bulletin::{Departure, Event, Lesson, LimitsLesson, Line, Occasion, Progress};
 pub use log::{Bounds, Cursor, Log, Page};
 pub(crate) use outbox::Outbox;
 pub(crate) use peers::Peers;

@@ -105,9 +105,11 @@ impl Outbox {
         }
         self.publish_at = now.after(HEARTBEAT);
         // A claim counts from its place in the log, however long it waited to get there.
-        let aged = |(at, event)| match event {
-            Event::Flight(_, Progress::Claimed(_)) => (0.0, event),
-            _ => (now.since(at) as f32, event),
+        let aged = |(at, mut event)| {
+            let age = now.since(at) as f32;
+            let Event::Flight(_, Progress::Claimed(departure)) = &mut event else { return (age, event) };
+            departure.delay = (departure.delay - age - self.round_trip as f32).max(0.0);
+            (0.0, event)
         };
         Some(Bulletin {
             node,

@@ -52,10 +52,16 @@ impl Burst {
         true
     }
 
-    pub fn adopt(&mut self, now: Time, taught: Option<Depth>) {
-        if let Some(depth) = taught.filter(|_| self.depth.is_none()) {
-            self.probe.on_refusal(now, now);
-            (self.depth, self.first_seen) = (Some(depth), depth.seconds);
+    /// The depth, and the refusals that it has cost.
+    pub fn lesson(&self) -> Option<(Depth, i32)> {
+        Some((self.depth?, self.probe.refusals()))
+    }
+
+    pub fn adopt(&mut self, now: Time, taught: Option<(Depth, i32)>, overrides: bool) {
+        if let Some((depth, refusals)) = taught.filter(|_| overrides || self.depth.is_none()) {
+            self.probe.restart(now, refusals);
+            self.first_seen = if self.depth.is_none() { depth.seconds } else { self.first_seen };
+            (self.depth, self.probed_from) = (Some(depth), None);
         }
     }
 

@@ -72,14 +72,15 @@ impl Concurrency {
         self.share = 1.0;
     }
 
-    pub fn learned(&self) -> Option<u32> {
-        self.learned
+    /// The learned cap, and the refusals that it has cost.
+    pub fn lesson(&self) -> Option<(u32, i32)> {
+        Some((self.learned?, self.probe.refusals()))
     }
 
-    pub fn adopt(&mut self, now: Time, taught: Option<u32>) {
-        if self.learned.is_none() && taught.is_some() {
-            self.probe.on_refusal(now, now);
-            self.learned = taught.max(Some(1));
+    pub fn adopt(&mut self, now: Time, taught: Option<(u32, i32)>, overrides: bool) {
+        if let Some((cap, refusals)) = taught.filter(|_| overrides || self.learned.is_none()) {
+            self.probe.restart(now, refusals);
+            (self.learned, self.raise) = (Some(cap.max(1)), 0);
         }
     }
 

@@ -49,6 +49,15 @@ impl Probe {
         true
     }
 
+    pub fn refusals(&self) -> i32 {
+        self.refusals
+    }
+
+    /// Starts the wait for the next try, as another node has after so many refusals.
+    pub fn restart(&mut self, now: Time, refusals: i32) {
+        (self.refusals, self.trying, self.held_back, self.since) = (refusals.clamp(1, 7), false, 0.0, now);
+    }
+
     /// Counts an admission, and says whether it is time to try more.
     pub fn on_admission(&mut self, now: Time, binds: bool) -> bool {
         self.held_back += f64::from(binds);

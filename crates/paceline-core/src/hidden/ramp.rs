@@ -138,11 +138,11 @@ impl Ramp {
         Some(RampLesson { floor, step, growth, peak, top, refused_ago, boundary_in })
     }
 
-    pub fn adopt(&mut self, now: Time, taught: Option<RampLesson>) {
+    pub fn adopt(&mut self, now: Time, taught: Option<RampLesson>, overrides: bool) {
         let Some(RampLesson { floor, step, growth, peak, top, refused_ago, boundary_in }) = taught else {
             return;
         };
-        if self.rule.as_ref().is_none_or(|rule| self.is_configured && rule.peak < peak) {
+        if overrides || self.rule.as_ref().is_none_or(|rule| self.is_configured && rule.peak < peak) {
             let (top, refused) = (top.unwrap_or(f64::INFINITY), refused_ago.map(|ago| now.before(ago)));
             self.rule = Some(Rule { floor, step, growth, grown: now, peak, peak_at: now, top, refused });
             self.boundary = boundary_in.map(|seconds| now.after(seconds));

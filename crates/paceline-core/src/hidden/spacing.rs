@@ -32,6 +32,7 @@ enum Gait {
 pub(crate) struct SpacingLesson {
     slack: f64,
     burst: f64,
+    refusals: i32,
 }
 
 #[derive(Debug)]
@@ -85,21 +86,22 @@ impl Spacing {
         self.rate.filter(|_| self.gait == Gait::Careful).map(|rate| self.gate.capacity / rate)
     }
 
-    pub fn wait(&self, now: Time, calls_ahead: f64) -> f64 {
+    pub fn wait(&self, now: Time, calls_ahead: f64, is_forecast: bool) -> f64 {
         // A long line would make the gait bold.
         let rate = self.rate.map_or(f64::MAX, |rate| (BOLDEST * rate).max(OPENING_RATE));
-        let quickest = if self.gait == Gait::Careful { self.gate.rate } else { rate };
+        let quickest = if self.gait == Gait::Careful || !is_forecast { self.gate.rate } else { rate };
         self.gate.wait(now, 1.0 + calls_ahead * self.gate.rate / quickest)
     }
 
     pub fn lesson(&self) -> Option<SpacingLesson> {
-        (self.gait == Gait::Careful).then_some(SpacingLesson { slack: self.slack, burst: self.careful_burst })
+        let (slack, burst, refusals) = (self.slack, self.careful_burst, self.probe.refusals());
+        (self.gait == Gait::Careful).then_some(SpacingLesson { slack, burst, refusals })
     }
 
-    pub fn adopt(&mut self, now: Time, taught: Option<SpacingLesson>) {
-        if let Some(SpacingLesson { slack, burst }) = taught.filter(|_| self.gait == Gait::Opening) {
-            self.probe.on_refusal(now, now);
-            (self.gait, self.slack, self.careful_burst) = (Gait::Careful, slack, burst);
+    pub fn adopt(&mut self, now: Time, taught: Option<SpacingLesson>, overrides: bool) {
+        if let Some(taught) = taught.filter(|_| overrides || self.gait == Gait::Opening) {
+            self.probe.restart(now, taught.refusals);
+            (self.gait, self.slack, self.careful_burst) = (Gait::Careful, taught.slack, taught.burst);
             self.reshape(now);
         }
     }

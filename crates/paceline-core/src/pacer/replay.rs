@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Identity, Pacer, credential};
 use crate::{
     Bulletin, CallId, Caller, Time,
-    fleet::{Departure, Event, Link, Progress},
+    fleet::{Departure, Event, Link, Occasion, Progress},
     pool::Call,
 };
 
@@ -26,7 +26,7 @@ impl Pacer {
                 }
                 Event::Flight(flight, progress) => self.follow(at, bulletin.node, *flight, progress),
                 Event::Lesson(lesson) => {
-                    let is_wanted = link == Link::Joining || lesson.is_news;
+                    let is_wanted = link == Link::Joining || lesson.occasion != Occasion::Routine;
                     let home = (lesson.organization, lesson.pool.clone());
                     self.act(at, &home, |pool, cx| pool.on_lesson(cx, lesson, is_wanted));
                 }
@@ -84,9 +84,11 @@ impl Pacer {
         departure: &Departure,
         is_resumed: bool,
     ) {
-        let &Departure { key, named_workspace, subscription, organization, workspace, priority, .. } =
-            departure;
-        let caller = Caller { key, workspace: named_workspace, subscription, priority, ..Caller::default() };
+        let &Departure {
+            key, named_workspace, tenant, subscription, organization, workspace, priority, ..
+        } = departure;
+        let caller =
+            Caller { key, workspace: named_workspace, tenant, subscription, priority, ..Caller::default() };
         if self.identities.get(credential(&caller)).is_none() {
             self.set_identity(at, &caller, Identity { organization, workspace, subscription });
         }
@@ -94,8 +96,8 @@ impl Pacer {
         let id = CallId(self.calls_seen);
         let mut call = Call::new(at, id, caller, departure.request.clone(), 0);
         (call.peer, call.attempts) = (Some(node), departure.earlier_attempts.min(100));
-        let home = self.place(id, &mut call);
-        self.act(at, &home, |pool, cx| pool.admit_peers_call(cx, call, is_resumed));
+        let (home, delay) = (self.place(id, &mut call), (!is_resumed).then_some(departure.delay.into()));
+        self.act(at, &home, |pool, cx| pool.admit_peers_call(cx, call, delay));
         if let Some(peer) = self.fleet().peers.0.get_mut(&node) {
             peer.flights.insert(flight, id);
         }

@@ -1,7 +1,7 @@
 //! Lets calls leave, in the queue's order, as soon as every limit has room for them.
 
 use super::{
-    Context, Pool, State,
+    Call, Context, Pool, State,
     flights::{Flight, Load},
 };
 use crate::{
@@ -28,6 +28,9 @@ const LONG_REPLY: f64 = 16_000.0;
 const CATCH_UP: f64 = 10.0;
 const LONGEST_GAP: f64 = 0.1;
 const SMOOTH_FOR: f64 = 30.0;
+
+/// Of the nodes that wait for a slot, this many follow the log entry by entry. The rest look in now and then.
+const NEAR_THE_FRONT: f64 = 3.0;
 
 pub(super) enum Step {
     /// After this many seconds.
@@ -59,10 +62,10 @@ impl Pool {
     pub(super) fn dispatch(&mut self, cx: &mut Context) {
         while let Some((id, step)) = self.next_step(cx) {
             match step {
-                Step::Go(quote, _) => {
-                    let (flow, service) = (self.call(id).flow, self.service(self.cost(&quote)));
-                    self.queue.serve(cx.now, flow, service);
-                    if !self.claim(cx, id, &quote) {
+                Step::Go(quote, delay) => {
+                    let Call { flow, weight, .. } = *self.call(id);
+                    self.queue.serve(cx.now, flow, weight, self.service(self.cost(&quote)));
+                    if !self.claim(cx, id, &quote, delay) {
                         self.send(cx, id, quote);
                     }
                 }
@@ -98,10 +101,10 @@ impl Pool {
             let needs_slot = wait.cause == Some(Cause::Concurrency);
             self.wants_slot = needs_slot && cx.concurrency.is_full();
             self.note_line(cx, id, held_by);
-            let cap = f64::from(cx.concurrency.cap());
+
             if let Some(fleet) = cx.shared.linked_fleet() {
                 let calls_ahead = ahead.0.cost.requests.max(ahead.1.cost.requests);
-                fleet.outbox.awaits_news |= needs_slot && calls_ahead < cap;
+                fleet.outbox.awaits_news |= needs_slot && calls_ahead < NEAR_THE_FRONT;
                 if calls_ahead > 0.0 {
                     // By then they will have gone, which only the log can tell us.
                     fleet.outbox.poll_by(now.after(wait.seconds - lead));
@@ -162,7 +165,10 @@ impl Pool {
             Step::Wait(wait)
         } else if cx.concurrency.free_slots() < 1.0 + calls_ahead {
             let is_setting = cx.concurrency.is_configured();
-            Step::Wait(Wait { seconds: RECHECK + tolerance, cause: Some(Cause::Concurrency), is_setting })
+            let turn = calls_ahead * self.pricing.pace.mean_duration() / f64::from(cx.concurrency.cap());
+            let seconds =
+                if calls_ahead < NEAR_THE_FRONT { RECHECK } else { (turn / 2.0).clamp(0.05, RECHECK) };
+            Step::Wait(Wait { seconds: seconds + tolerance, cause: Some(Cause::Concurrency), is_setting })
         } else {
             Step::Go(quote, wait.seconds.max(for_workspace))
         }
@@ -179,7 +185,7 @@ impl Pool {
     }
 
     /// A call's share of the budget that is most used, by which flows take turns.
-    fn service(&self, cost: Amounts) -> f64 {
+    pub(super) fn service(&self, cost: Amounts) -> f64 {
         let shares = Dimension::ALL.into_iter().filter_map(|dimension| {
             let limit = self.limits.limit(dimension)?;
             Some(((self.served_lately + cost).of(dimension) / limit, cost.of(dimension) / limit))

@@ -2,41 +2,49 @@
 
 use super::{Call, Context, Pool, State, admission::Step, flights::Load};
 use crate::{
-    CallId, Request,
+    CallId, Digest, Request,
     amounts::Amounts,
     fleet::{Departure, Progress},
     pricing::Quote,
 };
 
 /// Seconds beyond the lead for which a claim that earlier entries have delayed is kept.
-const LONGEST_SLIP: f64 = 0.1;
+const LONGEST_SLIP: f64 = 0.03;
 
 impl Pool {
     /// Returns false, and does nothing, if there is no fleet to ask.
-    pub(super) fn claim(&mut self, cx: &mut Context, id: CallId, quote: &Quote) -> bool {
+    pub(super) fn claim(&mut self, cx: &mut Context, id: CallId, quote: &Quote, delay: f64) -> bool {
         let (now, organization) = (cx.now, cx.organization);
         let Some(fleet) = cx.shared.linked_fleet() else { return false };
-        let flight = fleet.outbox.claim(now, id, self.departure(organization, id, quote));
-        let priority = self.calls[&id].flow.priority;
-        let since = self.turns.since[priority as usize].replace(fleet.outbox.store_time(now) + 1);
-        self.set_state(cx, id, State::Out, None);
+        let flight = fleet.outbox.claim(
+            now,
+            id,
+            Departure { delay: delay as f32, ..self.departure(organization, id, quote) },
+        );
         let (cost, load) = (self.cost(quote), Load::of(quote, &self.pricing.pace));
+        // Its next turn begins when each waiting node could have had as much, so nodes share by cost.
+        let waiting = 1 + fleet.peers.lines(fleet.outbox.answered, organization, &self.name).count();
+        let next_turn = fleet.outbox.store_time(now.after(60.0 * self.service(cost) * waiting as f64)) + 1;
+        let since = self.turns.since[self.calls[&id].flow.priority as usize].replace(next_turn);
+        self.set_state(cx, id, State::Out, None);
         let call = self.call(id);
         (call.cost, call.claimed_load) = (cost, load);
         self.set_state(cx, id, State::Claiming { flight, since }, None);
         true
     }
 
-    pub(super) fn departure(&self, organization: crate::Digest, id: CallId, quote: &Quote) -> Departure {
+    pub(super) fn departure(&self, organization: Digest, id: CallId, quote: &Quote) -> Departure {
         let Call { caller, flow, attempts, request, .. } = &self.calls[&id];
         Departure {
             key: caller.key,
             named_workspace: caller.workspace,
+            tenant: caller.tenant,
             subscription: caller.subscription,
             organization,
             workspace: flow.workspace,
             priority: flow.priority,
             earlier_attempts: *attempts,
+            delay: 0.0,
             request: abridged(request, quote),
         }
     }
@@ -79,14 +87,15 @@ impl Pool {
         }
     }
 
-    pub fn admit_peers_call(&mut self, cx: &mut Context, call: Call, is_resumed: bool) {
+    /// With no `delay`, it is resumed.
+    pub fn admit_peers_call(&mut self, cx: &mut Context, call: Call, delay: Option<f64>) {
         self.accrue(cx);
         let (id, quote) = (call.id(), self.pricing.quote(cx.now, &call.request, call.flow.workspace, false));
-        self.queue.note_served(cx.now, call.flow.priority);
+        self.queue.serve(cx.now, call.flow, call.weight, self.service(self.cost(&quote)));
         self.calls.insert(id, call);
-        // Its node has judged it from the same entries, and so gives it the same delay.
-        let delay = if let Step::Go(_, seconds) = self.judge_claim(cx, id) { seconds } else { 0.0 };
-        self.launch(cx, id, quote, Some(delay).filter(|_| !is_resumed));
+        // Its node has judged it again, from the entries that we have just replayed.
+        let judged = if let Step::Go(_, seconds) = self.judge_claim(cx, id) { seconds } else { 0.0 };
+        self.launch(cx, id, quote, delay.map(|delay| judged.max(delay.min(1.0))));
     }
 
     pub fn on_withdrawal(&mut self, cx: &mut Context, id: CallId) {

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::{Context, Pool};
 use crate::{
-    Dimension, Time,
+    Cause, Dimension, Time,
     amounts::Amounts,
-    fleet::{Event, Lesson, Progress},
+    fleet::{Event, Lesson, Occasion, Progress},
 };
 
 /// Seconds over which a node's use is averaged.
@@ -63,7 +63,7 @@ impl Pool {
     pub fn rejoin_fleet(&mut self, cx: &mut Context) {
         self.limits.end_share(cx.now);
         cx.concurrency.end_share();
-        self.teach(cx, true);
+        self.teach(cx, Occasion::Return);
         let Some(fleet) = &mut cx.shared.fleet else { return };
         for (id, flight) in self.flights.iter().filter(|(id, _)| self.calls[id].peer.is_none()) {
             let departure = Box::new(self.departure(cx.organization, id, &flight.quote));
@@ -73,26 +73,30 @@ impl Pool {
 
     pub(super) fn teach_when_due(&mut self, cx: &mut Context) {
         if self.next_lesson <= cx.now {
-            self.teach(cx, false);
+            self.teach(cx, Occasion::Routine);
         }
     }
 
-    fn teach(&mut self, cx: &mut Context, is_news: bool) {
-        let (limits, concurrency) = (self.limits.lesson(cx.now), cx.concurrency.learned());
+    pub(super) fn teach(&mut self, cx: &mut Context, occasion: Occasion) {
+        let (limits, concurrency) = (self.limits.lesson(cx.now), cx.concurrency.lesson());
         let is_known = limits.budgets != [None; 3] || concurrency.is_some();
-        let Some(fleet) = cx.shared.fleet.as_mut().filter(|_| is_known) else { return };
-        self.next_lesson = cx.now.after(TEACH_EVERY);
-        let lesson =
-            Lesson { organization: cx.organization, pool: self.name.clone(), is_news, concurrency, limits };
-        fleet.outbox.post(cx.now, Event::Lesson(Box::new(lesson)));
+        let (now, organization) = (cx.now, cx.organization);
+        let Some(fleet) = cx.shared.linked_fleet().filter(|_| is_known) else { return };
+        self.next_lesson = now.after(TEACH_EVERY);
+        let lesson = Lesson { organization, pool: self.name.clone(), occasion, concurrency, limits };
+        fleet.outbox.post(now, Event::Lesson(Box::new(lesson)));
     }
 
     /// A node that has followed the log already knows what a routine lesson says.
     pub fn on_lesson(&mut self, cx: &mut Context, lesson: &Lesson, is_wanted: bool) {
         self.next_lesson = cx.now.after(TEACH_EVERY);
         if is_wanted {
-            self.limits.adopt(cx.now, &lesson.limits, lesson.is_news);
-            cx.concurrency.adopt(cx.now, lesson.concurrency);
+            self.limits.adopt(cx.now, &lesson.limits, lesson.occasion);
+            cx.concurrency.adopt(
+                cx.now,
+                lesson.concurrency,
+                lesson.occasion == Occasion::Refusal(Cause::Concurrency),
+            );
         }
     }
 }

@@ -101,7 +101,8 @@ impl Pool {
         let is_guess = self.doubt.0.max(self.doubt.1) > LEAD * window && self.flights.len() > 0;
         let grace = PRICE_GRACE * (age + window);
         // Times are given out in the order of the line, so a newcomer waits for a review that is due.
-        if (is_guess || (is_late && self.review_at.is_some())) && grace >= SHORTEST_GRACE && age < grace {
+        let is_review_due = is_late && (Self::awaits_peers_backlog(cx, age) || self.review_at.is_some());
+        if (is_guess || is_review_due) && grace >= SHORTEST_GRACE && age < grace {
             self.schedule_review(now);
         } else if is_late {
             return self.shed(cx, id, Shed::Deadline);

@@ -3,6 +3,7 @@
 use super::{Context, Pool, State, flights::Flight, limits::Refused};
 use crate::{
     CallId, Cause, Dimension, Fate, Notice, Reading, Refusal, Shed, Time, Verdict, amounts::Amounts,
+    fleet::Occasion,
 };
 
 /// A longer `retry-after` than the deepest debt could explain says nothing about the pool.
@@ -59,6 +60,10 @@ impl Pool {
                 self.limits.notices.extend(lowered.map(Notice::Concurrency));
             }
             _ => {}
+        }
+
+        if is_ours && (budget.is_some() || matches!(cause, Cause::Ramp | Cause::Concurrency)) {
+            self.teach(cx, Occasion::Refusal(cause));
         }
 
         let asked = refusal.retry_after.map(|wait| wait.as_secs_f64());

@@ -33,11 +33,13 @@ impl Pool {
         let in_flight = Demand { variance: self.flights.load.variance, ..Demand::default() };
         for (dimension, reading) in Dimension::ALL.into_iter().zip(readings) {
             // Only the output figure dates from the reply; the others date from the call's start.
-            let taken = if dimension == Dimension::OutputTokens { cx.stamp(cx.now) } else { sent };
+            // Another node's reply may be heard of after later output was charged. It is then just stale.
+            let replied = cx.now.max(self.flights.accrued);
+            let taken = if dimension == Dimension::OutputTokens { cx.stamp(replied) } else { sent };
             let inflated =
                 self.flights.inflating > 0 && matches!(dimension, Dimension::InputTokens | Dimension::Tokens);
             let sample = Sample { reading, taken, inflated, doubt: in_flight.doubt(dimension) };
-            self.limits.observe(cx.now, workspace, dimension, sample);
+            self.limits.observe(cx.now.max(taken.at), workspace, dimension, sample);
         }
         self.limits.follow_limits(cx.now, self.flights.len());
         if self.limits.notices.iter().any(|notice| matches!(notice, Notice::Limit { .. }))

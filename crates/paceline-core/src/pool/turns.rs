@@ -10,6 +10,9 @@ use crate::{
     queue::{self, STARVED_AFTER},
 };
 
+/// Seconds within which nodes hear of each other's backlogs.
+const BACKLOG_NEWS: f64 = 0.5;
+
 #[derive(Debug, Default)]
 pub(super) struct Turns {
     /// When this node's turn began for each class, on the store's clock.
@@ -80,14 +83,17 @@ impl Pool {
         let lines = fleet.peers.lines(fleet.outbox.answered, cx.organization, &self.name);
         let work =
             lines.filter(|(_, line)| line.held_by.is_none() && line.priority <= priority).map(|(_, line)| {
-                let part = if line.priority < priority {
-                    1.0
-                } else {
-                    own.requests / line.backlog.requests.max(1.0)
-                };
-                line.backlog.scaled(part.min(1.0))
+                line.backlog
+                    .zip(own, |theirs, ours| if line.priority < priority { theirs } else { theirs.min(ours) })
             });
         work.fold(Amounts::default(), |sum, work| sum + work)
+    }
+
+    /// Whether a call is too new to be given a time: as many may just have come to other nodes.
+    pub(super) fn awaits_peers_backlog(cx: &mut Context, age: f64) -> bool {
+        let now = cx.now;
+        let fleet = cx.shared.linked_fleet().filter(|fleet| age < BACKLOG_NEWS && !fleet.peers.0.is_empty());
+        fleet.map(|fleet| fleet.outbox.publish_by(now.after(0.2))).is_some()
     }
 
     /// Calls that came to several nodes at once were each judged as if they had the quota to themselves.

@@ -125,7 +125,8 @@ impl Limits {
 
     pub fn wait(&mut self, now: Time, demand: &Demand) -> Wait {
         let mut wait = self.ledger.wait(now, demand, self.depths());
-        wait = wait.at_least(self.spacing.wait(now, demand.ahead.requests), Cause::Requests);
+        wait =
+            wait.at_least(self.spacing.wait(now, demand.ahead.requests, demand.is_forecast), Cause::Requests);
         // The API looks at a ramp only on admission, so output that is far off does not count yet.
         let soon = demand.other_burn.tokens.min(10.0 * demand.other_burn.speed);
         let wanted = [demand.cost.input, soon.max(0.0)];

@@ -3,10 +3,11 @@
 
 use super::{Limits, TOKENS};
 use crate::{
-    Dimension, Time,
+    Cause, Dimension, Time,
     amounts::Amounts,
     bucket::Bucket,
-    fleet::LimitsLesson,
+    fleet::{LimitsLesson, Occasion},
+    hidden::Burst,
     ledger::{Demand, Wait},
 };
 
@@ -88,28 +89,29 @@ impl Limits {
         LimitsLesson {
             budgets: std::array::from_fn(|index| budget(index).limit().zip(budget(index).level(now))),
             spacing: self.spacing.lesson(),
-            depths: self.bursts.each_ref().map(|burst| burst.depth),
+            depths: self.bursts.each_ref().map(Burst::lesson),
             ramps: self.ramps.each_ref().map(|ramp| ramp.lesson(now)),
         }
     }
 
     /// Takes over what is not known here. A level is taken only if we may have missed what led to it.
-    pub fn adopt(&mut self, now: Time, lesson: &LimitsLesson, is_news: bool) {
+    pub fn adopt(&mut self, now: Time, lesson: &LimitsLesson, occasion: Occasion) {
         for (dimension, &taught) in Dimension::ALL.into_iter().zip(&lesson.budgets) {
             let budget = self.ledger.budget_mut(dimension);
             let Some((limit, level)) = taught.filter(|(limit, _)| *limit >= 1.0) else { continue };
             if budget.limit().is_none() {
                 budget.set_limit(now, limit);
             }
-            if is_news || !budget.is_sampled() {
+            if occasion == Occasion::Return || !budget.is_sampled() {
                 budget.lower_to(now, level);
             }
         }
         self.follow_limits(now, 0);
-        self.spacing.adopt(now, lesson.spacing);
-        for index in 0..TOKENS.len() {
-            self.bursts[index].adopt(now, lesson.depths[index]);
-            self.ramps[index].adopt(now, lesson.ramps[index]);
+        let is_about = |cause: Cause| occasion == Occasion::Refusal(cause);
+        self.spacing.adopt(now, lesson.spacing, is_about(Cause::Requests));
+        for (index, dimension) in TOKENS.into_iter().enumerate() {
+            self.bursts[index].adopt(now, lesson.depths[index], is_about(dimension.into()));
+            self.ramps[index].adopt(now, lesson.ramps[index], is_about(Cause::Ramp));
         }
     }
 }
