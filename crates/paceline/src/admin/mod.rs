@@ -7,6 +7,7 @@ mod history;
 mod metrics;
 mod page;
 mod routes;
+pub mod sheet;
 mod snapshot;
 
 use std::sync::Arc;

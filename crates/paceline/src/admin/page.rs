@@ -1,8 +1,10 @@
-//! The dashboard and the report: one page, with its style and script inside it.
+//! The dashboard and the reports: one page, with its style and script inside it.
 
 use anyhow::Result;
 use paceline_journal::diagnosis::Diagnosis;
+use serde::Serialize;
 
+use super::sheet::Sheet;
 use crate::state::random_bytes;
 
 const TEMPLATE: &str = include_str!("web/page.html");
@@ -15,12 +17,16 @@ pub fn dashboard() -> Result<String> {
 }
 
 pub fn report(diagnosis: &Diagnosis) -> Result<String> {
+    standalone(include_str!("web/report.js"), diagnosis)
+}
+
+pub fn sheet(sheet: &Sheet) -> Result<String> {
+    standalone(include_str!("web/sheet.js"), sheet)
+}
+
+fn standalone(module: &str, data: &impl Serialize) -> Result<String> {
     // With no `<`, no name can close the element that holds it.
-    page(
-        &[include_str!("web/report.js")],
-        "'none'",
-        &serde_json::to_string(diagnosis)?.replace('<', "\\u003c"),
-    )
+    page(&[module], "'none'", &serde_json::to_string(data)?.replace('<', "\\u003c"))
 }
 
 fn page(modules: &[&str], may_connect_to: &str, data: &str) -> Result<String> {

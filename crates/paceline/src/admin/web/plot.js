@@ -5,9 +5,9 @@ import { clock, dayAndTime, element } from "./elements.js";
 const HALF_A_DAY_MS = 12 * 3600 * 1000;
 
 /** @param {Plot} spec */
-export function plot({ title, times, series, format, top = roundTop(series), limit, hasBars }) {
+export function plot({ title, times, series, format, formatX, top = roundTop(series), limit, hasBars }) {
   const [first, last] = [times[0], times[times.length - 1]];
-  const when = last - first > HALF_A_DAY_MS ? dayAndTime : clock;
+  const when = formatX ?? (last - first > HALF_A_DAY_MS ? dayAndTime : clock);
   const xs = times.map((time) => (100 * (time - first)) / (last - first || 1));
   /** @param {number} value */
   const y = (value) => (100 - 100 * Math.min(value / top, 1)).toFixed(1);

@@ -96,9 +96,36 @@ interface Plot {
   times: number[];
   series: Series[];
   format: (value: number) => string;
+  /** For an axis that is not the time of day. */
+  formatX?: (value: number) => string;
   /** The top of the axis. Higher values are cut off. */
   top?: number;
   /** Where to draw the limit. */
   limit?: number;
   hasBars?: boolean;
+}
+
+type Unit = "count" | "share" | "seconds";
+
+interface SheetPlot {
+  title: string;
+  xs: number[];
+  x_unit: Unit;
+  series: Series[];
+  unit: Unit;
+  top: number | null;
+  limit: number | null;
+  has_bars: boolean;
+}
+
+type Block =
+  | { kind: "verdict"; content: { tone: string; text: string } }
+  | { kind: "list"; content: string[] }
+  | { kind: "table"; content: { heads: string[]; rows: string[][]; first_numeric: number } }
+  | { kind: "plots"; content: SheetPlot[] };
+
+interface Sheet {
+  title: string;
+  subject: string;
+  cards: [string, Block[]][];
 }
