@@ -18,7 +18,7 @@ pub use caller::{CallerFacts, read_caller};
 pub use encoding::narrow_accept_encoding;
 pub use hasher::Hasher;
 pub use head::read_head;
-pub use models::{ModelFacts, Models};
+pub use models::{ModelFacts, Models, Tier};
 pub use refusal::{read_error_message, read_refusal, status_of_error_type};
 pub use reply::{Opening, ReplyReader};
 pub use request::read_request;

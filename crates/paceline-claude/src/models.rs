@@ -1,6 +1,6 @@
 //! The model table: the facts in `models.toml`, extended by configuration.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, str::FromStr, sync::Arc};
 
 use paceline_core::Model;
 use serde::Deserialize;
@@ -60,11 +60,45 @@ impl Profile {
     }
 }
 
+/// A usage tier whose limits are published, lowest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Start,
+    Build,
+    Scale,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Start, Self::Build, Self::Scale];
+
+    pub fn name(self) -> &'static str {
+        ["start", "build", "scale"][self as usize]
+    }
+}
+
+impl FromStr for Tier {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let known = Self::ALL.into_iter().find(|tier| name.trim().eq_ignore_ascii_case(tier.name()));
+        known.ok_or("the allowed values are start, build and scale")
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct Published {
+    pools: Vec<String>,
+    start: [u64; 3],
+    build: [u64; 3],
+    scale: [u64; 3],
+}
+
 #[derive(Clone, Debug)]
 pub struct Models {
     /// Each model's pool and profile, by plain name.
     known: BTreeMap<String, (Arc<str>, Profile)>,
     newest: Profile,
+    tiers: Vec<Published>,
 }
 
 impl Models {
@@ -73,8 +107,9 @@ impl Models {
         struct Table {
             newest: Profile,
             models: BTreeMap<String, ModelFacts>,
+            tiers: Vec<Published>,
         }
-        let Table { newest, models } =
+        let Table { newest, models, tiers } =
             toml::from_str(include_str!("../models.toml")).expect("the embedded model table is valid");
         let mut known = BTreeMap::new();
         for (name, facts) in models.into_iter().chain(overrides) {
@@ -85,7 +120,7 @@ impl Models {
                 *pool = name.into();
             }
         }
-        Self { known, newest }
+        Self { known, newest, tiers }
     }
 
     /// The pool and cache facts of the model that a request calls `name`.
@@ -97,6 +132,12 @@ impl Models {
     pub fn knows(&self, name: &str) -> bool {
         let name = plain_name(name);
         self.known.iter().any(|(model, (pool, _))| *model == name || **pool == name)
+    }
+
+    /// Requests, input tokens and output tokens per minute, if the vendor publishes them for this pool.
+    pub fn published_limits(&self, pool: &str, tier: Tier) -> Option<[u64; 3]> {
+        let row = self.tiers.iter().find(|row| row.pools.iter().any(|name| name == pool))?;
+        Some([row.start, row.build, row.scale][tier as usize])
     }
 
     pub(crate) fn look_up(&self, plain_name: &str, fast: bool) -> (Model, Profile) {

@@ -12,6 +12,7 @@ mod commands;
 mod config;
 mod fleet;
 mod gateway;
+mod lines;
 mod sessions;
 mod state;
 

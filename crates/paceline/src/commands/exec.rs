@@ -5,14 +5,12 @@ use std::{
     ffi::OsString,
     io::ErrorKind,
     os::unix::process::ExitStatusExt,
-    path::Path,
-    process::{ExitCode, ExitStatus, Stdio},
-    time::{Duration, Instant},
+    process::{ExitCode, ExitStatus},
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use clap::Args;
-use paceline_claude::Hasher;
 use paceline_core::Priority;
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::{
@@ -22,15 +20,12 @@ use signal_hook::{
 };
 use tokio::process::{Child, Command};
 
-use super::{Target, inherited_base_url};
+use super::{Target, joining::Joining};
 use crate::{
-    fleet::{FleetId, RedisSettings},
-    gateway::{Origin, parse_deadline, parse_tenant},
-    sessions::{self, Defaults, Session},
-    state::State,
+    fleet::RedisSettings,
+    gateway::{parse_deadline, parse_tenant},
+    sessions::Defaults,
 };
-
-const START_WITHIN: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct Exec {
@@ -57,25 +52,15 @@ pub struct Exec {
 
 impl Exec {
     pub async fn run(self) -> Result<ExitCode> {
-        let config = self.target.config()?;
-        // Found here, a bad setting is reported here and not in a background log.
-        config.policy(&config.models(), &Hasher::new([0; 32]))?;
-        let fleet = self.redis.fleet(&config.redis)?;
-        let root = State::root(config.state_dir.as_deref())?;
-        let origin = match &config.upstream {
-            Some(upstream) => Origin::parse(upstream, "--upstream")?,
-            None => match inherited_base_url()? {
-                Some(inherited) => sessions::upstream_behind(&root, inherited).await,
-                None => Origin::anthropic(),
-            },
-        };
-        let session = self.join(&root, &origin).await?;
-        check_fleet(fleet.map(|fleet| fleet.id), &session)?;
+        let joining = Joining::new(&self.target, &self.redis).await?;
+        let priority = self.priority.map(|priority| priority.name().to_owned());
+        let session =
+            joining.join(&Defaults { priority, tenant: self.tenant, deadline: self.deadline }).await?;
 
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env("ANTHROPIC_BASE_URL", format!("http://{}", session.address));
         // Or else an `exec` within the command would take our gateway for the API, and retry on top of it.
-        command.env("PACELINE_STATE_DIR", std::path::absolute(&root)?);
+        command.env("PACELINE_STATE_DIR", std::path::absolute(&joining.root)?);
         bypass_proxy(&mut command);
         let signals = SignalsInfo::<WithOrigin>::new([SIGTERM, SIGUSR1, SIGUSR2])?;
         let status = match command.spawn() {
@@ -97,65 +82,6 @@ impl Exec {
         }
         Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
     }
-
-    async fn join(&self, root: &Path, origin: &Origin) -> Result<Session> {
-        let priority = self.priority.map(|priority| priority.name().to_owned());
-        let defaults = Defaults { priority, tenant: self.tenant.clone(), deadline: self.deadline };
-        let (state, began) = (State::of(root, origin), Instant::now());
-        let mut started: Option<Child> = None;
-        while began.elapsed() < START_WITHIN {
-            if let Some(session) = Session::open(&state, origin, &defaults).await {
-                if started.is_none() && self.target.config.is_some() {
-                    say!("paceline: joining a running gateway, whose own settings apply");
-                }
-                return Ok(session);
-            }
-            match started.as_mut().map(Child::try_wait).transpose()? {
-                Some(None) => {}
-                Some(Some(status)) if !status.success() => {
-                    bail!("the gateway did not start: {}", state.last_log_line())
-                }
-                // None yet, or ours gave way to one that has since left.
-                _ => started = Some(self.start_gateway(root, &state, origin)?),
-            }
-            tokio::time::sleep(Duration::from_millis(15)).await;
-        }
-        bail!(
-            "the gateway that holds {} does not answer; stop it, or choose another --state-dir",
-            root.display()
-        )
-    }
-
-    fn start_gateway(&self, root: &Path, state: &State, origin: &Origin) -> Result<Child> {
-        let mut gateway = Command::new(env::current_exe()?);
-        gateway.arg("background").arg("--state-dir").arg(root).env("PACELINE_UPSTREAM", origin.to_string());
-        gateway.envs(self.redis.variables());
-        if let Some(config) = &self.target.config {
-            gateway.arg("--config").arg(config);
-        }
-        // A group of its own, because other commands may still need it after a Ctrl-C here.
-        gateway.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(state.open_log()?);
-        gateway.spawn().context("cannot start the gateway")
-    }
-}
-
-/// A command that was meant to share a fleet's quota must not spend beside it.
-fn check_fleet(asked: Option<FleetId>, session: &Session) -> Result<()> {
-    const ADVICE: &str = "stop it, or choose another --state-dir";
-    match (asked, &session.fleet) {
-        (Some(asked), None) => bail!("the running gateway does not use Redis at {asked}; {ADVICE}"),
-        (Some(asked), Some(found)) if asked != *found => {
-            bail!(
-                "the running gateway uses Redis at {found}, and its server, prefix or secret is not the one asked for; {ADVICE}"
-            )
-        }
-        (None, Some(found)) => say!("paceline: the running gateway shares its quota through {found}"),
-        _ => {}
-    }
-    if let Some(fleet) = session.fleet.as_ref().filter(|_| session.is_degraded) {
-        say!("paceline: degraded: {fleet} does not answer, so this node keeps to its share until it does");
-    }
-    Ok(())
 }
 
 /// An HTTP proxy could not reach our loopback address, and would be shown the key on the way.

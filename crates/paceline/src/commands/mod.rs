@@ -2,9 +2,12 @@ mod dead_letters;
 mod demo;
 mod diagnose;
 mod emulate;
+mod emulation;
 mod estimate;
 mod exec;
 mod explain;
+mod joining;
+mod limits;
 mod serve;
 mod status;
 

@@ -121,7 +121,7 @@ impl Background {
     }
 }
 
-struct Running {
+pub(super) struct Running {
     gateway: Arc<Gateway>,
     monitor: Arc<Monitor>,
     host: Arc<Host>,
@@ -130,7 +130,7 @@ struct Running {
 }
 
 impl Running {
-    async fn start(
+    pub(super) async fn start(
         config: &Config,
         fleet: Option<Fleet>,
         origin: Origin,
