@@ -87,6 +87,7 @@ pub(crate) struct Line {
     /// When the node's turn began, in milliseconds on the store's clock.
     pub since: u64,
     pub cost: Amounts,
+    pub variance: Amounts,
     /// All that the node has waiting, or expects back.
     pub backlog: Amounts,
 }

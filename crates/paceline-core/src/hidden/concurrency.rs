@@ -87,7 +87,7 @@ impl Concurrency {
     pub fn enter(&mut self, now: Time) -> Slot {
         self.in_flight += 1;
         self.unrefused = self.unrefused.saturating_add(1);
-        if let Some(cap) = self.learned.filter(|&cap| self.probe.on_admission(now, self.in_flight >= cap)) {
+        if let Some(cap) = self.learned.filter(|&cap| self.probe.on_admission(now, self.in_flight == cap)) {
             self.raise = self.raise.saturating_mul(2).max(1);
             self.learned = Some(cap.saturating_add(self.raise));
         }

@@ -36,8 +36,8 @@ pub(super) enum Step {
     /// After this many seconds.
     Go(Quote, f64),
     Park(Writer),
-    WaitForWorkspace(f64),
-    Wait(Wait),
+    WaitForWorkspace(Quote, f64),
+    Wait(Quote, Wait),
 }
 
 /// Calls that have not left yet, but will before the one in question.
@@ -45,6 +45,8 @@ pub(super) enum Step {
 pub(super) struct Ahead {
     cost: Amounts,
     load: Load,
+    /// The slots that must be left for them.
+    pub slots: f64,
 }
 
 impl Ahead {
@@ -52,6 +54,7 @@ impl Ahead {
         // Output is not charged on admission: it is in the load.
         self.cost += Amounts { output: 0.0, ..cost }.scaled(sign);
         self.load.add(load, sign);
+        self.slots += sign;
         if self.cost.requests < 0.5 {
             *self = Self::default();
         }
@@ -73,7 +76,7 @@ impl Pool {
                     self.say(cx, Notice::AwaitingCache);
                     self.set_state(cx, id, State::Parked { writer }, Some(readable_by));
                 }
-                Step::Wait(_) | Step::WaitForWorkspace(_) => {
+                Step::Wait(..) | Step::WaitForWorkspace(..) => {
                     unreachable!("only a call that can move has a step")
                 }
             }
@@ -90,17 +93,17 @@ impl Pool {
             let is_free = |(flow, _): &(FlowKey, CallId)| !held_workspaces.contains(&flow.workspace);
             let Some((flow, id)) = self.queue.heads(now).find(is_free) else { break };
             let ahead = self.ahead_in_fleet(cx, id);
-            let (wait, held_by) = match self.judge(cx, id, ahead, lead) {
-                Step::Wait(wait) => (wait, None),
-                Step::WaitForWorkspace(seconds) => {
-                    (Wait::default().at_least(seconds, Cause::Workspace), Some(flow.workspace))
+            let (quote, wait, held_by) = match self.judge(cx, id, ahead, lead) {
+                Step::Wait(quote, wait) => (quote, wait, None),
+                Step::WaitForWorkspace(quote, seconds) => {
+                    (quote, Wait::default().at_least(seconds, Cause::Workspace), Some(flow.workspace))
                 }
                 step => return Some((id, step)),
             };
             soonest = soonest.filter(|soonest| soonest.seconds < wait.seconds).or(Some(wait));
             let needs_slot = wait.cause == Some(Cause::Concurrency);
             self.wants_slot = needs_slot && cx.concurrency.is_full();
-            self.note_line(cx, id, held_by);
+            self.note_line(cx, id, &quote, held_by);
 
             if let Some(fleet) = cx.shared.linked_fleet() {
                 let calls_ahead = ahead.0.cost.requests.max(ahead.1.cost.requests);
@@ -151,7 +154,7 @@ impl Pool {
         let for_workspace = demand(self.flights.load_in(flow.workspace), ahead.1);
         let for_workspace = self.limits.workspace_wait(now, flow.workspace, &for_workspace);
         if for_workspace > tolerance {
-            return Step::WaitForWorkspace(for_workspace);
+            return Step::WaitForWorkspace(quote, for_workspace);
         }
         let gap = if flow.priority < self.gap.1 { 0.0 } else { self.gap.0.since(now) };
         let gap =
@@ -162,13 +165,16 @@ impl Pool {
             wait = Wait { seconds: gap, cause: Some(cause), is_setting };
         }
         if wait.seconds > tolerance {
-            Step::Wait(wait)
-        } else if cx.concurrency.free_slots() < 1.0 + calls_ahead {
+            Step::Wait(quote, wait)
+        } else if cx.concurrency.free_slots() < 1.0 + ahead.0.slots {
             let is_setting = cx.concurrency.is_configured();
             let turn = calls_ahead * self.pricing.pace.mean_duration() / f64::from(cx.concurrency.cap());
             let seconds =
                 if calls_ahead < NEAR_THE_FRONT { RECHECK } else { (turn / 2.0).clamp(0.05, RECHECK) };
-            Step::Wait(Wait { seconds: seconds + tolerance, cause: Some(Cause::Concurrency), is_setting })
+            Step::Wait(
+                quote,
+                Wait { seconds: seconds + tolerance, cause: Some(Cause::Concurrency), is_setting },
+            )
         } else {
             Step::Go(quote, wait.seconds.max(for_workspace))
         }

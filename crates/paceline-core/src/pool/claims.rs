@@ -22,8 +22,8 @@ impl Pool {
             Departure { delay: delay as f32, ..self.departure(organization, id, quote) },
         );
         let (cost, load) = (self.cost(quote), Load::of(quote, &self.pricing.pace));
-        // Its next turn begins when each waiting node could have had as much, so nodes share by cost.
-        let waiting = 1 + fleet.peers.lines(fleet.outbox.answered, organization, &self.name).count();
+        // Its next turn begins when each other waiting node could have had as much, so nodes share by cost.
+        let waiting = fleet.peers.lines(fleet.outbox.answered, organization, &self.name).count();
         let next_turn = fleet.outbox.store_time(now.after(60.0 * self.service(cost) * waiting as f64)) + 1;
         let since = self.turns.since[self.calls[&id].flow.priority as usize].replace(next_turn);
         self.set_state(cx, id, State::Out, None);
@@ -59,6 +59,7 @@ impl Pool {
             return false;
         }
         self.accrue(cx);
+        self.learn_concurrency(cx);
         let step = is_caught_up.then(|| self.judge_claim(cx, id));
         let Some(Step::Go(quote, seconds)) = step else {
             self.turns.since[flow.priority as usize] = since;

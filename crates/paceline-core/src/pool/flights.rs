@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use crate::{
     CallId, Cause, Digest, Priority, Reading, Time, Tokens,
     amounts::Amounts,
+    fleet::Line,
     hidden::Slot,
     ledger::{Burn, Demand, Stamp},
     pricing::{Pace, Pricing, Quote, Repeat},
@@ -38,8 +39,11 @@ impl Load {
         }
     }
 
-    pub fn of_output(tokens: f64, pace: &Pace) -> Self {
-        Self { to_come: tokens, speed: pace.tokens_per_second, ..Self::default() }
+    /// Of the call at the head of another node's line.
+    pub fn of_line(line: &Line, pace: &Pace) -> Self {
+        let variance = Amounts { input: line.variance.input, ..Amounts::default() };
+        let (to_come, to_come_variance) = (line.cost.output, line.variance.output);
+        Self { to_come, to_come_variance, speed: pace.tokens_per_second, variance, unseen_variance: 0.0 }
     }
 
     pub fn add(&mut self, other: &Load, sign: f64) {

@@ -29,7 +29,7 @@ use crate::{
     Action, CallId, Caller, Cause, Digest, Dimension, Notice, Policy, Priority, Request, Time, Verdict,
     amounts::Amounts,
     fleet::{Fleet, Link},
-    hidden::Concurrency,
+    hidden::{Concurrency, Slot},
     ledger::Stamp,
     pricing::Pricing,
     queue::{FlowKey, Place, Queue},
@@ -203,6 +203,8 @@ pub(crate) struct Pool {
     claimed: Ahead,
     turns: Turns,
     peers_flights: usize,
+    /// When calls that were refused a slot had left, until the log has shown what else was running.
+    refused_slots: Vec<(Time, Slot)>,
     uses: Uses,
     next_lesson: Time,
     quiet_until: HashMap<(Discriminant<Notice>, Option<Cause>), Time>,
@@ -236,6 +238,7 @@ impl Pool {
             claimed: Ahead::default(),
             turns: Turns::default(),
             peers_flights: 0,
+            refused_slots: Vec::new(),
             uses: Uses::default(),
             next_lesson: now,
             quiet_until: HashMap::new(),
@@ -275,7 +278,11 @@ impl Pool {
         for notice in std::mem::take(&mut self.limits.notices) {
             self.say(cx, notice);
         }
-        [self.timers.first().map(|timer| timer.0), self.line_wake, self.review_at].into_iter().flatten().min()
+        let for_news = self.refused_slots.first().map(|_| cx.now.after(1.0));
+        [self.timers.first().map(|timer| timer.0), self.line_wake, self.review_at, for_news]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn call(&mut self, id: CallId) -> &mut Call {

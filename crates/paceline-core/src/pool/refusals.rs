@@ -55,14 +55,17 @@ impl Pool {
                 refused,
             ),
             (Cause::Ramp, _) => self.limits.on_ramp_refusal(cx.now, refusal, refused),
-            (Cause::Concurrency, _) => {
-                let lowered = cx.concurrency.on_refusal(cx.now, flight.sent.at, flight.slot);
-                self.limits.notices.extend(lowered.map(Notice::Concurrency));
+            // The node that was refused works the cap out, once it has heard what else was running.
+            (Cause::Concurrency, _) if is_ours => {
+                self.refused_slots.push((flight.sent.at, flight.slot));
+                if cx.shared.linked_fleet().is_none() {
+                    self.learn_concurrency(cx);
+                }
             }
             _ => {}
         }
 
-        if is_ours && (budget.is_some() || matches!(cause, Cause::Ramp | Cause::Concurrency)) {
+        if is_ours && (budget.is_some() || cause == Cause::Ramp) {
             self.teach(cx, Occasion::Refusal(cause));
         }
 
@@ -93,6 +96,15 @@ impl Pool {
             self.retry_or_relay(cx, id, cause, refusal.is_final, backoff);
         } else {
             self.forget(cx, id);
+        }
+    }
+
+    pub(super) fn learn_concurrency(&mut self, cx: &mut Context) {
+        for (sent, slot) in std::mem::take(&mut self.refused_slots) {
+            if let Some(cap) = cx.concurrency.on_refusal(cx.now, sent, slot) {
+                self.limits.notices.push(Notice::Concurrency(cap));
+            }
+            self.teach(cx, Occasion::Refusal(Cause::Concurrency));
         }
     }
 

@@ -7,6 +7,7 @@ use crate::{
     CallId, Digest, Priority, Time,
     amounts::Amounts,
     fleet::Line,
+    pricing::Quote,
     queue::{self, STARVED_AFTER},
 };
 
@@ -42,9 +43,16 @@ impl Pool {
         let own = rank(flow.priority, since, fleet.node);
         for (node, line) in fleet.peers.lines(fleet.outbox.answered, organization, &self.name) {
             if rank(line.priority, line.since, node) < own {
-                let load = Load::of_output(line.cost.output, &self.pricing.pace);
+                let load = Load::of_line(line, &self.pricing.pace);
                 match line.held_by {
-                    None => in_pool.add(line.cost, &load, 1.0),
+                    None => {
+                        in_pool.add(line.cost, &load, 1.0);
+                        // A slot stands empty while it changes hands, so equals get one only if they need it.
+                        let waited = store_time.saturating_sub(line.since) as f64 / 1e3;
+                        let can_wait = line.priority == flow.priority
+                            && waited < 2.0 * self.pricing.pace.mean_duration();
+                        in_pool.slots -= f64::from(can_wait);
+                    }
                     Some(workspace) if workspace == flow.workspace => in_workspace.add(line.cost, &load, 1.0),
                     Some(_) => {}
                 }
@@ -54,14 +62,16 @@ impl Pool {
     }
 
     /// Notes a head that has to wait, for the other nodes to see.
-    pub(super) fn note_line(&mut self, cx: &mut Context, id: CallId, held_by: Option<Digest>) {
+    pub(super) fn note_line(&mut self, cx: &mut Context, id: CallId, quote: &Quote, held_by: Option<Digest>) {
         let call = &self.calls[&id];
         let Some(since) = self.turns.since[call.flow.priority as usize] else { return };
         let (backlog, _) =
             self.queue.ahead(call.flow, call.weight, call.cost, queue::Ahead::QueuedAndPromised);
-        let (organization, pool, priority, cost) =
-            (cx.organization, self.name.clone(), call.flow.priority, call.cost);
-        self.turns.lines.push(Line { organization, pool, held_by, priority, since, cost, backlog });
+        let (organization, pool, priority) = (cx.organization, self.name.clone(), call.flow.priority);
+        // All that it waits for, or others would keep the level just short of it.
+        let cost = Amounts { output: quote.output.tokens + quote.output_unseen, ..self.cost(quote) };
+        let variance = Amounts { requests: 0.0, input: quote.input.variance, output: quote.output.variance };
+        self.turns.lines.push(Line { organization, pool, held_by, priority, since, cost, variance, backlog });
     }
 
     pub(super) fn show_lines(&mut self, cx: &mut Context) {
@@ -98,6 +108,7 @@ impl Pool {
 
     /// Calls that came to several nodes at once were each judged as if they had the quota to themselves.
     pub fn on_peers_news(&mut self, cx: &mut Context) {
+        self.learn_concurrency(cx);
         let waiting =
             Amounts { requests: (self.calls.len() - self.flights.len()) as f64, ..Amounts::default() };
         let backlog = self.peers_work_during(cx, Priority::Background, waiting).requests;

@@ -79,7 +79,9 @@ impl Limits {
         for (dimension, bucket) in Dimension::ALL.into_iter().zip(buckets) {
             let budget = self.ledger.budget_mut(dimension);
             if let Some((bucket, limit)) = bucket.zip(budget.limit()) {
-                budget.lower_to(now, (limit - (bucket.capacity - bucket.level(now)) / part).max(0.0));
+                // Nodes come back one by one, and must not each spend the same floor.
+                let drawn = bucket.capacity - bucket.level(now) + (FLOOR + STRAGGLING) * bucket.rate;
+                budget.lower_to(now, (limit - drawn / part).max(0.0));
             }
         }
     }

@@ -1,0 +1,183 @@
+//! Gateways that share a store, against the same targets as one alone.
+
+use std::ops::Range;
+
+use paceline_core::{Notice, Priority};
+use paceline_simulator::{
+    Fleet, Lane, Outage, Report, Sender, Setup,
+    scenarios::{self, INPUT_BOUND, ROUND_TRIP, World, on_fleet},
+    scorecard::Row,
+    simulate,
+};
+
+fn row(name: &str) -> Row {
+    scenarios::synthetic().into_iter().find(|row| row.name == name).unwrap()
+}
+
+fn missed(name: &str, fleet: Fleet, minutes: f64) -> Option<String> {
+    let score = on_fleet(row(name), fleet).worst(Sender::Paceline, 0..2, minutes).unwrap();
+    (!score.missed_seeds.is_empty()).then(|| format!("{name}: {score}"))
+}
+
+fn run(mut setup: Setup, change: impl FnOnce(&mut Fleet)) -> Report {
+    setup.fleet = Fleet::even(3, ROUND_TRIP);
+    change(&mut setup.fleet);
+    let report = simulate(&setup, Sender::Paceline);
+    assert_eq!(report.finished, report.calls);
+    report
+}
+
+fn input_bound(seed: u64) -> Setup {
+    World::new(seed, 4.0, INPUT_BOUND).saturated(1_000.0, 100.0)
+}
+
+/// Six slots, and calls of about a second.
+fn slot_bound(seed: u64) -> Setup {
+    let mut world = World::new(6 * seed, 0.0, [4_000, 2_000_000, 400_000]);
+    (world.api.concurrency, world.api.first_token_seconds, world.api.tokens_per_second) =
+        (Some(6), 0.3, 100.0);
+    let lane = world.batch(0.2, 200.0, 80.0);
+    Setup::new(world.api, vec![lane])
+}
+
+fn input_per_minute(report: &Report, seconds: Range<f64>) -> f64 {
+    let within = report.admissions.iter().filter(|call| seconds.contains(&call.at));
+    within.map(|call| call.cost[1]).sum::<f64>() * 60.0 / (seconds.end - seconds.start)
+}
+
+fn slots_used(report: &Report, seconds: Range<f64>) -> f64 {
+    let overlap =
+        |at: f64, duration: f64| ((at + duration).min(seconds.end) - at.max(seconds.start)).max(0.0);
+    report.admissions.iter().map(|call| overlap(call.at, call.duration)).sum::<f64>()
+        / (seconds.end - seconds.start)
+}
+
+fn refusals_per_100(report: &Report) -> f64 {
+    100.0 * report.api.rate_limited() as f64 / report.calls as f64
+}
+
+#[test]
+fn three_nodes_meet_the_targets_of_one() {
+    let names = [
+        "Requests, small tier",
+        "Output, short, small tier",
+        "Cold shared prefix",
+        "30 agents",
+        "Interactive, input",
+    ];
+    for name in names {
+        assert_eq!(missed(name, Fleet::even(3, ROUND_TRIP), 30.0), None);
+    }
+    assert_eq!(missed("Input ramp", Fleet::even(3, ROUND_TRIP), 25.0), None);
+}
+
+#[test]
+fn the_same_nodes_with_no_store_miss_them() {
+    assert!(missed("Cold shared prefix", Fleet::even(3, None), 10.0).is_some());
+}
+
+#[test]
+fn a_hundred_nodes_act_as_one() {
+    let mut setup = input_bound(0);
+    setup.lanes[0].workers = 300;
+    let report = run(setup, |fleet| *fleet = Fleet::even(100, ROUND_TRIP));
+    assert_eq!(report.api.rate_limited(), 0);
+    assert!(input_per_minute(&report, 30.0..210.0) > 196_000.0);
+    // A heartbeat a second each, and a few for each call that waited.
+    assert!(report.round_trips < 100 * 260 + 8 * report.calls, "{}", report.round_trips);
+}
+
+#[test]
+fn a_lone_busy_node_gets_the_whole_quota() {
+    for loads in [[1.0, 0.0, 0.0], [0.9, 0.05, 0.05]] {
+        let report = run(input_bound(0), |fleet| fleet.loads = loads.into());
+        assert!(input_per_minute(&report, 30.0..210.0) > 196_000.0);
+    }
+}
+
+#[test]
+fn nodes_do_not_take_each_other_for_outside_traffic() {
+    let outage = Some(Outage { seconds: 60.0..90.0, is_crash: true });
+    for (setup, outage) in
+        [(World::new(4, 6.0, INPUT_BOUND).saturated(200.0, 1_000.0), None), (input_bound(0), outage)]
+    {
+        let report = run(setup, |fleet| fleet.outage = outage);
+        assert_eq!(report.notices.iter().find(|(_, notice)| matches!(notice, Notice::Outside { .. })), None);
+    }
+}
+
+#[test]
+fn slots_are_shared_with_little_loss() {
+    for seed in 0..5 {
+        let report = run(slot_bound(seed), |fleet| fleet.round_trip = Some(0.01));
+        let used = slots_used(&report, 2.0..120.0);
+        assert!(
+            used > 0.92 * 6.0 && refusals_per_100(&report) < 2.0,
+            "{seed}: {used}, {:?}",
+            report.api.refusals
+        );
+    }
+}
+
+fn mean_wait(report: &Report, lane: usize) -> f64 {
+    let waits: Vec<_> = report.admissions.iter().filter(|call| call.lane == lane && call.at > 30.0).collect();
+    waits.iter().map(|call| call.waited).sum::<f64>() / waits.len() as f64
+}
+
+#[test]
+fn priorities_hold_between_nodes() {
+    let mut world = World::new(0, 5.0, INPUT_BOUND);
+    let person =
+        Lane { node: Some(0), priority: Priority::Interactive, ..world.arrivals(0.1, 2_000.0, 100.0) };
+    let batch = Lane { node: Some(1), priority: Priority::Background, ..world.batch(1.0, 2_000.0, 100.0) };
+    let report = run(Setup::new(world.api, vec![person, batch]), |_| {});
+    assert!(mean_wait(&report, 0) < 0.05 && mean_wait(&report, 1) > 10.0);
+}
+
+#[test]
+fn a_large_call_is_not_starved_by_small_ones_on_other_nodes() {
+    let mut world = World::new(0, 5.0, INPUT_BOUND);
+    let large = Lane { node: Some(0), workers: 1, ..world.batch(0.3, 60_000.0, 100.0) };
+    let [second, third] = [1, 2].map(|node| Lane { node: Some(node), ..world.batch(0.5, 500.0, 50.0) });
+    let report = run(Setup::new(world.api, vec![large, second, third]), |_| {});
+    let large: Vec<_> = report.admissions.iter().filter(|call| call.lane == 0).collect();
+    for pair in large.windows(2) {
+        // With a third of the quota, and a second or two for the turn to come round.
+        let (wait, due) =
+            (pair[1].at - pair[0].at, 60.0 * (2.0 * pair[0].cost[1] + pair[1].cost[1]) / 200_000.0);
+        assert!(wait < 1.2 * due + 2.0, "{wait} for {due}");
+    }
+    assert_eq!((large.len(), report.turned_away), (6, 0));
+}
+
+#[test]
+fn traffic_goes_on_through_an_outage_and_comes_back_with_no_burst() {
+    for (is_crash, loads) in
+        [(true, [0.34, 0.33, 0.33]), (false, [0.34, 0.33, 0.33]), (true, [0.9, 0.05, 0.05])]
+    {
+        let change = |fleet: &mut Fleet| {
+            (fleet.outage, fleet.loads) = (Some(Outage { seconds: 60.0..90.0, is_crash }), loads.into());
+        };
+        for seed in 0..5 {
+            let report = run(input_bound(seed), change);
+            assert!(refusals_per_100(&report) < 0.3, "{:?}", report.api.refusals);
+            let (during, after) =
+                (input_per_minute(&report, 60.0..90.0), input_per_minute(&report, 100.0..160.0));
+            assert!(
+                during > 130_000.0 && after > 190_000.0,
+                "{seed} {is_crash} {loads:?}: {during}, {after}"
+            );
+            let is_refusal =
+                |(at, notice): &&(f64, Notice)| *at > 50.0 && matches!(notice, Notice::Refused { .. });
+            assert_eq!(report.notices.iter().find(is_refusal), None);
+            let report = run(slot_bound(seed), change);
+            assert!(refusals_per_100(&report) < 2.0, "{seed}: {:?}", report.api.refusals);
+        }
+    }
+}
+
+#[test]
+fn a_dead_nodes_slots_are_in_use_again_within_half_a_minute() {
+    let report = run(slot_bound(0), |fleet| fleet.death = Some((1, 40.0)));
+    assert!(slots_used(&report, 43.0..49.0) < 5.0 && slots_used(&report, 55.0..70.0) > 5.5);
+}
