@@ -8,6 +8,7 @@ mod exec;
 mod explain;
 mod joining;
 mod limits;
+mod probe;
 mod serve;
 mod status;
 
@@ -44,6 +45,11 @@ pub enum Command {
     /// Estimate the input tokens of a file of requests, offline
     #[command(after_help = "Example:\n  paceline estimate batch.jsonl")]
     Estimate(estimate::Estimate),
+    /// Raise the load in steps to find the binding limit, and drill retries. It asks before it spends
+    #[command(
+        after_help = "Examples:\n  paceline probe --emulate=itpm=30000\n  paceline probe request.json --token-cap 200000 --html probe.html\n  paceline probe --only drill -- python worker.py"
+    )]
+    Probe(Box<probe::Probe>),
     /// Send one batch to an emulated API, with and without Paceline. Needs no key
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
@@ -73,6 +79,7 @@ impl Command {
                 Self::Explain(explain) => explain.run()?,
                 Self::DeadLetters(letters) => letters.run()?,
                 Self::Estimate(estimate) => estimate.run()?,
+                Self::Probe(probe) => return probe.run().await,
                 Self::Demo(demo) => demo.run().await?,
                 Self::Emulate(emulate) => emulate.run().await?,
                 Self::Background(background) => background.run().await?,

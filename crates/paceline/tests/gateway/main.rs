@@ -9,6 +9,7 @@ mod fleet;
 mod journal;
 mod lifecycle;
 mod own_errors;
+mod probe;
 mod proxy;
 mod recordings;
 mod refusals;
