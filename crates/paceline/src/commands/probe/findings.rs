@@ -157,10 +157,11 @@ fn unexplained(
     let mut known = limits.iter().filter(|limit| limit.name == cause).peekable();
     if cause == Cause::Concurrency && known.peek().is_none() {
         // The gateway already knew the cap, so the API had no need to refuse.
-        let peak = peak_in_flight(calls.iter(), 0.0);
+        let peak = peak_in_flight(calls.iter(), (sample.seconds / 20.0).min(0.1));
         return Some(Limit::new(cause, None, peak as f64, Source::Measured));
     }
-    let stopped_at = steps.iter().rfind(|row| row.factor == Some(factor))?.setting;
+    let stopped_at =
+        steps.iter().filter(|row| row.factor == Some(factor)).map(|row| row.setting).reduce(f64::max)?;
     let is_explained = known.any(|limit| {
         limit.name == Cause::Ramp
             || limit.burst_seconds.is_some()

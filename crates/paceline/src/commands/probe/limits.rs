@@ -162,8 +162,12 @@ fn taken_by_others(calls: &[Call], limit: &Limit) -> Option<f64> {
     let points: Vec<_> =
         thinned.map(|&(time, level)| (time, level + used_by(calls, time, dimension))).collect();
     let taken = refill - slope(&points);
-    let is_clear =
-        span(run) >= 5.0 && taken > LEAST_OUTSIDE_SHARE * refill && taken * span(run) > 1.5 * grain;
+    // Rounding, and not knowing just when our own use was charged, can each look like other traffic.
+    let own_each_second =
+        (used_by(calls, run[run.len() - 1].0, dimension) - used_by(calls, run[0].0, dimension)) / span(run);
+    let is_clear = span(run) >= 10.0
+        && taken > LEAST_OUTSIDE_SHARE * refill
+        && taken * span(run) > 2.0 * grain + own_each_second;
     is_clear.then(|| (60.0 * taken).min(MOST_OUTSIDE_SHARE * limit.value).floor())
 }
 

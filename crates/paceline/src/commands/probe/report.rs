@@ -29,7 +29,8 @@ pub fn sheet(subject: String, findings: Option<&Findings>, drill: Option<&Drill>
         let limits = findings.limits.iter().map(describe);
         let refusals = findings.refusals.iter().filter_map(|it| it.message.as_ref());
         let lines = limits.chain(refusals.map(|message| format!("The API said: {message}")));
-        cards.push(("Limits".into(), vec![Block::List(lines.collect())]));
+        let lines: Vec<String> = lines.collect();
+        cards.extend((!lines.is_empty()).then(|| ("Limits".into(), vec![Block::List(lines)])));
         cards.push(("Result".into(), result(findings)));
     }
     cards.extend(drill.map(|drill| ("Retry drill".into(), drill_blocks(drill))));
@@ -176,7 +177,9 @@ fn plots(steps: &[Row]) -> Block {
             Series { name: words(cause), color, values }
         });
         let series: Vec<Series> = series.filter(|it| it.values.iter().any(Option::is_some)).collect();
-        let highest = rows.last().filter(|row| row.factor.is_some() && !series.is_empty())?.setting;
+        let settings =
+            rows.iter().filter(|row| row.factor.is_some() && !series.is_empty()).map(|row| row.setting);
+        let highest = settings.reduce(f64::max)?;
         Some(Plot {
             title: format!("Budget left at each step, up to {} {}", figure(highest), factor.unit()),
             xs: (0..rows.len()).map(|step| step as f64).collect(),

@@ -24,6 +24,8 @@ const RESTED: f64 = 0.6;
 const LONGEST_REST: f64 = 60.0;
 /// The rate goes up to this many times what the stated limits sustain, to drain a bucket within a minute.
 const OVERDRIVE: f64 = 4.0;
+/// The share of its ceiling at which the rate is then held.
+const HELD_SHARE: f64 = 0.95;
 /// Calls a minute that a gateway lets through whatever the request limit, less a margin.
 const OPEN_RATE: f64 = 540.0;
 /// The fastest rate at which sizes are raised.
@@ -88,8 +90,15 @@ impl<'a, T: Transport> Course<'a, T> {
                 (if factor == Factor::Rate { 6 } else { 1 }, self.plan.factors.len() - index - 1);
             let left = self.plan.token_cap.saturating_sub(self.sender.spent);
             let cap = self.plan.token_cap - left + left / (weight + later as u64) * weight;
-            let ending = self.raise(factor, cap).await;
+            let first_call = self.sender.calls.len();
+            let mut ending = self.raise(factor, cap).await;
             self.sender.land().await;
+            if factor == Factor::Rate {
+                // What was still in flight may have been refused.
+                let late = stopped_by(&self.sender.calls[first_call..], &[]);
+                ending = late.filter(|it| matches!(it, Ending::Refusal(_))).unwrap_or(ending);
+                ending = self.hold(first_call, ending, cap).await;
+            }
             if let Some(last) = self.endings.last_mut() {
                 last.2 = ending;
             }
@@ -172,7 +181,7 @@ impl<'a, T: Transport> Course<'a, T> {
             let stop = |calls: &[Call]| stopped_by(&calls[first_call..], &limits);
             let is_within_cap = self.sender.send(step, load, cap, |calls| stop(calls).is_some()).await;
             // A pause between rates would let the buckets refill.
-            if factor != Factor::Rate || !is_within_cap || stop(&self.sender.calls).is_some() {
+            if factor != Factor::Rate {
                 self.sender.land().await;
             }
             if let Some(ending) = stop(&self.sender.calls).or((!is_within_cap).then_some(Ending::TokenCap)) {
@@ -198,6 +207,63 @@ impl<'a, T: Transport> Course<'a, T> {
         first
             .filter(|_| reached >= SAFE_SHARE * ceiling)
             .map_or(Ending::LastStep, |(it, _)| Ending::Refill(it.name))
+    }
+
+    /// A burst limit or a cap on concurrency stops the rate within seconds, but a lower ramp shows only
+    /// after a minute's worth of calls. So the rate that seems to last is kept up for the rest of that.
+    async fn hold(&mut self, first_call: usize, ending: Ending, cap: u64) -> Ending {
+        let met = match ending {
+            Ending::Refusal(Cause::Ramp) | Ending::TokenCap | Ending::Errors => return ending,
+            Ending::Refusal(cause) if is_lasting(cause) => return ending,
+            Ending::Refusal(cause) | Ending::Gateway(cause) => Some(cause),
+            _ => None,
+        };
+        let (all, calls) = (&self.sender.calls, &self.sender.calls[first_call..]);
+        let limits = limits::find(all);
+        let ceiling = Profile::of_sample(all).first_limit(Factor::Rate, 0.0, &limits).map(|(_, rate)| rate);
+        if met.is_some_and(|cause| cause != Cause::Concurrency && limits.iter().all(|it| it.name != cause)) {
+            return ending;
+        }
+        let in_flight =
+            limits.iter().find(|limit| limit.name == Cause::Concurrency).map(|it| it.value as usize);
+        let open_rate = if in_flight.is_none() && met == Some(Cause::Concurrency) {
+            let peak = peak_in_flight(calls.iter(), 0.0) as f64;
+            OPEN_RATE.min(60.0 * peak / Profile::of_sample(all).seconds)
+        } else {
+            request_limit(&limits).unwrap_or(OPEN_RATE)
+        };
+        let per_minute = (HELD_SHARE * ceiling.unwrap_or(f64::MAX).min(open_rate)).floor().max(1.0);
+        let now = self.sender.now();
+        let began = calls.iter().map(|call| call.sent).fold(now, f64::min);
+        let told = calls.iter().filter_map(|call| Some(call.ended + call.retry_after()?)).fold(now, f64::max);
+        let missing = per_minute - calls.iter().filter(|call| call.is_served()).count() as f64;
+        let count = missing.min((began + self.rate_seconds() - told) * per_minute / 60.0);
+        if count < 1.0 {
+            return ending;
+        }
+        self.pause(told - now, "for the budgets to refill").await;
+        (self.progress)(&format!("rate: holding {per_minute} calls a minute"));
+        self.steps.push(Step { factor: Some(Factor::Rate), setting: per_minute });
+        let most_in_flight = in_flight.unwrap_or(usize::MAX);
+        let load = Load { calls: count as usize, per_minute, most_in_flight, shape: Shape::default() };
+        let step = self.steps.len() - 1;
+        let news = |calls: &[Call]| {
+            let causes =
+                calls.iter().filter(|call| call.step == step).filter_map(Call::refusal).map(|it| it.cause);
+            causes.into_iter().find(|&cause| Some(cause) != met)
+        };
+        let is_enough = |calls: &[Call]| {
+            let unserved = calls.iter().filter(|call| call.step == step && !call.is_served()).count();
+            news(calls).is_some() || unserved > HELD_CALLS.max(load.calls / 5)
+        };
+        self.sender.send(step, load, cap, is_enough).await;
+        self.sender.land().await;
+        news(&self.sender.calls).map_or(ending, Ending::Refusal)
+    }
+
+    /// The time that the rate's steps and its hold have: a minute, unless steps are short.
+    fn rate_seconds(&self) -> f64 {
+        (15.0 * self.plan.step_seconds).min(60.0)
     }
 
     fn load(&self, factor: Factor, setting: f64, per_minute: f64, filler: u64) -> Load {
@@ -238,7 +304,7 @@ impl<'a, T: Transport> Course<'a, T> {
         let clock = calls.iter().rev().find_map(|call| Some(call.clock_second? - call.ended));
         if let Some(second) = clock.map(|offset| (offset + self.sender.now()).rem_euclid(60.0))
             && factor == Factor::Rate
-            && second + (MOST_STEPS as f64 * self.plan.step_seconds).min(50.0) > 60.0
+            && second + self.rate_seconds().min(55.0) > 60.0
         {
             self.pause(60.0 - second, "for a new minute on the API's clock").await;
         }
