@@ -187,9 +187,10 @@ impl Probe {
         ensure!(!is_sample, "--html names the sample, which the report would overwrite");
         let opened = OpenOptions::new().append(true).create(true).open(path);
         opened.with_context(|| format!("cannot write the report to {}", path.display()))?;
-        Ok(if existing.is_none() {
-            std::fs::remove_file(path)?
-        })
+        if existing.is_none() {
+            std::fs::remove_file(path)?;
+        }
+        Ok(())
     }
 
     /// Shows the plan, and gives the key if the user agrees to it.

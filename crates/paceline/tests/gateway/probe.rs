@@ -96,6 +96,7 @@ fn bad_input_is_named_before_anything_is_sent() {
     let cases = [
         (format!("{line}\n\n{{\"model\n"), "line 3 of sample"),
         (format!("{line}\r\n{line}"), "line 2 of sample has the same custom_id as line 1"),
+        ("{\n  \"model\": \"claude-sonnet-5\",\n}".into(), "trailing comma at line 3"),
         ("\n".into(), "holds no request"),
         (with("max_tokens", Value::Null), "max_tokens"),
         (with("max_tokens", 600_000.into()), "raise --token-cap"),

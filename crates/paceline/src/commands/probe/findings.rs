@@ -9,7 +9,7 @@ use super::{
     call::{Call, Fate, Transport},
     ceilings::{Factor, Profile, SAFE_SHARE},
     limits::{self, Limit, Source, peak_in_flight, used_by},
-    steps::{Course, Ending, is_lasting},
+    steps::{Course, Ending, Step, is_lasting},
 };
 
 #[derive(Serialize)]
@@ -63,6 +63,8 @@ pub struct Row {
     pub failed: usize,
     pub peak_in_flight: usize,
     pub mean: Profile,
+    /// What the step used of each limit, as a share of what that allows.
+    pub load: BTreeMap<Cause, f64>,
     /// The least share of each budget that a reply showed to be left.
     pub headroom: BTreeMap<Cause, f64>,
 }
@@ -185,9 +187,16 @@ fn row<T>(course: &Course<T>, step: usize, limits: &[Limit]) -> Option<Row> {
     let first_sent = calls().map(|call| call.sent).fold(last_sent, f64::min);
     let least =
         |limit: &Limit| Some((limit.name, calls().filter_map(|it| limit.headroom(it)).reduce(f64::min)?));
+    let (Step { factor, setting, per_minute }, mean) = (course.steps[step], Profile::of(calls()));
+    let per_minute = per_minute.min(if factor.is_none_or(|it| it == Factor::Concurrency) {
+        60.0 * setting / mean.seconds
+    } else {
+        f64::MAX
+    });
+    let share = |limit: &Limit| Some((limit.name, per_minute / mean.ceiling(Factor::Rate, 0.0, limit)?));
     Some(Row {
-        factor: course.steps[step].factor,
-        setting: course.steps[step].setting,
+        factor,
+        setting,
         served: count(|fate| *fate == Fate::Served),
         refused: count(|fate| matches!(fate, Fate::Refused(_))),
         held: count(|fate| matches!(fate, Fate::Held(_))),
@@ -196,7 +205,8 @@ fn row<T>(course: &Course<T>, step: usize, limits: &[Limit]) -> Option<Row> {
             all.iter().filter(|it| it.sent <= last_sent && it.ended >= first_sent),
             0.0,
         ),
-        mean: Profile::of(calls()),
+        mean,
+        load: limits.iter().filter(|_| calls().any(Call::is_served)).filter_map(share).collect(),
         headroom: limits.iter().filter_map(least).collect(),
     })
 }

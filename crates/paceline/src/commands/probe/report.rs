@@ -1,5 +1,7 @@
 //! The findings in words, tables and plots. The terminal gets the same cards as the page, less the plots.
 
+use std::collections::BTreeMap;
+
 use comfy_table::{CellAlignment, Table, presets};
 use paceline_core::{Cause, Dimension};
 
@@ -8,38 +10,40 @@ use super::{
     drill::{Drill, Round},
     findings::{Findings, Outcome, Row},
     limits::{Limit, Source},
-    steps::{Ending, is_lasting},
+    steps::{Ending, THIN, is_lasting},
 };
 use crate::{
     admin::sheet::{Block, Plot, Series, Sheet, Unit},
     lines::printable,
 };
 
-const BUDGETS: [(Cause, &str); 4] = [
+const LIMITS: [(Cause, &str); 6] = [
     (Cause::Requests, "requests"),
     (Cause::InputTokens, "input_tokens"),
     (Cause::OutputTokens, "output_tokens"),
     (Cause::Workspace, "neutral"),
+    (Cause::Ramp, "warn"),
+    (Cause::Concurrency, "bad"),
 ];
 
 pub fn sheet(subject: String, findings: Option<&Findings>, drill: Option<&Drill>) -> Sheet {
-    let mut cards = Vec::new();
+    let mut cards = Vec::from_iter(findings.map(|findings| ("Result".into(), result(findings))));
+    cards.extend(drill.map(|drill| ("Retry drill".into(), drill_blocks(drill))));
     if let Some(findings) = findings {
-        cards.push(("Steps".into(), vec![steps(&findings.steps), plots(&findings.steps)]));
         let limits = findings.limits.iter().map(describe);
         let refusals = findings.refusals.iter().filter_map(|it| it.message.as_ref());
-        let lines = limits.chain(refusals.map(|message| format!("The API said: {message}")));
-        let lines: Vec<String> = lines.collect();
+        let lines: Vec<String> =
+            limits.chain(refusals.map(|message| format!("The API said: {message}"))).collect();
         cards.extend((!lines.is_empty()).then(|| ("Limits".into(), vec![Block::List(lines)])));
-        cards.push(("Result".into(), result(findings)));
+        cards.push(("Steps".into(), vec![plots(&findings.steps), steps(&findings.steps)]));
     }
-    cards.extend(drill.map(|drill| ("Retry drill".into(), drill_blocks(drill))));
     Sheet { title: "Paceline probe".into(), subject, cards }
 }
 
 pub fn text(sheet: &Sheet) -> String {
     let mut parts = vec![printable(&sheet.subject)];
-    for (heading, blocks) in &sheet.cards {
+    // A terminal is read from its last line.
+    for (heading, blocks) in sheet.cards.iter().rev() {
         let blocks = blocks.iter().filter_map(|block| match block {
             Block::Verdict { text, .. } => Some(printable(text)),
             Block::List(lines) => {
@@ -139,9 +143,10 @@ fn advice(outcome: &Outcome) -> String {
     let Some((limit, ceiling)) = outcome.limit.zip(outcome.ceiling) else {
         return format!("{}: no limit found{at}; {ended}.", factor.name());
     };
-    let safe = outcome
-        .safe_setting
-        .map_or("no setting is safe".into(), |it| format!("keep to {} {unit}", figure(it)));
+    let safe = outcome.safe_setting.map_or("no setting is safe".into(), |setting| {
+        let unit = if setting == 1.0 { unit.replacen("calls", "call", 1) } else { unit.to_string() };
+        format!("keep to {} {unit}", figure(setting))
+    });
     let basis = if outcome.is_extrapolated { "Extrapolated" } else { "Reached" };
     format!(
         "{}: {safe}{at}; the limit is {}, at {}. {basis}: {ended}.",
@@ -169,28 +174,24 @@ fn steps(steps: &[Row]) -> Block {
 }
 
 fn plots(steps: &[Row]) -> Block {
-    let plot = |factor: Factor| {
-        // The baseline is each factor's step 0.
-        let rows: Vec<&Row> = steps.iter().filter(|row| row.factor.is_none_or(|it| it == factor)).collect();
-        let series = BUDGETS.into_iter().map(|(cause, color)| {
-            let values = rows.iter().map(|row| row.headroom.get(&cause).copied()).collect();
+    let plot = |title: String, rows: &[&Row], xs: Vec<f64>, shares: fn(&Row) -> &BTreeMap<Cause, f64>| {
+        let series = LIMITS.into_iter().map(|(cause, color)| {
+            let values = rows.iter().map(|row| shares(row).get(&cause).copied()).collect();
             Series { name: words(cause), color, values }
         });
         let series: Vec<Series> = series.filter(|it| it.values.iter().any(Option::is_some)).collect();
-        let settings =
-            rows.iter().filter(|row| row.factor.is_some() && !series.is_empty()).map(|row| row.setting);
-        let highest = settings.reduce(f64::max)?;
-        Some(Plot {
-            title: format!("Budget left at each step, up to {} {}", figure(highest), factor.unit()),
-            xs: (0..rows.len()).map(|step| step as f64).collect(),
-            series,
-            unit: Unit::Share,
-            top: Some(1.0),
-            limit: Some(super::steps::THIN),
-            ..Plot::default()
-        })
+        (!series.is_empty()).then(|| Plot { title, xs, series, unit: Unit::Share, ..Plot::default() })
     };
-    Block::Plots(Factor::ALL.into_iter().filter_map(plot).collect())
+    let loads = Factor::ALL.into_iter().filter_map(|factor| {
+        let mut rows: Vec<&Row> = steps.iter().filter(|row| row.factor == Some(factor)).collect();
+        rows.sort_by(|a, b| a.setting.total_cmp(&b.setting));
+        let xs = rows.iter().map(|row| row.setting).collect();
+        let plot = plot(format!("Load by {}", factor.unit()), &rows, xs, |row| &row.load)?;
+        Some(Plot { limit: Some(1.0), ..plot })
+    });
+    let (rows, xs) = (Vec::from_iter(steps), (0..steps.len()).map(|step| step as f64).collect());
+    let left = plot("Budget left by step".into(), &rows, xs, |row| &row.headroom);
+    Block::Plots(loads.chain(left.map(|plot| Plot { top: Some(1.0), limit: Some(THIN), ..plot })).collect())
 }
 
 fn drill_blocks(drill: &Drill) -> Vec<Block> {
@@ -209,14 +210,14 @@ fn drill_blocks(drill: &Drill) -> Vec<Block> {
         format!("{}: {}.", round.name, if findings.is_empty() { good } else { findings })
     };
     let plot = |round: &Round| {
-        let mut xs = [&[0.0][..], &round.early, &round.restarts].concat();
-        xs.sort_by(f64::total_cmp);
+        let end = round.restarts.last().unwrap_or(&round.deadline);
+        let xs: Vec<f64> = (0..=100).map(|part| end * (f64::from(part) / 100.0)).collect();
         let series = [("before the deadline", "bad", &round.early), ("after it", "good", &round.restarts)];
         let series = series.map(|(name, color, times)| {
             let so_far = |x: &f64| Some(times.iter().filter(|time| *time <= x).count() as f64);
             Series { name: name.into(), color, values: xs.iter().map(so_far).collect() }
         });
-        let title = format!("{}: calls since the 429", round.name);
+        let title = format!("{}: calls", round.name);
         Plot { title, xs, x_unit: Unit::Seconds, series: series.into(), ..Plot::default() }
     };
     vec![

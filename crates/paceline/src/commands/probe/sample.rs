@@ -156,8 +156,16 @@ fn open(path: &Path, name: &str) -> io::Result<Lines> {
     let mut input = if path == Path::new("-") { decode(io::stdin()) } else { decode(File::open(path)?) }?;
     let mut start = Vec::new();
     input.by_ref().take(LONGEST_LAID_OUT).read_to_end(&mut start)?;
-    if let Ok(whole) = serde_json::from_slice::<Value>(&start) {
-        start = format!("{whole}\n").into();
+    let is_laid_out = start
+        .trim_ascii_start()
+        .split(|&byte| byte == b'\n')
+        .next()
+        .is_some_and(|line| line.trim_ascii() == b"{");
+    match serde_json::from_slice::<Value>(&start) {
+        Ok(whole) => start = format!("{whole}\n").into(),
+        // This error has the right line, which the reader of lines would not.
+        Err(error) if is_laid_out => return Err(error.into()),
+        Err(_) => {}
     }
     Ok(Lines::new(name, Box::new(Cursor::new(start).chain(input))))
 }

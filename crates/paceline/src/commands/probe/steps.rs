@@ -60,10 +60,13 @@ pub enum Ending {
     Interruption,
 }
 
+#[derive(Clone, Copy)]
 pub struct Step {
     /// `None` for the baseline.
     pub factor: Option<Factor>,
     pub setting: f64,
+    /// The rate at which its calls start, unless they wait for each other.
+    pub per_minute: f64,
 }
 
 pub struct Course<'a, T> {
@@ -111,7 +114,7 @@ impl<'a, T: Transport> Course<'a, T> {
 
     async fn baseline(&mut self) -> Result<()> {
         (self.progress)("baseline: one call at a time");
-        self.steps.push(Step { factor: None, setting: 1.0 });
+        self.steps.push(Step { factor: None, setting: 1.0, per_minute: OPEN_RATE });
         let load = Load { calls: 1, per_minute: OPEN_RATE, most_in_flight: 1, shape: Shape::default() };
         let mut served = 0;
         for _ in 0..BASELINE_TRIES {
@@ -175,9 +178,9 @@ impl<'a, T: Transport> Course<'a, T> {
         let (mut setting, mut reached, mut tokens_a_byte) = (start.min(top).round(), 0.0, 1.0);
         for step in first_step..first_step + MOST_STEPS {
             (self.progress)(&format!("{}: {setting} {}", factor.name(), factor.unit()));
-            self.steps.push(Step { factor: Some(factor), setting });
             let filler = ((setting - sample.input_tokens).max(1.0) / tokens_a_byte) as u64;
             let load = self.load(factor, setting, per_minute, filler);
+            self.steps.push(Step { factor: Some(factor), setting, per_minute: load.per_minute });
             let stop = |calls: &[Call]| stopped_by(&calls[first_call..], &limits);
             let is_within_cap = self.sender.send(step, load, cap, |calls| stop(calls).is_some()).await;
             // A pause between rates would let the buckets refill.
@@ -243,7 +246,7 @@ impl<'a, T: Transport> Course<'a, T> {
         }
         self.pause(told - now, "for the budgets to refill").await;
         (self.progress)(&format!("rate: holding {per_minute} calls a minute"));
-        self.steps.push(Step { factor: Some(Factor::Rate), setting: per_minute });
+        self.steps.push(Step { factor: Some(Factor::Rate), setting: per_minute, per_minute });
         let most_in_flight = in_flight.unwrap_or(usize::MAX);
         let load = Load { calls: count as usize, per_minute, most_in_flight, shape: Shape::default() };
         let step = self.steps.len() - 1;
