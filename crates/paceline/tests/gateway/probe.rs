@@ -71,6 +71,10 @@ fn it_finds_a_hidden_cap_and_reports_neither_key_nor_prompt() {
     for text in [page, found.to_string(), errors(&output)] {
         assert!(!text.contains(KEY) && !text.contains("Lemuria"), "{text}");
     }
+
+    let mut again = home.command(&["probe", "--upstream", upstream, "--state-dir", "other"]);
+    let with_short_key = again.args(flags).env("ANTHROPIC_API_KEY", "t").output().unwrap();
+    assert_eq!(results(&with_short_key, 0)["first_limit"]["name"], "concurrency");
 }
 
 #[test]

@@ -22,6 +22,8 @@ use crate::{
 pub const DEADLINE: Duration = Duration::from_millis(250);
 const REPLY_WITHIN: Duration = Duration::from_mins(10);
 const LONGEST_MESSAGE: usize = 700;
+/// A shorter key is a stand-in, and hiding it would garble the words by which a refusal is known.
+const SHORTEST_SECRET: usize = 10;
 const KEPT_HEADERS: [&str; 5] =
     ["anthropic-ratelimit-", "anthropic-fast-", "anthropic-priority-", "retry-after", "request-id"];
 
@@ -51,7 +53,7 @@ impl Http {
             reply.map_err(|(Failure::Unreachable(error) | Failure::Interrupted(error))| anyhow!(error))?;
         let (head, body) = reply.into_parts();
         let mut body = body.collect().await?.to_bytes();
-        if !head.status.is_success() {
+        if !head.status.is_success() && self.key.len() >= SHORTEST_SECRET {
             // A proxy's error may quote the key, whatever that looks like.
             body = String::from_utf8_lossy(&body).replace(self.key.to_str()?, "[key]").into();
         }

@@ -157,8 +157,9 @@ fn unexplained(
 ) -> Option<Limit> {
     let (Ending::Refusal(cause) | Ending::Gateway(cause)) = ending else { return None };
     let mut known = limits.iter().filter(|limit| limit.name == cause).peekable();
-    if cause == Cause::Concurrency && known.peek().is_none() {
-        // The gateway already knew the cap, so the API had no need to refuse.
+    let is_cap = cause == Cause::Concurrency || (cause, factor) == (Cause::Unknown, Factor::Concurrency);
+    if is_cap && known.peek().is_none() {
+        // The API did not name the cap, or the gateway knew it already and nothing was refused.
         let peak = peak_in_flight(calls.iter(), (sample.seconds / 20.0).min(0.1));
         return Some(Limit::new(cause, None, peak as f64, Source::Measured));
     }

@@ -180,11 +180,18 @@ fn plots(steps: &[Row]) -> Block {
             Series { name: words(cause), color, values }
         });
         let series: Vec<Series> = series.filter(|it| it.values.iter().any(Option::is_some)).collect();
-        (!series.is_empty()).then(|| Plot { title, xs, series, unit: Unit::Share, ..Plot::default() })
+        (rows.len() > 1 && !series.is_empty()).then(|| Plot {
+            title,
+            xs,
+            series,
+            unit: Unit::Share,
+            ..Plot::default()
+        })
     };
     let loads = Factor::ALL.into_iter().filter_map(|factor| {
         let mut rows: Vec<&Row> = steps.iter().filter(|row| row.factor == Some(factor)).collect();
         rows.sort_by(|a, b| a.setting.total_cmp(&b.setting));
+        rows.dedup_by_key(|row| row.setting);
         let xs = rows.iter().map(|row| row.setting).collect();
         let plot = plot(format!("Load by {}", factor.unit()), &rows, xs, |row| &row.load)?;
         Some(Plot { limit: Some(1.0), ..plot })
