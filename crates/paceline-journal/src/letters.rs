@@ -23,6 +23,13 @@ const GRACE: Duration = Duration::from_secs(10);
 const EARLIEST_RETURN: f64 = 0.9;
 const LONGEST_HISTORY: usize = 50;
 
+/// The line of a batch's input that a call came from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub file: Arc<str>,
+    pub line: u64,
+}
+
 /// One arrival of a request at the gateway.
 #[derive(Debug)]
 pub struct Visit {
@@ -33,6 +40,7 @@ pub struct Visit {
     pub body: Digest,
     /// As the caller named it.
     pub tenant: Option<Arc<str>>,
+    pub source: Option<Source>,
     pub sdk_retries: u32,
     pub arrived_ms: u64,
     /// It has taken back the entry of a call that was turned away, so it stands for that call alone.
@@ -62,6 +70,7 @@ pub struct Letter {
     pub cause: String,
     pub model: String,
     pub tenant: Option<String>,
+    pub source: Option<Source>,
     pub body_hash: String,
     pub has_body: bool,
     pub may_have_run: bool,
@@ -82,6 +91,8 @@ pub struct Step {
     pub cause: Option<String>,
     pub request_id: Option<String>,
     pub message: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
 }
 
 impl From<&Record> for Step {
@@ -96,6 +107,7 @@ impl From<&Record> for Step {
             cause: outcome_and_cause(attempt.fate).1.map(str::to_owned),
             request_id: details.request_id.clone(),
             message: details.message.clone(),
+            source: None,
         }
     }
 }
@@ -105,6 +117,7 @@ impl Letter {
         body IS NOT NULL, may_have_run, continues_thread, history";
 
     pub(crate) fn read(row: &Row) -> Result<Self> {
+        let history = read_history(row, 10)?;
         Ok(Self {
             id: row.get(0)?,
             ended_ms: row.get::<_, i64>(1)?.cast_unsigned(),
@@ -112,11 +125,12 @@ impl Letter {
             cause: row.get(3)?,
             model: row.get(4)?,
             tenant: row.get(5)?,
+            source: history.iter().rev().find_map(|step| step.source.clone()),
             body_hash: row.get(6)?,
             has_body: row.get(7)?,
             may_have_run: row.get(8)?,
             continues_thread: row.get(9)?,
-            history: read_history(row, 10)?,
+            history,
         })
     }
 }
@@ -129,6 +143,10 @@ fn read_history(row: &Row, column: usize) -> Result<Vec<Step>> {
 /// An earlier visit of this very call: its SDK has counted one more retry, or it was due back.
 const IS_EARLIER_VISIT: &str = "named_tenant IS :tenant
     AND ((NOT is_final AND sdk_retries = :sdk_retries - 1) OR returns_ms <= :arrived_ms)";
+
+/// It comes from the same line of the same batch, in whichever run.
+const IS_SAME_LINE: &str = "(:line NOTNULL
+    AND history ->> '$[#-1].source.line' IS :line AND history ->> '$[#-1].source.file' IS :file)";
 
 impl Visit {
     fn body_hash(&self) -> String {
@@ -146,7 +164,8 @@ impl Visit {
                 SELECT id FROM letters
                 WHERE prompt_hash = :prompt AND body_hash = :body AND key_hash = :key
                     AND ended_ms <= :arrived_ms AND {condition}
-                ORDER BY named_tenant IS :tenant DESC, sdk_retries = :sdk_retries - 1 DESC, may_have_run, id
+                ORDER BY {IS_SAME_LINE} DESC, named_tenant IS :tenant DESC,
+                    sdk_retries = :sdk_retries - 1 DESC, may_have_run, id
                 LIMIT 1
             ) RETURNING may_have_run, history"
         ))?;
@@ -155,6 +174,8 @@ impl Visit {
             ":body": self.body_hash(),
             ":key": signed(self.key.0),
             ":tenant": self.tenant,
+            ":file": self.source.as_ref().map(|source| &*source.file),
+            ":line": self.source.as_ref().map(|source| signed(source.line)),
             ":sdk_retries": self.sdk_retries,
             ":arrived_ms": signed(self.arrived_ms),
         };
@@ -175,10 +196,13 @@ impl Visit {
 
     pub(crate) fn fail(&self, connection: &Connection, failure: &Failure) -> Result<()> {
         let Some(last) = failure.history.last() else { return Ok(()) };
-        let (may_have_run, mut history) = self.take(connection, IS_EARLIER_VISIT)?.unwrap_or_default();
+        let is_this_call = format!("({IS_SAME_LINE} OR {IS_EARLIER_VISIT})");
+        let (may_have_run, mut history) = self.take(connection, &is_this_call)?.unwrap_or_default();
         // A refusal states no usage, so a reply that did had begun.
         let has_run = last.attempt.fate == Fate::Failed(Cause::Interrupted) || last.attempt.tokens.is_some();
-        history.extend(failure.history.iter().map(Step::from));
+        history.extend(
+            failure.history.iter().map(|record| Step { source: self.source.clone(), ..record.into() }),
+        );
         let was_sent = history.iter().any(|step| step.attempt > 0);
         history.drain(..history.len().saturating_sub(LONGEST_HISTORY));
         let after = |wait: Duration| signed(last.ended_ms + wait.as_millis() as u64);

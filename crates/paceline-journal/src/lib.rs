@@ -11,6 +11,6 @@ mod writer;
 
 pub use database::{Error, VERSION};
 pub use journal::{Health, Journal, LONGEST_WAIT};
-pub use letters::{Failure, Letter, Step, Visit};
+pub use letters::{Failure, Letter, Source, Step, Visit};
 pub use reader::{Reader, purge_letters};
 pub use retention::Retention;

@@ -44,6 +44,7 @@ fn turn_away(journal: &Journal, ended_ms: u64, body: Option<String>) {
         prompt: Digest(2),
         body: Digest(ended_ms),
         tenant: None,
+        source: None,
         sdk_retries: 0,
         arrived_ms: ended_ms,
         has_returned: false.into(),

@@ -10,14 +10,16 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
-    sync::watch,
+    sync::{mpsc, watch},
     time::timeout,
 };
+
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     admin::{Monitor, Snapshot},
     fleet::FleetId,
-    gateway::{Door, Gateway, Origin, Tally, accept, bind},
+    gateway::{Door, Follower, Gateway, Move, Origin, Tally, accept, bind},
     state::{State, Writer, random_bytes},
 };
 
@@ -64,6 +66,15 @@ struct Welcome {
     is_degraded: bool,
 }
 
+/// What a batch may say during its session.
+#[derive(Serialize, Deserialize)]
+enum Order {
+    /// Names its file, and asks for each [`Move`] of its calls. The answer is `true`.
+    Follow(String),
+    /// Takes back the calls that are not at the API, now and from now on.
+    Withdraw,
+}
+
 /// Lines of JSON.
 struct Channel(BufReader<TcpStream>);
 
@@ -80,6 +91,30 @@ impl Channel {
         let mut line = String::new();
         timeout(ANSWER_WITHIN, (&mut self.0).take(bytes).read_line(&mut line)).await.ok()?.ok()?;
         serde_json::from_str(&line).ok()
+    }
+
+    /// Waits without a limit. If it is cancelled, `line` keeps what has come.
+    async fn listen<T: DeserializeOwned>(&mut self, line: &mut Vec<u8>) -> Option<T> {
+        (&mut self.0).take(LONGEST_LINE).read_until(b'\n', line).await.ok()?;
+        serde_json::from_slice(&std::mem::take(line)).ok()
+    }
+
+    /// Until the command leaves.
+    async fn take_orders(&mut self, door: &Door) -> Option<()> {
+        let (mut line, withdrawal) = (Vec::new(), CancellationToken::new());
+        let (moves, mut news) = mpsc::unbounded_channel();
+        loop {
+            tokio::select! {
+                order = self.listen(&mut line) => match order? {
+                    Order::Follow(file) => {
+                        let follower = Follower { file: file.into(), moves: moves.clone(), withdrawal: withdrawal.clone() };
+                        self.send(&door.follower.set(follower).is_ok()).await?;
+                    }
+                    Order::Withdraw => withdrawal.cancel(),
+                },
+                Some(news) = news.recv() => self.send(&news).await?,
+            }
+        }
     }
 }
 
@@ -131,6 +166,35 @@ impl Session {
     pub async fn close(mut self) -> Option<Tally> {
         self.channel.0.shutdown().await.ok()?;
         self.channel.receive().await
+    }
+
+    /// `None` if the gateway is of a version that cannot.
+    pub async fn follow(mut self, file: &str) -> Option<Following> {
+        self.channel.send(&Order::Follow(file.into())).await?;
+        self.channel.receive::<bool>().await?.then_some(Following { channel: self.channel, line: Vec::new() })
+    }
+}
+
+/// A batch's session.
+pub struct Following {
+    channel: Channel,
+    line: Vec<u8>,
+}
+
+impl Following {
+    /// `None` once the gateway has gone. It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Move> {
+        self.channel.listen(&mut self.line).await
+    }
+
+    pub async fn withdraw(&mut self) {
+        self.channel.send(&Order::Withdraw).await;
+    }
+
+    /// Ends when the journal has all of its calls.
+    pub async fn close(mut self) {
+        _ = self.channel.0.shutdown().await;
+        _ = timeout(ANSWER_WITHIN, self.channel.0.read_to_end(&mut self.line)).await;
     }
 }
 
@@ -201,7 +265,7 @@ impl Host {
         }));
         let serving = tokio::spawn(self.gateway.clone().serve(listener, door.clone()));
         channel.send(&welcome(vec![address])).await;
-        _ = channel.0.read_u8().await;
+        channel.take_orders(&door).await;
         serving.abort();
         self.gateway.clerk.written().await;
         let tally = door.tally().clone();

@@ -122,9 +122,10 @@ fn list(out: &mut impl Write, letters: &[Letter]) -> io::Result<()> {
             letter.tenant.clone().unwrap_or_default(),
             letter.history.iter().filter(|step| step.attempt > 0).count().to_string(),
             obstacle(letter).unwrap_or("yes").to_owned(),
+            source(letter).unwrap_or_default(),
         ]
     });
-    write_table(out, ["id", "time", "cause", "model", "tenant", "attempts", "exportable"], rows)
+    write_table(out, ["id", "time", "cause", "model", "tenant", "attempts", "exportable", "input"], rows)
 }
 
 fn show(out: &mut impl Write, letter: &Letter, body: Option<String>, json: bool) -> Result<()> {
@@ -148,6 +149,7 @@ fn show(out: &mut impl Write, letter: &Letter, body: Option<String>, json: bool)
         ("cause", letter.cause.clone()),
         ("model", letter.model.clone()),
         ("tenant", letter.tenant.clone().unwrap_or_else(|| "none".into())),
+        ("input", source(letter).unwrap_or_else(|| "none".into())),
         ("body hash", letter.body_hash.clone()),
         ("exportable", obstacle(letter).unwrap_or("yes").to_owned()),
     ];
@@ -166,6 +168,10 @@ fn show(out: &mut impl Write, letter: &Letter, body: Option<String>, json: bool)
     writeln!(out)?;
     write_table(out, ["time", "attempt", "SDK retries", "status", "cause", "request id", "message"], rows)?;
     Ok(body.map_or(Ok(()), |body| writeln!(out, "\n{}", printable(&body)))?)
+}
+
+fn source(letter: &Letter) -> Option<String> {
+    letter.source.as_ref().map(|source| format!("{}:{}", source.file, source.line))
 }
 
 /// Why it cannot simply be run again.

@@ -1,3 +1,4 @@
+mod batch;
 mod dead_letters;
 mod demo;
 mod diagnose;
@@ -28,6 +29,11 @@ pub enum Command {
     /// Run a command with its Claude API calls paced
     #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
     Exec(exec::Exec),
+    /// Run a file of requests at the limit. The same command resumes it
+    #[command(
+        after_help = "Examples:\n  paceline batch requests.jsonl --dry-run --tier build\n  paceline batch requests.jsonl -o results.jsonl\n\nExit code: 0 all succeeded, 3 some errored, 4 stopped early, 1 or 2 not started."
+    )]
+    Batch(Box<batch::Batch>),
     /// Show each pool's budgets and queue
     #[command(after_help = "Example:\n  paceline status --watch")]
     Status(status::Status),
@@ -74,6 +80,7 @@ impl Command {
             match self {
                 Self::Serve(serve) => serve.run().await?,
                 Self::Exec(exec) => return exec.run().await,
+                Self::Batch(batch) => return batch.run().await,
                 Self::Status(status) => status.run().await?,
                 Self::Diagnose(diagnose) => diagnose.run()?,
                 Self::Explain(explain) => explain.run()?,

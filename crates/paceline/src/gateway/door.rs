@@ -3,18 +3,19 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use paceline_core::Cause;
 use paceline_governor::{Answer, Options};
 use serde::{Deserialize, Serialize};
 
-use super::Outcome;
+use super::{Follower, Outcome};
 
 #[derive(Default)]
 pub struct Door {
     pub defaults: Options,
+    pub follower: OnceLock<Follower>,
     tally: Mutex<Tally>,
 }
 
@@ -32,7 +33,7 @@ pub struct Tally {
 
 impl Door {
     pub fn new(defaults: Options) -> Self {
-        Self { defaults, tally: Mutex::default() }
+        Self { defaults, ..Self::default() }
     }
 
     pub fn tally(&self) -> MutexGuard<'_, Tally> {

@@ -14,7 +14,7 @@ use http::{HeaderValue, header::CONTENT_ENCODING, request::Parts};
 use paceline_claude::Hasher;
 use paceline_core::{Cause, Digest, Fate, Record};
 use paceline_governor::{Answer, Paced};
-use paceline_journal::{Failure, Journal, LONGEST_WAIT, Visit};
+use paceline_journal::{Failure, Journal, LONGEST_WAIT, Source, Visit};
 use serde_json::Value;
 use tokio::{sync::oneshot, time::timeout};
 
@@ -37,6 +37,7 @@ pub(super) struct Case {
     key: Digest,
     prompt: Digest,
     tenant: Option<Arc<str>>,
+    source: Option<Source>,
     sdk_retries: u32,
     arrived_ms: u64,
     body: Bytes,
@@ -67,7 +68,13 @@ impl Clerk {
     }
 
     /// `None` with the journal off.
-    pub(super) async fn receive(self: &Arc<Self>, call: &Paced, head: &Parts, body: &Bytes) -> Option<Case> {
+    pub(super) async fn receive(
+        self: &Arc<Self>,
+        call: &Paced,
+        head: &Parts,
+        body: &Bytes,
+        source: Option<Source>,
+    ) -> Option<Case> {
         if !self.journal.is_on() {
             return None;
         }
@@ -76,6 +83,7 @@ impl Clerk {
             key: self.blind(call.caller().key),
             prompt: self.blind(call.prompt_digest()),
             tenant: call.tenant(),
+            source,
             sdk_retries: call.caller().retry_count,
             arrived_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64),
             body: body.clone(),
@@ -168,6 +176,7 @@ impl Case {
             prompt: self.prompt,
             body: self.clerk.hasher.digest(canonical.as_ref().map_or(&self.body, |text| text.as_bytes())),
             tenant: self.tenant.clone(),
+            source: self.source.clone(),
             sdk_retries: self.sdk_retries,
             arrived_ms: self.arrived_ms,
             has_returned: AtomicBool::new(false),

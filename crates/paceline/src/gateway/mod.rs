@@ -3,18 +3,21 @@
 mod bodies;
 mod door;
 mod errors;
+mod follower;
 mod headers;
 mod letters;
 mod listener;
 mod origin;
 mod upstream;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bodies::Intake;
 use bytes::Bytes;
 pub use door::{Door, Tally};
 use errors::OwnError;
+use follower::Passage;
+pub use follower::{Follower, LINE_HEADER, Move};
 pub use headers::{parse_deadline, parse_tenant};
 use http::{Method, Request, Response, request::Parts};
 use http_body_util::{Either, Full};
@@ -24,6 +27,7 @@ use listener::Connections;
 pub use listener::{accept, bind, raise_descriptor_limit};
 pub use origin::Origin;
 use paceline_claude::{Hasher, narrow_accept_encoding};
+use paceline_core::Shed;
 use paceline_governor::{Answer, Governor, Options, Paced, Relay};
 use upstream::Upload;
 pub use upstream::Upstream;
@@ -77,6 +81,7 @@ impl Gateway {
 
     async fn handle(&self, request: Request<Incoming>, door: &Arc<Door>) -> Reply {
         let (mut head, body) = request.into_parts();
+        let passage = door.follower.get().and_then(|follower| follower.passage(&mut head.headers));
         let options = match headers::take_options(&mut head.headers, &door.defaults) {
             Ok(options) if head.uri.path().starts_with('/') && head.method != Method::CONNECT => options,
             Ok(_) => return OwnError::NotAPath.reply(),
@@ -99,8 +104,18 @@ impl Gateway {
         };
         narrow_accept_encoding(&mut head.headers);
         let transport = || self.upstream.send(&head, Either::Right(Full::new(body.clone())));
-        let case = self.clerk.receive(&call, &head, &body).await;
-        let mut outcome = door.count(self.governor.send(call, transport)).await;
+        let case = self.clerk.receive(&call, &head, &body, passage.as_ref().map(Passage::source)).await;
+        let mut outcome = match &passage {
+            None => door.count(self.governor.send(call, transport)).await,
+            Some(passage) => tokio::select! {
+                biased;
+                outcome = door.count(self.governor.send(call, || passage.attempt(transport()))) => outcome,
+                () = passage.withdrawn() => {
+                    let (reason, retry_after) = (Shed::ShuttingDown, Duration::ZERO);
+                    return OwnError::TurnedAway { reason, cause: None, retry_after }.reply();
+                }
+            },
+        };
         if let Some(case) = case {
             case.conclude(&mut outcome).await;
         }

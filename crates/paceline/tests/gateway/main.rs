@@ -2,6 +2,7 @@
 //! at a time, so that the order of events needs no sleeps.
 
 mod admin;
+mod batch;
 mod estimate;
 mod exec;
 mod explain;

@@ -1,0 +1,181 @@
+//! Builds from a stream the message that the call would have got unstreamed. Members and blocks that it does
+//! not know pass through as they came.
+
+use std::mem;
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::object::Object;
+
+/// Where a block keeps the deltas that nothing here knows how to apply.
+pub const UNAPPLIED: &str = "paceline_unapplied_deltas";
+
+#[derive(Default)]
+pub struct Assembler {
+    /// The start of a line that the last chunk left unfinished.
+    line: Vec<u8>,
+    data: Vec<u8>,
+    message: Option<Object>,
+    blocks: Vec<Block>,
+    has_unapplied_deltas: bool,
+    ending: Option<Streamed>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Streamed {
+    Message {
+        json: String,
+        has_unapplied_deltas: bool,
+    },
+    /// The JSON of an error event.
+    Error(String),
+    /// It ended early, or made no sense.
+    Broken,
+}
+
+struct Block {
+    index: u64,
+    members: Object,
+    /// Holds `partial_json`, a tool's input so far.
+    input: Object,
+}
+
+impl Assembler {
+    pub fn feed(&mut self, chunk: &[u8]) {
+        for part in chunk.split_inclusive(|&byte| byte == b'\n') {
+            self.line.extend_from_slice(part);
+            if !part.ends_with(b"\n") {
+                return;
+            }
+            if let Some(data) = self.line.strip_prefix(b"data:") {
+                self.data.extend_from_slice(data);
+            } else if self.line.trim_ascii().is_empty() && !self.data.is_empty() {
+                let data = mem::take(&mut self.data);
+                if self.ending.is_none() && self.on_event(&data).is_none() {
+                    self.ending = Some(Streamed::Broken);
+                }
+            }
+            self.line.clear();
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    pub fn finish(mut self) -> Streamed {
+        self.feed(b"\n\n");
+        self.ending.unwrap_or(Streamed::Broken)
+    }
+
+    fn on_event(&mut self, data: &[u8]) -> Option<()> {
+        let mut event = Object::parse(str::from_utf8(data).ok()?)?;
+        match event.get::<String>("type").unwrap_or_default().as_str() {
+            "message_start" => self.message = Some(event.get("message")?),
+            "content_block_start" => {
+                let (members, message): (Object, _) = (event.get("content_block")?, self.message.as_mut()?);
+                if members.json("type") == Some(r#""fallback""#) {
+                    message.set("model", members.get::<Object>("to")?.json("model")?);
+                }
+                if message.json("incomplete_content").is_some_and(|json| json != "null") {
+                    message.set("incomplete_content", "[]");
+                }
+                self.blocks.push(Block { index: event.get("index")?, members, input: Object::default() });
+            }
+            "content_block_delta" => {
+                let place = self.place_of(&event)?;
+                self.blocks[place].apply(event.json("delta")?)?;
+            }
+            "content_block_stop" if event.get("incomplete") == Some(true) => {
+                let block = self.blocks.remove(self.place_of(&event)?);
+                self.message.as_mut()?.set("incomplete_content", format!("[{}]", block.into_incomplete()));
+            }
+            "message_delta" => {
+                let message = self.message.as_mut()?;
+                let mut usage: Object = message.get("usage").unwrap_or_default();
+                usage.update(event.get("usage").unwrap_or_default());
+                message.update(event.get("delta").unwrap_or_default());
+                event.0.retain(|(name, _)| !matches!(name.as_str(), "type" | "delta" | "usage"));
+                message.update(event);
+                message.set("usage", usage.to_string());
+            }
+            "message_stop" => {
+                let mut message = self.message.take()?;
+                for block in mem::take(&mut self.blocks) {
+                    let block = block.into_whole();
+                    self.has_unapplied_deltas |= block.json(UNAPPLIED).is_some();
+                    message.push("content", &block.to_string());
+                }
+                let (json, has_unapplied_deltas) = (message.to_string(), self.has_unapplied_deltas);
+                self.ending = Some(Streamed::Message { json, has_unapplied_deltas });
+            }
+            "error" => self.ending = Some(Streamed::Error(event.to_string())),
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn place_of(&self, event: &Object) -> Option<usize> {
+        let index: u64 = event.get("index")?;
+        self.blocks.iter().rposition(|block| block.index == index)
+    }
+}
+
+impl Block {
+    fn apply(&mut self, json: &str) -> Option<()> {
+        let mut delta = Object::parse(json)?;
+        let kind: String = delta.get("type")?;
+        delta.remove("type");
+        let mut append = |to: &mut Object, name| to.append(name, &delta.remove(name)?);
+        match kind.as_str() {
+            "text_delta" => append(&mut self.members, "text")?,
+            "thinking_delta" => append(&mut self.members, "thinking")?,
+            "input_json_delta" => append(&mut self.input, "partial_json")?,
+            "citations_delta" => self.members.push("citations", delta.json("citation")?),
+            "signature_delta" | "compaction_delta" => self.members.update(delta),
+            _ => self.members.push(UNAPPLIED, json),
+        }
+        Some(())
+    }
+
+    fn into_whole(mut self) -> Object {
+        let Some(parts) = self.input.json("partial_json").filter(|&json| json != "\"\"") else {
+            return self.members;
+        };
+        let input = serde_json::from_str::<String>(parts).ok();
+        match input.filter(|input| serde_json::from_str::<IgnoredAny>(input).is_ok()) {
+            Some(input) => self.members.set("input", input),
+            // `max_tokens` cut it off.
+            None => {
+                self.members
+                    .push(UNAPPLIED, &format!(r#"{{"type":"input_json_delta","partial_json":{parts}}}"#));
+            }
+        }
+        self.members
+    }
+
+    /// As the API shows a block that it left out of `content`. Empty for a kind that it does not show.
+    fn into_incomplete(self) -> String {
+        let mut block = self.members;
+        let kind: String = block.get("type").unwrap_or_default();
+        match kind.as_str() {
+            "text" if block.get::<Vec<IgnoredAny>>("citations").is_none_or(|list| list.is_empty()) => {
+                block.set("citations", "null");
+            }
+            "text" => {}
+            "thinking" => _ = block.remove("signature"),
+            "tool_use" | "server_tool_use" | "mcp_tool_use" => {
+                block.remove("input");
+                block.remove("id").into_iter().for_each(|id| block.set("tool_use_id", id));
+                block.set("partial_json", self.input.json("partial_json").unwrap_or("\"\""));
+            }
+            _ => return String::new(),
+        }
+        block.set("type", Value::from(format!("incomplete_{kind}")).to_string());
+        block.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests;
