@@ -11,7 +11,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Server:
     process: subprocess.Popen[bytes]
     url: str
     admin: str | None
+    state_directory: str | None = None
 
     def status(self) -> Any:
         return _get(f"{self.admin}/api/status")
@@ -54,7 +55,7 @@ def node(upstream: str, settings: str = "", redis: str | None = None) -> Iterato
         config.write_text(settings)
         flags = ["--admin", FREE_PORT, "--upstream", upstream, "--state-dir", state, "--config", str(config)]
         with _server("serve", *flags, *(["--redis", redis] if redis else [])) as server:
-            yield server
+            yield replace(server, state_directory=state)
 
 
 class Redis:

@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 
-from . import report
+from . import lines, report
 from .routes import FAULT_WORKLOADS, GROUPS, ROUTES
 from .run import Figures, measure
 from .workloads import WORKLOADS
@@ -27,9 +27,12 @@ def parse_options() -> argparse.Namespace:
         default=[],
         choices=ROUTES,
         metavar="NAME",
-        help="one of those; repeatable",
+        help="one of those, or batch; repeatable",
     )
     parser.add_argument("--baselines", action="store_true", help="also send each batch with no gateway")
+    parser.add_argument(
+        "--lines", action="store_true", help="instead, run batch on 100,000 and a million lines"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with the figures of every run")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
@@ -60,6 +63,8 @@ def measure_aloud(name: str, route: str, seed: int) -> Figures:
 
 def main() -> int:
     options = parse_options()
+    if options.lines:
+        return lines.main()
     seeds = range(1, options.seeds + 1)
     count = len(options.pairs) * len(seeds)
     print(f"{count} runs of up to two minutes each, {options.jobs} at once", file=sys.stderr)

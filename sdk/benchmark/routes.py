@@ -22,6 +22,8 @@ class Route:
     # The SDK's; None leaves its default.
     retries: int | None = None
     fault: faults.Fault | None = None
+    # `paceline batch` is the caller, in place of an SDK.
+    is_batch: bool = False
 
     def targets(self, workload: Workload) -> dict[str, float] | None:
         if not self.is_judged:
@@ -31,6 +33,7 @@ class Route:
 
 ROUTES = {
     "paceline": Route((0,)),
+    "batch": Route((0,), is_batch=True),
     "fleet": Route(EVEN, has_redis=True),
     "skewed": Route(SKEWED, has_redis=True),
     "uncoordinated": Route(EVEN, is_judged=False),

@@ -6,15 +6,16 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
+from typing import Any
 
 import servers
 
-from . import faults, ideal
+from . import batch, faults, ideal
 from .routes import Route
 from .workloads import Workload
 
@@ -44,25 +45,27 @@ def measure(workload: Workload, route: Route, seed: int) -> Figures:
                 running.enter_context(servers.node(emulator, workload.gateway_settings, redis_url))
                 for _ in set(route.turns)
             ]
-            job = {
+            job: dict[str, Any] = {
                 "urls": [nodes[turn].url for turn in route.turns] or [emulator],
                 "doomed": nodes[-1].url if route.fault is faults.kill_node else None,
                 "retries": route.retries,
                 "workers": workload.workers,
                 "requests": workload.requests(seed),
             }
-            process = running.enter_context(_loaded_caller(workload.sdk))
+            call = running.enter_context(
+                batch.caller(job, emulator, nodes[0]) if route.is_batch else _sdk_caller(job, workload.sdk)
+            )
         fleet = faults.Fleet(emulator, redis, nodes) if redis else None
         if fleet and fleet.seconds_until_whole() is None:
             raise RuntimeError("the gateways did not form a fleet")
         if workload.start_at_second_of_minute is not None:
             time.sleep((workload.start_at_second_of_minute - time.time()) % 60)
-        calling = aside.submit(process.communicate, json.dumps(job), LONGEST_RUN_SECONDS)
+        calling = aside.submit(call, LONGEST_RUN_SECONDS)
         recovery_seconds = None
         if fleet and route.fault:
             time.sleep(faults.STRIKE_AT_SECONDS)
             recovery_seconds = route.fault(fleet, workload)
-        caller, stats = json.loads(calling.result()[0]), servers.stats(emulator)
+        caller, stats = calling.result(), servers.stats(emulator)
 
     if route.is_judged:
         for error, count in Counter(caller["errors"]).items():
@@ -84,11 +87,11 @@ def measure(workload: Workload, route: Route, seed: int) -> Figures:
 
 
 @contextmanager
-def _loaded_caller(sdk: str) -> Iterator[subprocess.Popen[str]]:
+def _sdk_caller(job: Any, sdk: str) -> Iterator[Callable[[float], Any]]:
     with subprocess.Popen(CALLERS[sdk], stdin=PIPE, stdout=PIPE, text=True, cwd=SDK_DIRECTORY) as process:
         try:
             if not process.stdout or process.stdout.readline() != "ready\n":
                 raise RuntimeError(f"the {sdk} caller did not start")
-            yield process
+            yield lambda timeout: json.loads(process.communicate(json.dumps(job), timeout)[0])
         finally:
             process.kill()

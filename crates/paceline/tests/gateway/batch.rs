@@ -206,5 +206,7 @@ fn a_dry_run_names_the_binding_budget_and_the_time() {
     assert_eq!(pool["most"], json!({ "binding": "output_tokens", "seconds": 540.0 }));
     assert_eq!(forecast(&["--otpm", "640", "--reply-tokens", "32"])["least_seconds"], 240.0);
     assert_eq!(forecast(&["--tier", "start"])["pools"][0]["most"]["binding"], "requests");
+    site.write("in.jsonl", lines(2).replacen("64", "\"64\"", 1));
+    assert_eq!(forecast(&[])["pools"][0]["without_max_tokens"], 1);
     assert!(!site.home.path("out.jsonl").exists());
 }

@@ -33,6 +33,8 @@ struct Work {
     counted_input_tokens: u64,
     least_output_tokens: u64,
     most_output_tokens: u64,
+    /// Their `max_tokens` is missing or not a number, so they add no output.
+    without_max_tokens: u64,
 }
 
 #[derive(Serialize)]
@@ -72,6 +74,7 @@ impl Forecast {
         let expected = self.reply_tokens.map(|mean| mean.min(longest));
         let work = self.pools.entry(request.model.pool.clone()).or_default();
         work.requests += 1;
+        work.without_max_tokens += u64::from(request.max_tokens.is_none());
         work.input_tokens += tokens;
         work.counted_input_tokens +=
             tokens.saturating_sub(if request.model.cache_reads_count { 0 } else { free });
@@ -147,14 +150,18 @@ impl fmt::Display for Report {
             table.add_row([printable(pool), requests, input, counted, output, binding, time]);
         }
         table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        write!(f, "{}\n\nThe file is sound, and nothing was sent. ", table.trim_fmt())?;
+        write!(f, "{}\n\n", table.trim_fmt())?;
+        if let lacking @ 1.. = self.pools.iter().map(|pool| pool.work.without_max_tokens).sum::<u64>() {
+            writeln!(f, "Requests with no number for max_tokens, which the API will reject: {lacking}.")?;
+        }
+        write!(f, "Nothing was sent. ")?;
         let Some((least, most)) = self.least_seconds.zip(self.most_seconds) else {
             return write!(
                 f,
                 "For the time, give --tier or, for a model without published limits, --rpm, --itpm or --otpm."
             );
         };
-        write!(f, "It needs {}, plus its last reply.", range([least, most].map(span), "to"))?;
+        write!(f, "The batch needs {}, plus its last reply.", range([least, most].map(span), "to"))?;
         if most > least { write!(f, " --reply-tokens narrows that.") } else { Ok(()) }
     }
 }
