@@ -4,7 +4,13 @@ mod failures;
 mod files;
 mod resuming;
 
-use std::{collections::BTreeMap, fs, process::Command};
+use std::{
+    collections::BTreeMap,
+    fs,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
 
 use serde_json::{Value, json};
 
@@ -72,6 +78,13 @@ impl Site {
         results
     }
 
+    fn await_empty_line(&self) {
+        eventually(|| {
+            let status = self.home.command(&["status", "--json", "--state-dir", "state"]).output().unwrap();
+            serde_json::from_slice::<Value>(&status.stdout).unwrap()["pools"][0]["waiting"] == 0
+        });
+    }
+
     fn dead_letters(&self, arguments: &[&str]) -> String {
         let output = self.home.command(&["dead-letters", "--state-dir", "state"]).args(arguments).output();
         String::from_utf8(output.unwrap().stdout).unwrap()
@@ -102,6 +115,15 @@ fn finish(mut process: Process) -> Ran {
     let (status, log) = process.finish();
     let summary = serde_json::from_reader(process.child.stdout.take().unwrap()).unwrap_or_default();
     Ran { code: status.code().unwrap(), summary, log }
+}
+
+#[track_caller]
+fn eventually(holds: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE);
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 fn body(prompt: &str) -> Value {

@@ -78,7 +78,11 @@ impl Results {
             found.as_ref().map(identity) != Some(identity(&fs::metadata(&input.path)?)),
             "{name} is the input; choose another output"
         );
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+        let cannot_write = format!("cannot write {name}");
+        let open =
+            || OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
+        // A link has the marker of its target, which must exist for that.
+        let path = open().and_then(|_| fs::canonicalize(path)).context(cannot_write.clone())?;
         let is_empty = || fs::metadata(&path).map_or(true, |file| file.len() == 0);
         let unrelated = || {
             let marker = name_of(&Marker::path(&path));
@@ -94,17 +98,14 @@ impl Results {
         }
         let earlier = earlier.filter(|earlier| check_origin(earlier, &note, &name, input).is_ok());
         note.in_flight = earlier.map_or(0, |earlier| earlier.in_flight);
-        let cannot_write = format!("cannot write {name}");
         marker.write(&note).and_then(|()| marker.sync()).context(cannot_write.clone())?;
-        let file =
-            OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(&path);
         let mut results = Self {
             name,
             succeeded: 0,
             errored: 0,
             lost: 0,
             path,
-            file: file.context(cannot_write.clone())?,
+            file: open().context(cannot_write.clone())?,
             length: 0,
             has_result: vec![false; input.count()],
             unwritten: VecDeque::new(),

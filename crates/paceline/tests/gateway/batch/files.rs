@@ -76,17 +76,18 @@ fn a_second_run_on_the_same_output_is_refused() {
 
 #[test]
 fn an_edit_during_the_run_stops_it_before_the_line_is_sent() {
-    let site = Site::new("max_in_flight = 1", 0);
-    let long = |end: &str| format!("{}\n", body(&format!("{}{end}", "word ".repeat(1 << 20))));
-    site.write("in.jsonl", [long("a"), long("b"), long("c"), long("d"), long("e")].concat());
+    let mut site = Site::new("max_in_flight = 1", 0);
+    // With so few descriptors one call waits at a time, and lines so long are not read ahead.
+    site.home.prelude = "ulimit -n 140";
+    let long = |end| format!("{}\n", body(&format!("{}{end}", "word ".repeat(20_000))));
+    site.write("in.jsonl", ["a", "b", "c"].map(long).concat());
     let process = site.start(&[]);
     let mut held = site.api.hold();
-    let edited = site.read("in.jsonl").replace("word d", "word D");
     let mut file = fs::OpenOptions::new().write(true).open(site.home.path("in.jsonl")).unwrap();
-    std::io::Write::write_all(&mut file, edited.as_bytes()).unwrap();
+    std::io::Write::write_all(&mut file, ["a", "b", "C"].map(long).concat().as_bytes()).unwrap();
     held.send(&success());
     site.api.answer(&success());
     let ran = finish(process);
-    ran.assert_is(4, [2, 0, 3]);
-    assert_says(&ran.log, "line 4 of in.jsonl has changed");
+    ran.assert_is(4, [2, 0, 1]);
+    assert_says(&ran.log, "line 3 of in.jsonl has changed");
 }

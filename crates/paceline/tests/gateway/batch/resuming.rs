@@ -1,22 +1,8 @@
 //! However a run ends, the next one finishes it, and pays again only for what was in flight.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
-
 use rustix::process::Signal;
 
 use super::*;
-
-#[track_caller]
-fn eventually(holds: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !holds() {
-        assert!(began.elapsed() < PATIENCE);
-        thread::sleep(Duration::from_millis(1));
-    }
-}
 
 fn await_in_flight(site: &Site, calls: u32) {
     eventually(|| site.read("out.jsonl.paceline").contains(&format!("\"in_flight\":{calls}}}")));
@@ -97,6 +83,7 @@ fn ctrl_c_lets_calls_in_flight_finish_and_a_second_one_does_not() {
     let mut held = site.api.hold();
     process.signal(Signal::INT);
     process.wait_for("stopping: signal");
+    site.await_empty_line();
     held.send(&success());
     finish(process).assert_is(4, [1, 0, 299]);
     site.api.assert_idle();
