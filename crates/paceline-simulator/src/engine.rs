@@ -20,6 +20,7 @@ use crate::{
 
 /// Seconds each way: the least, and how much more a message may take.
 const LATENCY: (f64, f64) = (0.02, 0.005);
+pub(crate) const MEAN_ROUND_TRIP: f64 = 2.0 * LATENCY.0 + LATENCY.1;
 const POOL_TIMEOUT: Duration = Duration::from_secs(600);
 /// Tokens between a stream's reports of its progress.
 const PROGRESS_EVERY: u64 = 256;
@@ -41,6 +42,10 @@ pub struct Report {
     pub calls: usize,
     pub finished: usize,
     pub turned_away: usize,
+    /// Until the last call had finished or was given up.
+    pub seconds: f64,
+    /// The seconds for which each limit held calls in a gateway.
+    pub held: BTreeMap<Cause, f64>,
     /// To the store, by all nodes.
     pub round_trips: usize,
     pub admissions: Vec<Admission>,
@@ -185,10 +190,12 @@ impl<'a> Engine<'a> {
     }
 
     fn take_job(&mut self, lane: usize) {
+        self.report.seconds = self.elapsed();
         let job = self.programs[lane].next_job;
         let Some(next) = self.setup.lanes[lane].jobs.get(job) else { return };
         self.programs[lane].next_job += 1;
-        let began = self.now.max(self.setup.start + Duration::from_secs_f64(next.at));
+        let pause = Duration::from_secs_f64(self.setup.lanes[lane].pauses.get(job).copied().unwrap_or(0.0));
+        let began = (self.now + pause).max(self.setup.start + Duration::from_secs_f64(next.at));
         let retry = self.setup.lanes[lane].attempts_spent;
         self.at(began, Event::Attempt(Task { lane, job, began, sent: began, retry, paced: None }));
     }
@@ -274,11 +281,15 @@ impl<'a> Engine<'a> {
 
     fn carry_out(&mut self, node: usize, action: Action) {
         match action {
-            Action::Record(_, attempt) if self.setup.keeps_attempts => {
-                self.report.attempts.push((self.elapsed(), *attempt))
+            Action::Record(_, attempt) => {
+                if let Some(cause) = attempt.waited_for {
+                    *self.report.held.entry(cause).or_default() += attempt.queued.as_secs_f64();
+                }
+                if self.setup.keeps_attempts {
+                    self.report.attempts.push((self.elapsed(), *attempt));
+                }
             }
             Action::Notify(..) if node > 0 => {}
-            Action::Record(..) => {}
             Action::Notify(_, notice) => self.report.notices.push((self.elapsed(), notice)),
             Action::Decide(id, verdict) => {
                 let (task, asked) =

@@ -8,7 +8,8 @@ mod nodes;
 mod reading;
 pub mod scenarios;
 pub mod scorecard;
-mod traces;
+pub mod trace;
+pub mod what_if;
 mod workload;
 
 pub use engine::{Report, simulate};

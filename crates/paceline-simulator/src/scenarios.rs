@@ -1,16 +1,17 @@
 //! The scorecard's workloads. The seed picks the traffic, and also what the vendor does not publish.
 
-use std::{path::Path, rc::Rc, time::Duration};
+use std::{fs::File, path::Path, rc::Rc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fastrand::Rng;
+use flate2::read::GzDecoder;
 use paceline_core::{Content, Priority};
 use paceline_emulator::{Admission, RampWindow, Settings};
 
 use crate::{
     Fleet, Job, Lane, Piece, Setup,
     scorecard::{Row, Target},
-    traces::{self, Arrival},
+    trace::{self, Arrival},
 };
 
 /// Requests, input and output per minute.
@@ -285,7 +286,13 @@ pub fn traces(folder: &Path) -> Result<Vec<Row>> {
         let setup = Box::new(move |seed, minutes| trace(seed, minutes, &arrivals));
         Row { name: name.into(), refusals: 0.2, targets: vec![Target::MeanWait(1.0)], setup }
     };
-    Ok([("Azure trace", traces::azure(folder)?), ("Mooncake trace", traces::mooncake(folder)?)]
-        .map(row)
-        .into())
+    let read = |name: &str| {
+        let path = folder.join(name);
+        let trace = File::open(&path).map(|file| trace::read(GzDecoder::new(file), trace::Hints::default()));
+        let trace = trace.map_err(Into::into).flatten();
+        trace.map(|trace| trace.arrivals).with_context(|| format!("cannot read {}", path.display()))
+    };
+    let azure = read("AzureLLMInferenceTrace_code.csv.gz")?;
+    let mooncake = read("mooncake_conversation_trace.jsonl.gz")?;
+    Ok([("Azure trace", azure), ("Mooncake trace", mooncake)].map(row).into())
 }

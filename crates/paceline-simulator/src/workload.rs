@@ -43,6 +43,8 @@ impl Job {
 pub struct Lane {
     pub jobs: Vec<Job>,
     pub workers: usize,
+    /// Seconds that a worker rests before each job. Those past its end have none.
+    pub pauses: Vec<f64>,
     pub key: u64,
     pub priority: Priority,
     /// The SDK's connections, beyond which calls wait inside it.
@@ -61,6 +63,7 @@ impl Lane {
         Self {
             jobs,
             workers,
+            pauses: Vec::new(),
             key: 0,
             priority,
             connection_pool: None,

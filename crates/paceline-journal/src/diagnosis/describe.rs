@@ -13,7 +13,7 @@ pub fn number(value: f64) -> String {
     groups.join(",")
 }
 
-pub(super) fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     if share > 0.0 && share < 0.005 { "under 1%".into() } else { format!("{:.0}%", 100.0 * share) }
 }
 
@@ -26,11 +26,11 @@ pub fn span(seconds: f64) -> String {
     }
 }
 
-pub(super) fn count(count: u64, noun: &str) -> String {
+pub fn count(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(count as f64), if count == 1 { "" } else { "s" })
 }
 
-pub(super) fn limit_name(cause: Cause) -> &'static str {
+pub fn limit_name(cause: Cause) -> &'static str {
     match cause {
         Cause::Requests => "the request limit",
         Cause::InputTokens => "the input token limit",

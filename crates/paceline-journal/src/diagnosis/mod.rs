@@ -15,7 +15,7 @@ use std::{
     sync::Arc,
 };
 
-pub use describe::{number, printable, span};
+pub use describe::{count, limit_name, number, percent, printable, span};
 use overlap::Overlap;
 use paceline_core::{Digest, Dimension, Record};
 pub use report::*;

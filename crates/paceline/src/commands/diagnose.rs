@@ -36,7 +36,7 @@ pub struct Diagnose {
     target: Target,
 }
 
-fn parse_milliseconds(text: &str) -> Result<u64, &'static str> {
+pub(super) fn parse_milliseconds(text: &str) -> Result<u64, &'static str> {
     let duration = text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let milliseconds = duration.ok().and_then(|duration| duration.as_millis().try_into().ok());
     milliseconds.ok_or("give a number and a unit, such as 90s, 15m, 2h or 7d")
@@ -98,7 +98,7 @@ impl Diagnose {
 }
 
 /// Takes a journal, an upstream's folder or a whole state directory.
-fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
+pub(super) fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.to_owned());
     }

@@ -11,6 +11,7 @@ mod joining;
 mod limits;
 mod probe;
 mod serve;
+mod simulate;
 mod status;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -56,6 +57,11 @@ pub enum Command {
         after_help = "Examples:\n  paceline probe --emulate=itpm=30000\n  paceline probe request.json --token-cap 200000 --html probe.html\n  paceline probe --only drill -- python worker.py"
     )]
     Probe(Box<probe::Probe>),
+    /// Replay your traffic under other limits or load, in virtual time. Needs no key
+    #[command(
+        after_help = "Examples:\n  paceline simulate --since 2h --scale 3\n  paceline simulate trace.csv --tier build --p95-wait 5s --html what-if.html"
+    )]
+    Simulate(Box<simulate::Simulate>),
     /// Send one batch to an emulated API, with and without Paceline. Needs no key
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
@@ -87,6 +93,7 @@ impl Command {
                 Self::DeadLetters(letters) => letters.run()?,
                 Self::Estimate(estimate) => estimate.run()?,
                 Self::Probe(probe) => return probe.run().await,
+                Self::Simulate(simulate) => simulate.run()?,
                 Self::Demo(demo) => demo.run().await?,
                 Self::Emulate(emulate) => emulate.run().await?,
                 Self::Background(background) => background.run().await?,

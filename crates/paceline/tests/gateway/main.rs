@@ -15,6 +15,7 @@ mod proxy;
 mod recordings;
 mod refusals;
 mod settings;
+mod simulate;
 mod streams;
 mod support;
 mod tls;

@@ -1,0 +1,84 @@
+//! Tells workers, which make a call when their last has ended, from calls that come whatever happens.
+//!
+//! Under higher limits workers speed up and arrivals do not. Only the link between ends and starts shows
+//! which it was, so the record is compared with itself after neighbouring calls have swapped durations.
+
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+use fastrand::Rng;
+
+/// An end may be recorded this many seconds after its caller saw it.
+const SLACK: f64 = 0.01;
+/// Calls among which durations are swapped. Few show a link from call to call, and many show that
+/// calls came more slowly once the queue had grown.
+/// Each goes with the share of rests to ignore at either end, which must be small for a late queue to count.
+const NEIGHBOURS: [(usize, f64); 2] = [(16, 0.25), (256, 0.02)];
+const SHUFFLES: usize = 8;
+/// Calls that followed another, under which nothing can be told.
+const FEWEST_FOLLOWERS: usize = 8;
+/// Workers keep to their number. With swapped durations it is passed on so many separate occasions, or on
+/// fewer if by this share of all calls. A peak that came by chance is passed about once.
+const OVERRUN_OCCASIONS: [f64; 2] = [6.0, 3.0];
+const OVERRUN_SHARE: f64 = 0.1;
+/// Or they rest for a steady time, which swapped durations would make this many times as uneven.
+const STEADIER: f64 = 2.0;
+
+/// When a call was made, and when its caller was done with it.
+#[derive(Clone, Copy)]
+pub(super) struct Life {
+    pub began: f64,
+    pub ended: f64,
+}
+
+/// The number of workers, and the pause before each call after their first. `lives` are in order of beginning.
+pub(super) fn detect(lives: &[Life]) -> Option<(usize, Vec<f64>)> {
+    let workers = under_way(lives).into_iter().max()?;
+    let rests = pauses(lives, workers);
+    let is_linked = |&neighbours: &(usize, f64)| swapping_shows_link(lives, workers, neighbours);
+    let is_closed = rests.len() >= FEWEST_FOLLOWERS && NEIGHBOURS.iter().any(is_linked);
+    is_closed.then(|| (workers, rests.iter().map(|rest| rest.max(0.0)).collect()))
+}
+
+fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usize, f64)) -> bool {
+    let (mut random, mut overruns, mut occasions, mut unevenness) = (Rng::with_seed(0), 0, 0, 0.0);
+    for _ in 0..SHUFFLES {
+        let mut durations: Vec<_> = lives.iter().map(|life| life.ended - life.began).collect();
+        durations.chunks_mut(neighbours).for_each(|chunk| random.shuffle(chunk));
+        let swap = |(life, duration): (&Life, f64)| Life { ended: life.began + duration, ..*life };
+        let swapped: Vec<_> = lives.iter().zip(durations).map(swap).collect();
+        let is_over: Vec<_> = under_way(&swapped).into_iter().map(|count| count > workers).collect();
+        overruns += is_over.iter().filter(|&&is_over| is_over).count();
+        occasions += is_over.chunks(workers).filter(|round| round.contains(&true)).count();
+        unevenness += spread(pauses(&swapped, workers), tail);
+    }
+    let mean = |total: f64| total / SHUFFLES as f64;
+    let is_often = mean(overruns as f64) > OVERRUN_SHARE * (lives.len() - workers) as f64;
+    mean(occasions as f64) > OVERRUN_OCCASIONS[usize::from(is_often)]
+        || mean(unevenness) > STEADIER * spread(pauses(lives, workers), tail)
+}
+
+/// As each call began, itself included.
+fn under_way(lives: &[Life]) -> Vec<usize> {
+    let (mut ends, micros) = (BinaryHeap::new(), |seconds: f64| (seconds * 1e6) as u64);
+    let count = |life: &Life| {
+        while ends.peek().is_some_and(|&Reverse(end)| end <= micros(life.began + SLACK)) {
+            ends.pop();
+        }
+        ends.push(Reverse(micros(life.ended)));
+        ends.len()
+    };
+    lives.iter().map(count).collect()
+}
+
+/// From each end to the beginning of the call that its worker would have taken next.
+fn pauses(lives: &[Life], workers: usize) -> Vec<f64> {
+    let mut ends: Vec<_> = lives.iter().map(|life| life.ended).collect();
+    ends.sort_by(f64::total_cmp);
+    lives[workers..].iter().zip(ends).map(|(life, end)| life.began - end).collect()
+}
+
+fn spread(mut values: Vec<f64>, tail: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let ignored = (tail * values.len() as f64) as usize;
+    values[values.len() - 1 - ignored] - values[ignored]
+}

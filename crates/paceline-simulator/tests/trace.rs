@@ -1,0 +1,129 @@
+//! The trace reader, on files as people save them.
+
+use paceline_simulator::trace::{DateOrder, Hints, TimeUnit, read};
+use proptest::{prelude::*, test_runner::RngSeed};
+
+fn calls_with(text: &str, hints: Hints) -> Vec<(f64, u64, u64)> {
+    let trace = read(text.as_bytes(), hints).unwrap_or_else(|error| panic!("{error:#} in:\n{text}"));
+    trace.arrivals.iter().map(|call| (call.seconds, call.input, call.output)).collect()
+}
+
+fn calls(text: &str) -> Vec<(f64, u64, u64)> {
+    calls_with(text, Hints::default())
+}
+
+const TWO: [(f64, u64, u64); 2] = [(0.0, 4_808, 10), (90.0, 30, 0)];
+
+fn at_times(first: &str, second: &str) -> String {
+    format!("time;input;output\n{first};4808;10\n{second};30;0\n")
+}
+
+#[test]
+fn every_layout_gives_the_same_calls() {
+    for text in [
+        "time,input_tokens,output_tokens\n5,4808,10\n95,30,0",
+        "\u{feff}TIMESTAMP;ContextTokens;GeneratedTokens\r\n\r\n5;4.808;10\r\n;;\r\n95;30,0;0\r\n",
+        "Output Tokens\tnote\tInput Tokens\tTime (ms)\r10\t\"a\nb\"\t4 808\t5000\r0\t\t30.0\t95000\r",
+        "Time of input and output\nsep=|\n\n time | input | output \n95|30|0\ntime|input|output\n5|4808|10\n",
+        "\"time\",\"input\",\"output\",\n\"5\",\"4,808\",\"10\",\n95,30,0,,\n",
+        "t input output\n5 4808 10\n95 30 0\n",
+        "date,time,input,output\n2026-01-01,23:59:00,4808,10\n2026-01-02,0:00:30,30,0\n",
+        "{\"timestamp\":0,\"input_length\":4808,\"output_length\":10,\"hash_ids\":[1]}\n\n\
+         {\"output_length\":0,\"timestamp\":90000,\"input_length\":30}",
+        "{\"Time\":\"5\",\"usage\":{\"input_tokens\":8,\"cache_creation_input_tokens\":4800,\"output_tokens\":10}}\n\
+         {\"Time\":95,\"usage\":{\"input_tokens\":30,\"cache_creation_input_tokens\":null,\"output_tokens\":0}}",
+    ] {
+        assert_eq!(calls(text), TWO, "{text}");
+    }
+}
+
+#[test]
+fn every_spelling_of_time_gives_the_same_calls() {
+    for (first, second) in [
+        ("2026-01-12 23:59:00.2500000", "2026-01-13 00:00:30.25"),
+        ("2026-01-12T23:59:00Z", "2026-01-13T02:00:30+02:00"),
+        ("2026-01-12 23:59:00 UTC", "2026-01-12 19:00:30-05"),
+        ("2026/1/12 23:59", "2026/1/13 0:00:30"),
+        ("12.01.2026 23:59:00,5", "13.01.2026 00:00:30,5"),
+        ("12/01/2026 23:59:00", "13/01/2026 00:00:30"),
+        ("1/12/26 11:59 PM", "1/13/26 12:00:30 AM"),
+        ("Mon, 12 Jan 2026 23:59:00 GMT", "13/Jan/2026:01:00:30 +0100"),
+        ("January 12, 2026 11:59:00 pm", "Jan 13, 2026, 12:00:30am"),
+        ("20260112T235900Z", "20260113T000030Z"),
+        ("1768262340", "1768262430"),
+        ("1768262340000", "1768262430000"),
+        ("1768262340000000", "1768262430000000"),
+        ("0,500", "90,500"),
+    ] {
+        assert_eq!(calls(&at_times(first, second)), TWO, "{first}");
+    }
+}
+
+#[test]
+fn hints_settle_what_a_file_leaves_open() {
+    let dates = at_times("01/02/2026 10:00", "02/02/2026 10:00");
+    let days = |order| calls_with(&dates, Hints { date_order: Some(order), time_unit: None })[1].0 / 86_400.0;
+    assert_eq!([DateOrder::Dmy, DateOrder::Mdy].map(days), [1.0, 31.0]);
+    let hints = Hints { time_unit: Some(TimeUnit::Days), date_order: None };
+    assert_eq!(calls_with(&at_times("46034.25", "46034.5"), hints)[1].0, 21_600.0);
+}
+
+#[test]
+fn what_is_assumed_is_said() {
+    let assumption =
+        |first, second| read(at_times(first, second).as_bytes(), Hints::default()).unwrap().assumption;
+    assert!(assumption("5", "95").unwrap().contains("--time-unit"));
+    assert!(assumption("01/02/2026 10:00", "01/02/2026 11:00").unwrap().contains("day or the month"));
+    assert_eq!(assumption("2026-01-02 10:00", "2026-01-02 11:00"), None);
+}
+
+#[test]
+fn a_fault_is_named_with_its_line() {
+    let rows = |rows: &str| format!("\ntime,input,output\r\n\r\n1,2,3\r\n\r\n{rows}");
+    for (text, words) in [
+        ("\ntime,input,cost\n1,2,3".into(), "line 2: the header has no column for output_tokens"),
+        ("1,2,3\n4,5,6".into(), "line 1: the header has no column for time or"),
+        (rows("4,5"), "line 6: it has no value for output_tokens"),
+        (rows("4,-5,6\n7,8,9"), "line 6: \"-5\" is not a count"),
+        (rows("4,5.5,6"), "line 6: \"5.5\" is not a count"),
+        (rows("4,5.000,6"), "line 6: \"5.000\" may have decimals or thousands"),
+        (rows("4,5,808,6"), "line 6: it has 4 values"),
+        (rows("NaN,5,6"), "line 6: \"NaN\" is not a time"),
+        (rows("\u{1b}[2J,5,6"), "line 6: \"\\u{1b}[2J\" is not a time"),
+        (rows("2026-01-01 10:00,5,6"), "line 6: \"2026-01-01 10:00\" is written in another way"),
+        (rows("1768262340,5,6"), "span over 400 days"),
+        ("time,input,output,note\n1,2,3,\"a\n4,5,6,b\n".into(), "line 2: a quote is never closed"),
+        (
+            at_times("01/02/2026 10:00", "02/02/2026 10:00"),
+            "line 2: \"01/02/2026 10:00\" may have the day or",
+        ),
+        (
+            at_times("13/01/2026 10:00", "01/14/2026 10:00"),
+            "line 3: \"01/14/2026 10:00\" is written in another",
+        ),
+        (at_times("2026-01-01 10:00Z", "2026-01-01 10:00"), "line 3"),
+        (at_times("2026-01-01", "2026-01-02"), "line 2: \"2026-01-01\" is not a time"),
+        (at_times("1,500", "2,500"), "line 2: \"1,500\" may have decimals or thousands"),
+        (at_times("46034.25", "46034.5"), "--time-unit s or days"),
+        ("{\"time\":1,\"input\":2,\"output\":3}\n\n{\"time\":1,".into(), "line 3: EOF"),
+        ("{\"time\":1,\"input\":2}".into(), "line 1: it has no output_tokens"),
+        ("# calls\n{\"time\": 1, \"input\": 2, \"output\": 3}".into(), "line 1: expected value"),
+        ("time,input,output\n".into(), "no calls"),
+        (String::new(), "no calls"),
+    ] {
+        let message = format!("{:#}", read(text.as_bytes(), Hints::default()).unwrap_err());
+        assert!(message.contains(words), "{words:?} is not in {message:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_text_gives_an_error_or_times_that_rise_from_zero(rows in "([0-9]{1,4}[-/:., T]?){1,7};[0-9]{1,3};[0-9\"é]\n[0-9.e-]{0,5}(;1;1)?") {
+        if let Ok(trace) = read(format!("time;input;output\n{rows}").as_bytes(), Hints::default()) {
+            prop_assert_eq!(trace.arrivals[0].seconds, 0.0);
+            prop_assert!(trace.arrivals.is_sorted_by(|a, b| a.seconds <= b.seconds && b.seconds.is_finite()));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Predictions from a recorded run, against what the same programs then do under the new limits.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use paceline_core::{Cause, Details, Fate, Policy, Record};
+use paceline_simulator::{
+    Lane, Sender, Setup,
+    scenarios::{INPUT_BOUND, Tier, World},
+    simulate,
+    what_if::{Limits, Outcome, Recording, Scenario, Traffic, smallest_limits},
+};
+
+const AMPLE: Tier = [4_000, 2_000_000, 400_000];
+
+/// Three minutes' worth of calls at the lower limits.
+fn setup(seed: u64, [rpm, itpm, otpm]: Tier, program: impl FnOnce(&mut World) -> Lane) -> Setup {
+    let mut world = World::new(seed, 3.0, INPUT_BOUND);
+    (world.api.request_burst_seconds, world.api.token_burst_seconds) = (60.0, 60.0);
+    let lane = program(&mut world);
+    (world.api.rpm, world.api.itpm, world.api.otpm) = (rpm, itpm, otpm);
+    Setup { keeps_attempts: true, ..Setup::new(world.api, vec![lane]) }
+}
+
+fn record(setup: &Setup) -> Traffic {
+    let mut recording = Recording::default();
+    for (seconds, attempt) in simulate(setup, Sender::Paceline).attempts {
+        let status = matches!(attempt.fate, Fate::Failed(_)).then_some(429);
+        let ended_ms = 1_800_000_000_000 + (1e3 * (seconds + setup.start.as_secs_f64())) as u64;
+        let call = attempt.fingerprint.0.wrapping_add(attempt.sdk_retries.into());
+        recording.add(&Record { ended_ms, call, attempt, details: Details { status, ..Details::default() } });
+    }
+    let mut pools = recording.finish();
+    assert_eq!(pools.len(), 1);
+    pools.remove(0)
+}
+
+fn predict(traffic: &Traffic, limits: Limits) -> Outcome {
+    Scenario { traffic, limits, nodes: 1, policy: &Policy::default() }.run(Sender::Paceline)
+}
+
+/// Each rests between the two numbers of seconds.
+fn workers(world: &mut World, workers: usize, rests: [f64; 2]) -> Lane {
+    let (lane, mut random) = (world.batch(1.0, 2_000.0, 100.0), Rng::with_seed(world.api.seed));
+    let rest = |job| if job < workers { 0.0 } else { rests[0] + (rests[1] - rests[0]) * random.f64() };
+    Lane { workers, pauses: (0..lane.jobs.len()).map(rest).collect(), ..lane }
+}
+
+/// Clumps of so many calls, at even times.
+fn clockwork(world: &mut World, clump: usize) -> Lane {
+    let mut lane = world.batch(1.0, 2_000.0, 100.0);
+    (0..).zip(&mut lane.jobs).for_each(|(index, job)| job.at = 0.4 * (index / clump * clump) as f64);
+    Lane { workers: usize::MAX, ..lane }
+}
+
+type Program = (&'static str, Option<usize>, fn(&mut World) -> Lane);
+
+const PROGRAMS: [Program; 9] = [
+    ("many workers", Some(48), |world| workers(world, 48, [0.0, 0.02])),
+    ("few workers", Some(6), |world| workers(world, 6, [0.0, 0.02])),
+    ("one agent", Some(1), |world| workers(world, 1, [0.0, 1.0])),
+    ("workers that rest", Some(12), |world| workers(world, 12, [2.0, 2.0])),
+    ("workers that rest unevenly", Some(16), |world| workers(world, 16, [0.5, 2.5])),
+    ("light arrivals", None, |world| world.arrivals(0.5, 2_000.0, 100.0)),
+    ("heavy arrivals", None, |world| world.arrivals(1.8, 2_000.0, 100.0)),
+    ("even arrivals", None, |world| clockwork(world, 1)),
+    ("clumps", None, |world| clockwork(world, 20)),
+];
+
+#[test]
+fn a_run_under_one_limit_predicts_the_run_under_another() {
+    let mut misses = Vec::new();
+    for (seed, (name, workers, program)) in (0..3).flat_map(|seed| PROGRAMS.map(|program| (seed, program))) {
+        for (from, to) in [(INPUT_BOUND, AMPLE), (AMPLE, INPUT_BOUND)] {
+            let traffic = record(&setup(seed, from, program));
+            assert_eq!(traffic.limits, from.map(Some));
+            let real = simulate(&setup(seed, to, program), Sender::Paceline).seconds;
+            let (found, error) =
+                (traffic.programs[0].workers, predict(&traffic, to.map(Some)).seconds / real - 1.0);
+            // Uneven rests hide workers until a limit makes them wait.
+            let is_hidden = name.ends_with("unevenly") && from == AMPLE;
+            if (found.is_some() != workers.is_some() && !is_hidden) || error.abs() > 0.05 {
+                misses.push(format!(
+                    "{name}, seed {seed}, from {from:?}: {found:?} workers, off by {error:.3}"
+                ));
+            }
+        }
+    }
+    assert!(misses.is_empty(), "{misses:#?}");
+}
+
+#[test]
+fn workers_taken_for_arrivals_would_be_predicted_badly() {
+    let mut traffic = record(&setup(0, INPUT_BOUND, PROGRAMS[0].2));
+    let as_workers = predict(&traffic, AMPLE.map(Some)).seconds;
+    traffic.programs[0].set_workers(None);
+    assert!(predict(&traffic, AMPLE.map(Some)).seconds > 3.0 * as_workers);
+}
+
+#[test]
+fn limits_that_no_header_states_are_kept() {
+    type Change = fn(&mut Setup);
+    let cases: [(Cause, Change); 4] = [
+        (Cause::Concurrency, |setup| setup.api.concurrency = Some(5)),
+        (Cause::Requests, |setup| (setup.api.rpm, setup.api.request_burst_seconds) = (120, 1.0)),
+        (Cause::Ramp, |setup| {
+            (setup.api.input_ramp_floor, setup.api.input_ramp_step) = (90_000, Some(60_000))
+        }),
+        (Cause::InputTokens, |setup| (setup.api.itpm, setup.api.outside_share) = (150_000, 0.4)),
+    ];
+    for (cause, change) in cases {
+        let mut setup = setup(0, AMPLE, PROGRAMS[0].2);
+        change(&mut setup);
+        let traffic = record(&setup);
+        let (again, recorded) = (predict(&traffic, traffic.limits), traffic.recorded.unwrap());
+        assert_eq!(again.binding, Some(cause));
+        let error = again.seconds / recorded.seconds - 1.0;
+        assert!(error.abs() < 0.05, "{cause:?} is off by {error}: {:?}", traffic.hidden);
+    }
+}
+
+#[test]
+fn a_call_counts_once_however_often_it_was_tried() {
+    for observe in [true, false] {
+        let mut setup = setup(0, INPUT_BOUND, |world| world.arrivals(3.0, 2_000.0, 100.0));
+        (setup.policy.observe, setup.api.overload_chance) = (observe, 0.1);
+        setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Duration::from_secs(20));
+        let (real, recorded) = (simulate(&setup, Sender::Paceline), record(&setup).recorded.unwrap());
+        assert!(real.attempts.len() > real.calls + 100);
+        assert_eq!((recorded.calls, recorded.finished), (real.calls, real.finished));
+    }
+}
+
+#[test]
+fn scaling_multiplies_calls_and_workers_but_not_time() {
+    let arrivals = record(&setup(0, AMPLE, PROGRAMS[5].2));
+    let mut tripled = arrivals.clone();
+    tripled.scale(3.0);
+    assert_eq!(tripled.totals(), arrivals.totals().map(|total| 3 * total));
+    assert_eq!(tripled.calls().last().unwrap().at, arrivals.calls().last().unwrap().at);
+
+    let mut halved = record(&setup(0, AMPLE, PROGRAMS[0].2));
+    halved.scale(0.5);
+    assert_eq!((halved.totals()[0], halved.programs[0].workers), (200, Some(24)));
+}
+
+#[test]
+fn the_smallest_limits_are_enough_and_none_has_much_to_spare() {
+    let (traffic, policy) = (record(&setup(0, AMPLE, PROGRAMS[6].2)), Policy::default());
+    let scenario = Scenario { traffic: &traffic, limits: [None; 3], nodes: 1, policy: &policy };
+    let limits = smallest_limits(scenario, 5.0).0.unwrap().map(Some);
+    let p95 = |limits| predict(&traffic, limits).wait_seconds.unwrap().p95;
+    assert!(p95(limits) <= 5.0);
+    for index in 0..3 {
+        let mut lower = limits;
+        lower[index] = lower[index].map(|limit| limit * 9 / 10);
+        assert!(p95(lower) > 5.0, "{lower:?} are enough too");
+    }
+
+    let mut capped = traffic.clone();
+    capped.hidden.concurrency = Some(2);
+    assert_eq!(smallest_limits(Scenario { traffic: &capped, ..scenario }, 5.0).0, None);
+}
