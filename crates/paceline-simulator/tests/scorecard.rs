@@ -26,6 +26,15 @@ fn every_workload_meets_its_targets() {
 }
 
 #[test]
+fn long_replies_keep_clear_of_an_output_bucket_far_smaller_than_one_of_them() {
+    let row = scenarios::synthetic().into_iter().find(|row| row.name == "Output, 2 min, small tier").unwrap();
+    for seed in [9, 39, 114] {
+        let score = row.worst(Sender::Paceline, seed..seed + 1, 60.0).unwrap();
+        assert!(score.missed_seeds.is_empty(), "seed {seed}: {score}");
+    }
+}
+
+#[test]
 fn both_traces_meet_their_targets() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/traces");
     if !folder.is_dir() {

@@ -38,6 +38,19 @@ fn a_returning_call_keeps_its_place_and_its_twin_does_not_get_one() {
 }
 
 #[test]
+fn a_call_that_was_refused_at_its_deadline_keeps_its_place_too() {
+    let mut rig = slow(Policy::default());
+    let body = Request { kind: Digest(77), ..request(10) };
+    let id = rig.submit(Caller { deadline: Some(seconds(3.0)), ..Caller::default() }, body.clone());
+    rig.leaves(id);
+    let line = rig.calls(20, 10);
+    rig.refuse(id, &head(Dimension::Requests, reading(60, 0)), &refusal(Cause::Requests, 5.0));
+    assert_eq!(rig.verdict(id).1, gave_up(Cause::Requests, false));
+    let returned = rig.submit(Caller { retry_count: 1, ..Caller::default() }, body);
+    assert!(rig.leaves(returned) < rig.leaves(line[0]));
+}
+
+#[test]
 fn the_gaps_between_calls_count_towards_the_wait() {
     let mut rig = Rig::new().warm(&head(Dimension::Requests, reading(300, 299)));
     let caller = Caller { deadline: Some(seconds(3.0)), ..Caller::default() };
