@@ -31,16 +31,16 @@ install_system_packages() {
   ((${#missing[@]} == 0)) || install_packages "${missing[@]}"
 }
 
-# Installing Debian's prometheus would start a server, so promtool alone is taken out of the package.
-# From Debian 13 on it has a package of its own.
-unpack_promtool() {
+# Installing some of Debian's packages would start a server, so one program is taken out instead: the one at
+# the given path, in the first of the given packages that exists.
+unpack() {
   local folder
   folder=$(mktemp -d)
-  echo "setup: unpacking promtool"
+  echo "setup: unpacking $1"
   apt_get update &&
-    (cd "$folder" && { apt-get download promtool 2>/dev/null || apt-get download prometheus; }) &&
+    (cd "$folder" && for package in "${@:2}"; do apt-get download "$package" 2>/dev/null && break; done) &&
     dpkg-deb --extract "$folder"/*.deb "$folder" &&
-    mv "$folder/usr/bin/promtool" .venv/bin/ &&
+    mv "$folder/$1" .venv/bin/ &&
     rm -r "$folder"
 }
 
@@ -59,7 +59,13 @@ install_lint_tools() {
 install_test_tools() {
   has redis-server || link_redis_server
   has chromium || install_packages chromium
-  has promtool || unpack_promtool || stop "put Prometheus's promtool on PATH, and run this again"
+  has promtool || unpack usr/bin/promtool promtool prometheus ||
+    stop "put Prometheus's promtool on PATH, and run this again"
+} >&2
+
+install_overhead_tools() {
+  has wrk || install_packages wrk
+  has nginx || unpack usr/sbin/nginx nginx || stop "put nginx on PATH, and run this again"
 } >&2
 
 check_versions() {

@@ -62,7 +62,7 @@ class Redis:
     """Stores nothing on disk, so it is empty each time it starts."""
 
     def __init__(self) -> None:
-        self._port = _lasting_port()
+        self._port = lasting_port()
         self.url = f"redis://127.0.0.1:{self._port}"
 
     def start(self) -> None:
@@ -85,7 +85,7 @@ def _get(url: str) -> Any:
         return json.load(reply)
 
 
-def _lasting_port() -> int:
+def lasting_port() -> int:
     """Below those that the kernel hands out, so that it stays free while its server is down."""
     while True:
         with socket.socket() as probe, suppress(OSError):

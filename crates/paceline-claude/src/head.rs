@@ -40,7 +40,7 @@ const FAST: Families = families!("anthropic-fast-");
 /// With `fast`, the readings are those of the fast-mode pool.
 pub fn read_head(headers: &HeaderMap, fast: bool, hasher: &Hasher) -> Head {
     let digest = |name| text(headers, name).map(|id| hasher.digest(id.as_bytes()));
-    let readings = readings(headers, fast);
+    let readings = read_budgets(headers, fast);
     Head {
         organization: digest("anthropic-organization-id"),
         workspace: digest("anthropic-workspace-id"),
@@ -50,7 +50,7 @@ pub fn read_head(headers: &HeaderMap, fast: bool, hasher: &Hasher) -> Head {
     }
 }
 
-pub(crate) fn readings(headers: &HeaderMap, fast: bool) -> [Reading; 4] {
+pub fn read_budgets(headers: &HeaderMap, fast: bool) -> [Reading; 4] {
     let families = if fast { &FAST } else { &STANDARD };
     let date = http_date(headers, "date");
     let [requests, input, output, combined] =

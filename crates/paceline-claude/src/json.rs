@@ -157,11 +157,14 @@ impl<'a> Parser<'a> {
         self.eat('"')?;
         let mut unescaped = String::new();
         loop {
-            let (plain, rest) = self.rest.split_at(memchr::memchr2(b'"', b'\\', self.rest.as_bytes())?);
+            let (plain, rest) = self.rest.split_at(plain_length(self.rest.as_bytes())?);
             self.rest = &rest[1..];
             let is_end = rest.starts_with('"');
             if is_end && unescaped.is_empty() {
                 return Some(Cow::Borrowed(plain));
+            }
+            if unescaped.is_empty() {
+                unescaped.reserve(self.rest.len().min(256));
             }
             unescaped.push_str(plain);
             if is_end {
@@ -196,6 +199,21 @@ impl<'a> Parser<'a> {
             _ => return None,
         })
     }
+}
+
+/// The bytes before the next quote or backslash. In code these come too often for `memchr` to pay off.
+fn plain_length(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let words = bytes.as_chunks().0.iter().take(8);
+    let searched = 8 * words.len();
+    for (index, word) in words.enumerate() {
+        let marks = [b'"', b'\\'].map(|mark| u64::from_le_bytes(*word) ^ (ONES * u64::from(mark)));
+        let [quotes, backslashes] = marks.map(|word| word.wrapping_sub(ONES) & !word & (ONES << 7));
+        if quotes | backslashes != 0 {
+            return Some(8 * index + (quotes | backslashes).trailing_zeros() as usize / 8);
+        }
+    }
+    memchr::memchr2(b'"', b'\\', &bytes[searched..]).map(|at| searched + at)
 }
 
 fn code_unit(text: &str) -> Option<(u16, &str)> {

@@ -17,11 +17,11 @@ mod request;
 pub use caller::{CallerFacts, read_caller};
 pub use encoding::narrow_accept_encoding;
 pub use hasher::Hasher;
-pub use head::read_head;
+pub use head::{read_budgets, read_head};
 pub use models::{ModelFacts, Models, Tier};
 pub use refusal::{read_error_message, read_refusal, status_of_error_type};
 pub use reply::{Opening, ReplyReader};
-pub use request::read_request;
+pub use request::{read_call, read_request};
 
 /// The estimator's inner figures, for the example that fits its weights.
 #[doc(hidden)]

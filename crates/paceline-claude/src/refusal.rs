@@ -112,8 +112,8 @@ fn throttle_cause(refusal: &Refusal, headers: &HeaderMap, wording: &Wording) -> 
     if let Some(cause) = wording.cause() {
         return cause;
     }
-    let fast = head::readings(headers, true);
-    let standard = head::readings(headers, false);
+    let fast = head::read_budgets(headers, true);
+    let standard = head::read_budgets(headers, false);
     let Some(dimension) = refusal.dimension else {
         return emptiest(&fast).or_else(|| emptiest(&standard)).map_or(Cause::Unknown, Cause::from);
     };

@@ -26,18 +26,41 @@ const KIND_SYSTEM_BYTES: usize = 200;
 
 /// `None` unless the body is a JSON object with a string `model`. Anything else odd still gets an estimate.
 pub fn read_request(body: &[u8], headers: &HeaderMap, models: &Models, hasher: &Hasher) -> Option<Request> {
+    read_call(body, headers, models, hasher).map(|(request, _)| request)
+}
+
+/// Also gives a digest of what the request holds besides its prompt, whether or not it is streamed.
+pub fn read_call(
+    body: &[u8],
+    headers: &HeaderMap,
+    models: &Models,
+    hasher: &Hasher,
+) -> Option<(Request, Digest)> {
     let body = decode(body, headers, MAX_BODY_BYTES)?;
     let request = Json::parse(&body);
     let name = plain_name(request["model"].as_str()?);
     let (model, profile) = models.look_up(&name, request["speed"].text() == "fast");
     let walk = Walk::over(&request, &name, profile, body.len());
-    Some(Request {
+    let read = Request {
         model,
         kind: kind(&request, &name, walk.unseen_sources(), hasher),
         prompt: walk.into_prompt(hasher),
         max_tokens: request["max_tokens"].count(),
         streamed: request["stream"].is_true(),
-    })
+    };
+    Some((read, settings(&request, hasher)))
+}
+
+fn settings(request: &Json, hasher: &Hasher) -> Digest {
+    let is_setting = |name: &str| !matches!(name, "messages" | "system" | "tools" | "stream");
+    let mut settings: Vec<_> = request.members().iter().filter(|(name, _)| is_setting(name)).collect();
+    settings.sort_by_key(|(name, _)| name);
+    let mut transcript = Transcript::with_capacity(128);
+    for (name, value) in settings {
+        transcript.text(name.as_bytes());
+        transcript.envelope(value);
+    }
+    hasher.digest(transcript.bytes())
 }
 
 /// What the estimator counts in a request, and the column of [`WEIGHTS`] that prices it.

@@ -50,8 +50,13 @@ pub struct Head {
 impl Head {
     /// The lowest remaining ÷ limit among the stated budgets, from 0 to 1.
     pub fn headroom(&self) -> Option<f64> {
-        let share = |reading: &Reading| Some((reading.remaining? as f64 / reading.limit? as f64).min(1.0));
-        self.readings.iter().filter_map(share).reduce(f64::min)
+        self.readings.iter().filter_map(Reading::headroom).reduce(f64::min)
+    }
+}
+
+impl Reading {
+    pub fn headroom(&self) -> Option<f64> {
+        Some((self.remaining? as f64 / self.limit? as f64).min(1.0))
     }
 }
 

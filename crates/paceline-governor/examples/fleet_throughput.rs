@@ -46,7 +46,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         let (server, mut workers, end) = (Server::start(), JoinSet::new(), Instant::now() + RUN);
         for node in 0..count {
             let governor =
-                Governor::new(Policy::default(), Models::default(), Hasher::for_fleet("bench", ""), 1);
+                Governor::from_parts(Policy::default(), Models::default(), Hasher::for_fleet("bench", ""), 1);
             governor.join(Store::redis(&server.url(), "bench")?, &format!("node-{node}")).await?;
             (0..WORKERS / count).for_each(|_| _ = workers.spawn(work(governor.clone(), end)));
         }

@@ -10,13 +10,13 @@ use paceline_core::{Cause, Head, Record, Shed, Verdict};
 use tokio::time::{Instant, timeout};
 
 use crate::{
-    Governor, Paced, Relay,
-    permit::Permit,
+    Governor, OwnError, Paced, Relay, controls,
     record::{clipped, read_reply},
+    reservation::Reservation,
 };
 
 /// The most that is read ahead of the caller: an error body, or a stream's first event.
-const HELD_BYTES: usize = 256 * 1024;
+pub(crate) const HELD_BYTES: usize = 256 * 1024;
 const HELD_FOR: Duration = Duration::from_secs(15);
 
 /// A transport's failure to get a reply's headers.
@@ -69,6 +69,27 @@ pub struct Outcome<B: Body, E> {
     pub is_exhausted: bool,
 }
 
+impl<B: Body, E> Outcome<B, E> {
+    /// The caller's reply, with the `paceline-*` headers. `failed` is also told whether a failure is final.
+    pub fn into_reply<C, F>(
+        self,
+        relayed: impl FnOnce(Response<Relay<B>>) -> Response<C>,
+        own: impl FnOnce(OwnError) -> Response<C>,
+        failed: impl FnOnce(Failure<E>, bool) -> Result<OwnError, F>,
+    ) -> Result<Response<C>, F> {
+        let mut reply = match self.answer {
+            Answer::Reply(reply) => relayed(reply),
+            Answer::Failed { failure, is_final } => own(failed(failure, is_final)?),
+            Answer::TurnedAway { reason, retry_after } => {
+                own(OwnError::turned_away(reason, self.cause, retry_after))
+            }
+        };
+        controls::report(reply.headers_mut(), self.waited, self.attempts, self.headroom, self.cause);
+        Ok(reply)
+    }
+}
+
+#[doc(hidden)]
 impl Governor {
     /// Sends the call through `transport` when its turn comes, and again while that is safe and of
     /// use. Dropping the future or the reply's body gives up the call's place or reservation.
@@ -78,20 +99,20 @@ impl Governor {
         E: std::fmt::Display,
         F: Future<Output = Result<Response<B>, Failure<E>>>,
     {
-        let mut permit = Permit::request(self.0.clone(), call);
+        let mut reservation = Reservation::request(self.0.clone(), call);
         let (mut attempts, mut refusals, mut waited, mut waited_for, mut headroom) =
             (0, 0, Duration::ZERO, None, None);
         let mut last: Option<Result<Response<Relay<B>>, Failure<E>>> = None;
         let (mut history, mut is_exhausted) = (Vec::new(), false);
         let (answer, cause) = loop {
             let since = Instant::now();
-            let verdict = permit.verdict().await;
+            let verdict = reservation.verdict().await;
             waited += since.elapsed();
             is_exhausted |= matches!(verdict, Verdict::Relay { is_exhausted: true, .. });
             match (verdict, last.take()) {
                 (Verdict::Send { waited_for: cause }, _) => waited_for = cause.or(waited_for),
                 (Verdict::TurnAway { reason, waited_for, retry_after }, _) => {
-                    history.extend(permit.on_turn_away());
+                    history.extend(reservation.on_turn_away());
                     break (Answer::TurnedAway { reason, retry_after }, waited_for);
                 }
                 (Verdict::Relay { cause, is_final, .. }, Some(Ok(mut reply))) => {
@@ -106,22 +127,23 @@ impl Governor {
                 (Verdict::Relay { .. }, None) => unreachable!("the core relays only a call that was refused"),
             }
             attempts += 1;
-            permit = match transport().await {
+            reservation = match transport().await {
                 Ok(reply) => {
-                    let head = permit.read_head(reply.headers());
+                    let head = reservation.read_head(reply.headers());
                     headroom = head.headroom();
-                    read_reply(&mut permit.details, reply.status(), reply.headers());
-                    let (reply, refused) = open(permit, &head, reply.map(Relay::new), &mut history).await;
-                    let Some(permit) = refused else { break (Answer::Reply(reply), None) };
+                    read_reply(&mut reservation.details, reply.status(), reply.headers());
+                    let (reply, refused) =
+                        open(reservation, &head, reply.map(Relay::new), &mut history).await;
+                    let Some(reservation) = refused else { break (Answer::Reply(reply), None) };
                     last = Some(Ok(reply));
-                    permit
+                    reservation
                 }
                 Err(failure) => {
                     let (Failure::Unreachable(error) | Failure::Interrupted(error)) = &failure;
-                    permit.details.message = Some(clipped(&error.to_string()));
-                    history.extend(permit.on_refusal(&Head::default(), &failure.cause().into()));
+                    reservation.details.message = Some(clipped(&error.to_string()));
+                    history.extend(reservation.on_refusal(&Head::default(), &failure.cause().into()));
                     last = Some(Err(failure));
-                    permit
+                    reservation
                 }
             };
             refusals += 1;
@@ -130,14 +152,14 @@ impl Governor {
     }
 }
 
-/// Reads enough of a reply to tell whether it is a refusal. If it is, the permit comes back;
+/// Reads enough of a reply to tell whether it is a refusal. If it is, the reservation comes back;
 /// otherwise it stays with the body.
 async fn open<B>(
-    mut permit: Permit,
+    mut reservation: Reservation,
     head: &Head,
     mut reply: Response<Relay<B>>,
     history: &mut Vec<Record>,
-) -> (Response<Relay<B>>, Option<Permit>)
+) -> (Response<Relay<B>>, Option<Reservation>)
 where
     B: Body<Data = Bytes> + Unpin,
 {
@@ -147,22 +169,22 @@ where
         let refusal = read_refusal(reply.status(), reply.headers(), &body);
         // Other errors may quote the prompt or the key.
         let is_about_limits = refusal.is_some();
-        permit.details.message =
+        reservation.details.message =
             read_error_message(reply.headers(), &body, is_about_limits).as_deref().map(clipped);
         let Some(refusal) = refusal else {
-            permit.on_rejection(head);
+            reservation.on_rejection(head);
             return (reply, None);
         };
-        history.extend(permit.on_refusal(head, &refusal));
-        return (reply, Some(permit));
+        history.extend(reservation.on_refusal(head, &refusal));
+        return (reply, Some(reservation));
     }
-    permit.on_success(head, reply.headers());
+    reservation.on_success(head, reply.headers());
     let relay = reply.body_mut();
-    relay.permit = Some(permit);
-    let opening = |relay: &Relay<B>| relay.permit.as_ref().map_or(Opening::Began, Permit::opening);
+    relay.reservation = Some(reservation);
+    let opening = |relay: &Relay<B>| relay.reservation.as_ref().map_or(Opening::Began, Reservation::opening);
     _ = timeout(HELD_FOR, relay.hold(HELD_BYTES, |relay| opening(relay) != Opening::Pending)).await;
     let Opening::Failed(refusal) = opening(relay) else { return (reply, None) };
-    let mut permit = relay.permit.take();
-    history.extend(permit.as_mut().and_then(|permit| permit.on_refusal(head, &refusal)));
-    (reply, permit)
+    let mut reservation = relay.reservation.take();
+    history.extend(reservation.as_mut().and_then(|reservation| reservation.on_refusal(head, &refusal)));
+    (reply, reservation)
 }

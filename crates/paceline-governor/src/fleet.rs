@@ -21,6 +21,7 @@ impl Governor {
     /// [`Hasher::for_fleet`](paceline_claude::Hasher::for_fleet). Call it once, before any call is sent.
     ///
     /// A store that does not answer is no error: calls go on, and it is tried again until it does.
+    #[doc(hidden)]
     pub async fn join(&self, store: Store, node_name: &str) -> Result<(), StoreError> {
         let node = RandomState::new().hash_one(node_name);
         self.0.act(|state, now| state.pacer.join(now, node, node_name.into()));
@@ -43,7 +44,7 @@ impl Governor {
         Ok(())
     }
 
-    /// Tells the other nodes that this one has stopped, so that they need not wait to find out.
+    /// Tells a fleet's other nodes that this one has stopped. Without it they find out after ten seconds.
     pub async fn leave(&self) {
         if let Some(Membership { leave, task }) = self.0.act(|state, _| state.membership.take()) {
             leave.notify_one();
@@ -52,6 +53,7 @@ impl Governor {
     }
 
     /// `None` unless it has joined a fleet.
+    #[doc(hidden)]
     pub fn fleet(&self) -> Option<FleetStatus> {
         self.0.act(|state, now| state.pacer.fleet_status(now))
     }

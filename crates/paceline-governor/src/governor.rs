@@ -7,34 +7,28 @@ use std::{
 };
 
 use http::HeaderMap;
-use paceline_claude::{Hasher, Models, read_caller, read_request};
+use paceline_claude::{Hasher, Models, read_call, read_caller};
 use paceline_core::{
     Action, Attempt, CallId, Caller, Cursor, Details, Digest, Memory, Notice, Pacer, Policy, PoolStatus,
-    Priority, Request, Time, Verdict,
+    Request, Time, Verdict,
 };
 use tokio::{
     sync::{Notify, oneshot},
     time::Instant,
 };
 
-use crate::{Recorder, fleet::Membership};
+use crate::{Options, Recorder, controls::LONGEST_DEADLINE, fleet::Membership};
 
 /// The core's clock starts here, so that a fleet's history fits before it.
 const CLOCK_START: Duration = Duration::from_secs(1_000);
-
-/// What a caller may choose for one call.
-#[derive(Clone, Debug, Default)]
-pub struct Options {
-    pub priority: Option<Priority>,
-    pub tenant: Option<String>,
-    pub deadline: Option<Duration>,
-}
 
 /// A Messages call, read and ready for [`Governor::send`].
 #[derive(Debug)]
 pub struct Paced {
     pub(crate) caller: Caller,
     pub(crate) request: Request,
+    /// Of what the request holds besides its prompt.
+    pub settings: Digest,
     pub(crate) bytes: u64,
     pub(crate) details: Details,
 }
@@ -42,6 +36,10 @@ pub struct Paced {
 impl Paced {
     pub fn caller(&self) -> &Caller {
         &self.caller
+    }
+
+    pub fn continues_thread(&self) -> bool {
+        self.request.prompt.continues.is_some()
     }
 
     /// As the caller named it.
@@ -59,7 +57,7 @@ impl Paced {
 pub(crate) struct State {
     pub pacer: Pacer,
     pub waiters: HashMap<CallId, oneshot::Sender<Verdict>>,
-    /// For each call's permit to add its details to.
+    /// For each call's reservation to add its details to.
     pub attempts: HashMap<CallId, Box<Attempt>>,
     /// When the timer task will next wake by itself.
     alarm: Option<Time>,
@@ -78,12 +76,13 @@ pub(crate) struct Inner {
     pub recorder: OnceLock<Recorder>,
 }
 
+/// Paces the calls to one API. Make one for the program and clone it: clones share their budgets and queue.
 #[derive(Clone)]
 pub struct Governor(pub(crate) Arc<Inner>);
 
+#[doc(hidden)]
 impl Governor {
-    /// Must be called within a Tokio runtime, on which its timer runs until the last clone is dropped.
-    pub fn new(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
+    pub fn from_parts(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
         let state = State {
             pacer: Pacer::new(policy, seed),
             waiters: HashMap::new(),
@@ -110,14 +109,14 @@ impl Governor {
     /// proportion to the body.
     pub fn read(&self, headers: &HeaderMap, body: &[u8], options: &Options) -> Option<Paced> {
         let Inner { models, hasher, .. } = &*self.0;
-        let request = read_request(body, headers, models, hasher)?;
+        let (request, settings) = read_call(body, headers, models, hasher)?;
         let facts = read_caller(headers, hasher);
         let caller = Caller {
             key: facts.key,
             workspace: facts.workspace,
             tenant: options.tenant.as_ref().map(|tenant| hasher.digest(tenant.as_bytes())),
             priority: options.priority.unwrap_or_default(),
-            deadline: options.deadline,
+            deadline: options.deadline.map(|deadline| deadline.min(LONGEST_DEADLINE)),
             patience: facts.patience,
             subscription: facts.subscription,
             recovers_itself: facts.claude_code,
@@ -130,7 +129,7 @@ impl Governor {
             tenant: options.tenant.as_deref().map(Into::into),
             ..Details::default()
         };
-        Some(Paced { caller, request, bytes: body.len() as u64, details })
+        Some(Paced { caller, request, settings, bytes: body.len() as u64, details })
     }
 
     /// Has every attempt from now on reported to `recorder`. Only the first one set counts.

@@ -1,189 +1,120 @@
-//! One call's claim on the budgets. However the call ends, dropping its permit settles it, once.
+//! Pacing for programs that do their own sending.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use http::HeaderMap;
-use paceline_claude::{Opening, ReplyReader, read_head};
-use paceline_core::{CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Verdict};
-use tokio::sync::oneshot;
+use http::{HeaderMap, StatusCode};
+use paceline_claude::{Opening, read_refusal};
+use paceline_core::{Cause, Head, Refusal, Verdict};
 
-use crate::{
-    governor::{Inner, Paced, State},
-    record,
-};
+use crate::{Governor, Options, exchange::HELD_BYTES, reservation::Reservation};
 
-/// Streamed tokens between reports to the core, which would otherwise be locked for every event.
-const REPORT_EVERY: u64 = 64;
-
-type Report = Box<dyn FnOnce(&Record) + Send + Sync>;
-
-enum Stage {
-    Waiting,
-    Sent,
-    Replying { reader: Box<ReplyReader>, reported: Option<u64> },
-    Rejected,
+/// The call cannot start before its deadline, and has not been sent.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the call cannot start before its deadline; ask again in {retry_after:.0?}")]
+#[non_exhaustive]
+pub struct TurnedAway {
+    /// When to ask again.
+    pub retry_after: Duration,
 }
 
-pub(crate) struct Permit {
-    inner: Arc<Inner>,
-    id: CallId,
-    model: Model,
-    verdict: oneshot::Receiver<Verdict>,
-    stage: Stage,
-    /// The body has ended, and should have stated its final usage.
-    owes_usage: bool,
-    has_ended: bool,
-    pub details: Details,
-    pub on_failure: Option<Box<dyn FnOnce() + Send + Sync>>,
-    pub on_end: Option<Report>,
+/// Leave to send one attempt at a call. Show it the reply, so that the limits are learned and the cost is
+/// settled. Dropping it ends the call, which is right after an error that leaves open whether the call ran.
+#[must_use = "dropping a permit ends its call"]
+pub struct Permit {
+    /// None for a body that is not a Messages request, which is for the API to say.
+    reservation: Option<Reservation>,
+    head: Head,
+    error: Option<(StatusCode, HeaderMap, Vec<u8>)>,
+}
+
+impl Governor {
+    /// Waits for the turn of a Messages request with these headers, of which the key matters most, and this
+    /// body. Dropping the future gives up its place.
+    ///
+    /// ```
+    /// # async fn send(_: &http::HeaderMap, _: &[u8]) -> std::io::Result<http::Response<Vec<u8>>> { unimplemented!() }
+    /// # async fn example(governor: paceline_governor::Governor, headers: http::HeaderMap, body: &[u8])
+    /// # -> Result<(), Box<dyn std::error::Error>> {
+    /// let mut next = Some(governor.permit(&headers, body).await?);
+    /// while let Some(mut permit) = next {
+    ///     let reply = send(&headers, body).await?;
+    ///     permit.on_head(reply.status(), reply.headers());
+    ///     permit.on_bytes(reply.body());
+    ///     next = permit.finish().await;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn permit(&self, headers: &HeaderMap, body: &[u8]) -> Result<Permit, TurnedAway> {
+        self.permit_with(headers, body, &Options::default()).await
+    }
+
+    /// [`Governor::permit`], with a priority, a tenant or a deadline.
+    pub async fn permit_with(
+        &self,
+        headers: &HeaderMap,
+        body: &[u8],
+        options: &Options,
+    ) -> Result<Permit, TurnedAway> {
+        let mut reservation =
+            self.read(headers, body, options).map(|call| Reservation::request(self.0.clone(), call));
+        if let Some(reservation) = &mut reservation
+            && let Verdict::TurnAway { retry_after, .. } = reservation.verdict().await
+        {
+            return Err(TurnedAway { retry_after });
+        }
+        Ok(Permit::new(reservation))
+    }
 }
 
 impl Permit {
-    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes, details }: Paced) -> Self {
-        let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
-        let id = inner.act(|state, now| {
-            let id = state.pacer.submit(now, caller, request, bytes);
-            state.waiters.insert(id, waiter);
-            id
-        });
-        Self {
-            inner,
-            id,
-            model,
-            verdict,
-            stage: Stage::Waiting,
-            owes_usage: false,
-            has_ended: false,
-            details,
-            on_failure: None,
-            on_end: None,
+    fn new(reservation: Option<Reservation>) -> Self {
+        Self { reservation, head: Head::default(), error: None }
+    }
+
+    /// Takes the reply's status and headers. Call it as soon as they arrive, since other calls may wait for them.
+    pub fn on_head(&mut self, status: StatusCode, headers: &HeaderMap) {
+        let Some(reservation) = &mut self.reservation else { return };
+        self.head = reservation.read_head(headers);
+        if status.is_success() {
+            reservation.on_success(&self.head, headers);
+        } else {
+            self.error = Some((status, headers.clone(), Vec::new()));
         }
     }
 
-    pub async fn verdict(&mut self) -> Verdict {
-        let verdict = (&mut self.verdict).await.expect("the governor outlives its permits and answers each");
-        if matches!(verdict, Verdict::Send { .. }) {
-            self.stage = Stage::Sent;
-        }
-        verdict
-    }
-
-    pub fn read_head(&self, headers: &HeaderMap) -> Head {
-        read_head(headers, self.model.fast, &self.inner.hasher)
-    }
-
-    /// Another verdict follows.
-    pub fn on_refusal(&mut self, head: &Head, refusal: &Refusal) -> Option<Record> {
-        let (waiter, verdict) = oneshot::channel();
-        (self.verdict, self.stage) = (verdict, Stage::Waiting);
-        self.end_attempt(|state, now, id| {
-            state.waiters.insert(id, waiter);
-            state.pacer.on_refusal(now, id, head, refusal);
-        })
-    }
-
-    /// Gives the core an event that ends an attempt, and passes on the record of that.
-    fn end_attempt(&mut self, event: impl FnOnce(&mut State, Time, CallId)) -> Option<Record> {
-        let id = self.id;
-        let attempt = self
-            .inner
-            .act_then(|state, now| event(state, now, id), |state, ()| state.attempts.remove(&id))?;
-        let recorder = self.inner.recorder.get()?;
-        let record = Record {
-            ended_ms: record::now_ms(),
-            call: id.number(),
-            attempt: *attempt,
-            details: record::take(&mut self.details),
-        };
-        // Only a failure is part of a history that anyone needs.
-        let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
-        if let Some(report) = self.on_end.take() {
-            report(&record);
-        }
-        recorder(record);
-        kept
-    }
-
-    /// The record of a call that was turned away.
-    pub fn on_turn_away(&mut self) -> Option<Record> {
-        self.end_attempt(|_, _, _| {})
-    }
-
-    pub fn on_rejection(&mut self, head: &Head) {
-        self.stage = Stage::Rejected;
-        self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, false));
-    }
-
-    pub fn on_success(&mut self, head: &Head, headers: &HeaderMap) {
-        let reader =
-            ReplyReader::new(headers, &self.model, self.inner.models.clone(), self.inner.hasher.clone());
-        self.stage = Stage::Replying { reader: Box::new(reader), reported: None };
-        self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, true));
-    }
-
+    /// Takes the reply's body, whole or piece by piece, streamed or not, encoded as its headers say.
     pub fn on_bytes(&mut self, bytes: &[u8]) {
-        let Stage::Replying { reader, reported } = &mut self.stage else { return };
-        reader.feed(bytes);
-        let streamed = reader.streamed_tokens();
-        match *reported {
-            _ if reader.is_complete() => {}
-            None => {
-                let Some(usage) = reader.usage() else { return };
-                *reported = Some(0);
-                self.inner.act(|state, now| state.pacer.on_prompt_usage(now, self.id, &usage.tokens));
-            }
-            Some(last) if streamed >= last + REPORT_EVERY => {
-                *reported = Some(streamed);
-                self.inner.act(|state, now| state.pacer.on_output(now, self.id, streamed));
-            }
-            Some(_) => {}
+        match (&mut self.error, &mut self.reservation) {
+            (Some((_, _, body)), _) => body.extend(bytes.iter().take(HELD_BYTES - body.len())),
+            (None, Some(reservation)) => reservation.on_bytes(bytes),
+            (None, None) => {}
         }
     }
 
-    pub fn on_last_byte(&mut self, is_cut: bool) {
-        if let Stage::Replying { reader, .. } = &mut self.stage {
-            reader.finish();
-            self.has_ended = true;
-            self.owes_usage = is_cut || reader.usage().is_some();
-        }
-    }
-
-    /// Why a reply that began well has failed, if it has.
-    pub fn failure(&self) -> Option<Cause> {
-        let Stage::Replying { reader, .. } = &self.stage else { return None };
-        reader.failure().or((self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted))
-    }
-
-    pub fn opening(&self) -> Opening {
-        match &self.stage {
-            Stage::Replying { reader, .. } => reader.opening(),
-            _ => Opening::Began,
-        }
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        let ending = match &self.stage {
-            Stage::Rejected => Ending::Rejected,
-            Stage::Waiting | Stage::Sent => Ending::Abandoned,
-            Stage::Replying { reader, .. } => {
-                let failure = self.failure();
-                if let Some(cause) = failure {
-                    tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
-                    self.on_failure.take().into_iter().for_each(|report| report());
-                }
-                match (failure, reader.usage().filter(|_| reader.is_complete())) {
-                    (Some(cause), _) => Ending::Failed(cause),
-                    (None, Some(usage)) => Ending::Complete(usage),
-                    (None, None) if self.has_ended => Ending::Unmeasured,
-                    (None, None) => Ending::Abandoned,
-                }
-            }
+    /// Settles the attempt. If it was refused and another may succeed, this waits for that one's turn and
+    /// gives its permit. With `None` the call is over, and the reply that you have is its answer.
+    pub async fn finish(mut self) -> Option<Permit> {
+        let reservation = self.reservation.as_mut()?;
+        reservation.on_last_byte(false);
+        let refusal = match (&self.error, reservation.opening()) {
+            (Some((status, headers, body)), _) => read_refusal(*status, headers, body).or_else(|| {
+                reservation.on_rejection(&self.head);
+                None
+            }),
+            (None, Opening::Failed(refusal)) => Some(refusal),
+            (None, _) => None,
         };
-        self.end_attempt(|state, now, id| {
-            state.waiters.remove(&id);
-            state.pacer.on_end(now, id, ending);
-        });
+        self.retry(refusal?).await
+    }
+
+    /// In place of [`Permit::finish`], when no connection could be made, so that nothing was sent.
+    pub async fn unreachable(self) -> Option<Permit> {
+        self.retry(Cause::Unreachable.into()).await
+    }
+
+    async fn retry(self, refusal: Refusal) -> Option<Permit> {
+        let mut reservation = self.reservation?;
+        reservation.on_refusal(&self.head, &refusal);
+        matches!(reservation.verdict().await, Verdict::Send { .. }).then(|| Self::new(Some(reservation)))
     }
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use paceline_core::Record;
 
-use crate::permit::Permit;
+use crate::reservation::Reservation;
 
 pub struct Relay<B: Body> {
     /// Read ahead of the caller, to see whether the call should be retried.
@@ -22,7 +22,7 @@ pub struct Relay<B: Body> {
     has_failed: bool,
     /// Ends before the caller may see that the reply has failed.
     before_failure: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
-    pub(crate) permit: Option<Permit>,
+    pub(crate) reservation: Option<Reservation>,
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
@@ -34,14 +34,14 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
             has_paused: false,
             has_failed: false,
             before_failure: None,
-            permit: None,
+            reservation: None,
         }
     }
 
     /// `report` is called if a reply that began well is cut, or ends with an error event.
     pub fn on_failure(&mut self, report: impl FnOnce() + Send + Sync + 'static) {
-        if let Some(permit) = &mut self.permit {
-            permit.on_failure = Some(Box::new(report));
+        if let Some(reservation) = &mut self.reservation {
+            reservation.on_failure = Some(Box::new(report));
         }
     }
 
@@ -52,8 +52,8 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         report: impl FnOnce(&Record) + Send + Sync + 'static,
         before_failure: impl Future<Output = ()> + Send + Sync + 'static,
     ) {
-        if let Some(permit) = &mut self.permit {
-            permit.on_end = Some(Box::new(report));
+        if let Some(reservation) = &mut self.reservation {
+            reservation.on_end = Some(Box::new(report));
             self.before_failure = Some(Box::pin(before_failure));
         }
     }
@@ -67,10 +67,10 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         if frame.is_none() || rest.is_end_stream() {
             self.rest = None;
         }
-        if let Some(permit) = &mut self.permit {
-            permit.on_bytes(frame.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes));
+        if let Some(reservation) = &mut self.reservation {
+            reservation.on_bytes(frame.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes));
             if self.rest.is_none() {
-                permit.on_last_byte(self.error.is_some());
+                reservation.on_last_byte(self.error.is_some());
             }
         }
         Poll::Ready(frame)
@@ -109,7 +109,8 @@ impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
             Some(frame) => Some(frame),
             None => ready!(self.poll_upstream(cx)),
         };
-        if self.before_failure.is_some() && self.permit.take_if(|permit| permit.failure().is_some()).is_some()
+        if self.before_failure.is_some()
+            && self.reservation.take_if(|reservation| reservation.failure().is_some()).is_some()
         {
             self.has_failed = true;
             frame.into_iter().for_each(|frame| self.held.push_front(frame));
@@ -117,7 +118,7 @@ impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
         }
         if self.rest.is_none() {
             // Settled before the caller has the last byte, so that its next call finds the truth.
-            self.permit = None;
+            self.reservation = None;
         }
         if frame.is_none() && self.error.is_some() && !std::mem::replace(&mut self.has_paused, true) {
             // A server drops what it has not flushed when a body fails. A caller that never saw the

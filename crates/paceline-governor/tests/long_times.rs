@@ -77,7 +77,7 @@ fn success(input: u64) -> Response<Script> {
 fn governor(input_tokens_per_minute: u64) -> Governor {
     let mut policy = Policy::default();
     policy.ceilings.input_tokens_per_minute = input_tokens_per_minute.try_into().ok();
-    Governor::new(policy, Models::default(), Hasher::new([0; 32]), 1)
+    Governor::from_parts(policy, Models::default(), Hasher::new([0; 32]), 1)
 }
 
 fn words(count: usize) -> String {

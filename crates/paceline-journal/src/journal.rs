@@ -37,7 +37,7 @@ pub(crate) enum Entry {
     Attempt(Box<Record>),
     Arrival(Arc<Visit>),
     Success(Arc<Visit>),
-    Failure(Arc<Visit>, Failure),
+    Failure(Arc<Visit>, Box<Failure>),
     /// Dropped once all that came before it has been written or counted.
     Signal {
         _guard: Box<dyn Send>,
@@ -135,7 +135,7 @@ impl Journal {
         let bytes = failure.body.as_ref().map_or(0, String::len);
         ledger.queued_body_bytes += bytes;
         drop(ledger);
-        if !self.send(Entry::Failure(visit, failure)) {
+        if !self.send(Entry::Failure(visit, Box::new(failure))) {
             self.shared.ledger().queued_body_bytes -= bytes;
         }
     }

@@ -38,6 +38,8 @@ pub struct Visit {
     pub prompt: Digest,
     /// Of the body, whatever its layout and whether or not it is streamed.
     pub body: Digest,
+    /// Of what the body holds besides the prompt. It is also `body` once the body has been let go.
+    pub settings: Digest,
     /// As the caller named it.
     pub tenant: Option<Arc<str>>,
     pub source: Option<Source>,
@@ -148,11 +150,11 @@ const IS_EARLIER_VISIT: &str = "named_tenant IS :tenant
 const IS_SAME_LINE: &str = "(:line NOTNULL
     AND history ->> '$[#-1].source.line' IS :line AND history ->> '$[#-1].source.file' IS :file)";
 
-impl Visit {
-    fn body_hash(&self) -> String {
-        format!("{:016x}", self.body.0)
-    }
+fn hex(digest: Digest) -> String {
+    format!("{:016x}", digest.0)
+}
 
+impl Visit {
     /// Removes one letter of the same request that meets the condition. Gives whether it may have run,
     /// and its history.
     fn take(&self, connection: &Connection, condition: &str) -> Result<Option<(bool, Vec<Step>)>> {
@@ -162,7 +164,7 @@ impl Visit {
         let mut statement = connection.prepare_cached(&format!(
             "DELETE FROM letters WHERE id = (
                 SELECT id FROM letters
-                WHERE prompt_hash = :prompt AND body_hash = :body AND key_hash = :key
+                WHERE prompt_hash = :prompt AND body_hash IN (:body, :settings) AND key_hash = :key
                     AND ended_ms <= :arrived_ms AND {condition}
                 ORDER BY {IS_SAME_LINE} DESC, named_tenant IS :tenant DESC,
                     sdk_retries = :sdk_retries - 1 DESC, may_have_run, id
@@ -171,7 +173,8 @@ impl Visit {
         ))?;
         let values = named_params! {
             ":prompt": signed(self.prompt.0),
-            ":body": self.body_hash(),
+            ":body": hex(self.body),
+            ":settings": hex(self.settings),
             ":key": signed(self.key.0),
             ":tenant": self.tenant,
             ":file": self.source.as_ref().map(|source| &*source.file),
@@ -218,7 +221,7 @@ impl Visit {
             failure.is_final,
             signed(self.key.0),
             signed(self.prompt.0),
-            self.body_hash(),
+            hex(self.body),
             self.tenant,
             last.details.tenant,
             last.details.model,

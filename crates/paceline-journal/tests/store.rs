@@ -43,6 +43,7 @@ fn turn_away(journal: &Journal, ended_ms: u64, body: Option<String>) {
         key: Digest(1),
         prompt: Digest(2),
         body: Digest(ended_ms),
+        settings: Digest(3),
         tenant: None,
         source: None,
         sdk_retries: 0,

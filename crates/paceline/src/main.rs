@@ -20,6 +20,9 @@ use std::{io, process::ExitCode};
 
 use clap::Parser;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Keeps Claude API traffic just under its rate limits.
 #[derive(Parser)]
 #[command(version)]

@@ -12,6 +12,7 @@ const ASCII_FEATURES: [Feature; 10] = {
     [Word, Letter, InnerCapital, Number, Digit, SymbolRun, Symbol, LineBreak, Indent, Repeat]
 };
 
+#[multiversion::multiversion(targets("x86_64+avx2"))]
 pub(super) fn count(text: &str, tally: &mut Tally) {
     let text = text.as_bytes();
     // Its first bytes differ, so that the start of a text does not look like a run.
@@ -20,7 +21,7 @@ pub(super) fn count(text: &str, tally: &mut Tally) {
     for (index, span) in text.chunks(SPAN).enumerate() {
         window[CONTEXT..][..span.len()].copy_from_slice(span);
         // Bytes beyond ASCII count as nothing here, so they can pad the span to whole registers.
-        let padded = CONTEXT + span.len().next_multiple_of(16);
+        let padded = CONTEXT + span.len().next_multiple_of(32);
         window[CONTEXT + span.len()..padded].fill(0x80);
         for (feature, count) in ASCII_FEATURES.into_iter().zip(count_ascii(&window[..padded])) {
             tally.add(feature, count.into());
@@ -35,6 +36,7 @@ pub(super) fn count(text: &str, tally: &mut Tally) {
 }
 
 /// Counts [`ASCII_FEATURES`] after the context. It has no branches, for the sake of vector code.
+#[inline(always)]
 fn count_ascii(window: &[u8]) -> [u8; ASCII_FEATURES.len()] {
     let is_letter = |byte: u8| (byte | 0x20).wrapping_sub(b'a') < 26;
     let is_digit = |byte: u8| byte.wrapping_sub(b'0') < 10;

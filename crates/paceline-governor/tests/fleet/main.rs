@@ -20,7 +20,7 @@ use tokio::{
 type Reply = Response<Full<Bytes>>;
 
 async fn node_with(policy: Policy, store: Store, name: &str) -> Governor {
-    let governor = Governor::new(policy, Models::default(), Hasher::for_fleet("paceline", ""), 1);
+    let governor = Governor::from_parts(policy, Models::default(), Hasher::for_fleet("paceline", ""), 1);
     governor.join(store, name).await.unwrap();
     governor
 }

@@ -177,7 +177,8 @@ impl Stage {
         let policy = Policy::default();
         let (upstream, body_bytes) =
             (Upstream::new(Origin::parse(&format!("http://{api}"), "")?)?, policy.max_queued_bytes);
-        let governor = Governor::new(policy, Models::default(), Hasher::new([0; 32]), fastrand::u64(..));
+        let governor =
+            Governor::from_parts(policy, Models::default(), Hasher::new([0; 32]), fastrand::u64(..));
         let gateway = Gateway::new(governor, upstream, body_bytes);
         let state = TempDir::new().context("cannot make a temporary directory; set TMPDIR")?;
         let journal = Journal::open(&state.path().join("journal.sqlite"), Retention::default());

@@ -12,6 +12,7 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 use paceline_core::Priority;
+use paceline_governor::{parse_deadline, parse_tenant};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::{
     consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2},
@@ -21,11 +22,7 @@ use signal_hook::{
 use tokio::process::{Child, Command};
 
 use super::{Target, joining::Joining};
-use crate::{
-    fleet::RedisSettings,
-    gateway::{parse_deadline, parse_tenant},
-    sessions::Defaults,
-};
+use crate::{fleet::RedisSettings, sessions::Defaults};
 
 #[derive(Args)]
 pub struct Exec {

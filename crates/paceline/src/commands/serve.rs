@@ -145,7 +145,7 @@ impl Running {
         let models = config.models();
         let policy = config.policy(&models, &hasher)?;
         let body_bytes = policy.max_queued_bytes;
-        let governor = Governor::new(policy, models, hasher.clone(), fastrand::u64(..));
+        let governor = Governor::from_parts(policy, models, hasher.clone(), fastrand::u64(..));
         governor.recall(writer.load_memory());
         if let Some(fleet) = &fleet {
             let name = fleet.node_name(address);

@@ -8,12 +8,15 @@ use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use paceline_core::Shed;
+use paceline_governor::OwnError;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::OwnError;
+use super::errors::{body_cut_short, body_too_large};
 
 /// The API's own limit.
 pub const LARGEST_BODY: usize = 128 << 20;
+/// A stated length is believed up to here, which spares most bodies a copy as they grow.
+const RESERVED_AHEAD: usize = 1 << 20;
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const DISCARD_FOR: Duration = Duration::from_secs(20);
 
@@ -29,29 +32,30 @@ impl Intake {
     pub async fn receive(&self, head: &Parts, mut body: Incoming) -> Result<Bytes, OwnError> {
         if body.size_hint().lower() > LARGEST_BODY as u64 {
             decline(head, body);
-            return Err(OwnError::BodyTooLarge);
+            return Err(body_too_large());
         }
         self.collect(&mut body).await.inspect_err(|_| discard(body))
     }
 
     async fn collect(&self, body: &mut Incoming) -> Result<Bytes, OwnError> {
-        let (mut whole, mut held) = (BytesMut::new(), self.room(0)?);
+        let stated = body.size_hint().lower() as usize;
+        let (mut whole, mut held) = (BytesMut::with_capacity(stated.min(RESERVED_AHEAD)), self.room(0)?);
         while whole.len() <= LARGEST_BODY {
-            let frame = timeout(LONGEST_PAUSE, body.frame()).await.map_err(|_| OwnError::BodyCutShort)?;
-            let Some(frame) = frame.transpose().map_err(|_| OwnError::BodyCutShort)? else {
+            let frame = timeout(LONGEST_PAUSE, body.frame()).await.map_err(|_| body_cut_short())?;
+            let Some(frame) = frame.transpose().map_err(|_| body_cut_short())? else {
                 return Ok(whole.freeze());
             };
             let data = frame.into_data().unwrap_or_default();
             held.merge(self.room(data.len())?);
             whole.extend_from_slice(&data);
         }
-        Err(OwnError::BodyTooLarge)
+        Err(body_too_large())
     }
 
     fn room(&self, bytes: usize) -> Result<tokio::sync::SemaphorePermit<'_>, OwnError> {
         self.bytes.try_acquire_many(bytes as u32).map_err(|_| {
             let retry_after = Duration::from_secs(fastrand::u64(1..=8));
-            OwnError::TurnedAway { reason: Shed::QueueFull, cause: None, retry_after }
+            OwnError::turned_away(Shed::QueueFull, None, retry_after)
         })
     }
 }

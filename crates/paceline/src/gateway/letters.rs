@@ -40,6 +40,9 @@ pub(super) struct Case {
     source: Option<Source>,
     sdk_retries: u32,
     arrived_ms: u64,
+    /// Stands for the body once that has been let go.
+    settings: Digest,
+    continues_thread: bool,
     body: Bytes,
     encoding: Option<HeaderValue>,
     visit: Option<Arc<Visit>>,
@@ -86,6 +89,8 @@ impl Clerk {
             source,
             sdk_retries: call.caller().retry_count,
             arrived_ms: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64),
+            settings: self.blind(call.settings),
+            continues_thread: call.continues_thread(),
             body: body.clone(),
             encoding: head.headers.get(CONTENT_ENCODING).cloned(),
             visit: None,
@@ -104,11 +109,15 @@ impl Clerk {
 
 impl Case {
     /// A failure is committed by the time this ends, and so before the caller hears of it.
-    pub async fn conclude(self, outcome: &mut Outcome) {
+    pub async fn conclude(mut self, outcome: &mut Outcome) {
         let (clerk, history) = (self.clerk.clone(), std::mem::take(&mut outcome.history));
         let written = async move { clerk.written().await };
         let (retry_after, is_final) = match &mut outcome.answer {
             Answer::Reply(reply) if outcome.cause.is_none() => {
+                // A stream may last minutes, and neither its body nor the buffer behind a header must.
+                if !self.clerk.keeps_bodies {
+                    (self.body, self.encoding) = Default::default();
+                }
                 return reply.body_mut().on_end(move |record| self.on_reply_end(history, record), written);
             }
             Answer::TurnedAway { retry_after, .. } => (Some(*retry_after), false),
@@ -142,12 +151,11 @@ impl Case {
 
     fn file(self, mut history: Vec<Record>, retry_after: Option<Duration>, is_final: bool) {
         let (text, request) = self.parse();
-        let continues_thread =
-            request.as_ref().is_some_and(|request| !request["thread"]["previous_message_id"].is_null());
         let body = text.filter(|_| self.clerk.keeps_bodies).map(Cow::into_owned);
         let visit = self.visit.clone().unwrap_or_else(|| self.visit(request));
         history.iter_mut().for_each(|record| self.clerk.name_tenant(record));
-        let failure = Failure { history, retry_after, is_final, continues_thread, body };
+        let failure =
+            Failure { history, retry_after, is_final, continues_thread: self.continues_thread, body };
         self.clerk.journal.on_failure(visit, failure);
     }
 
@@ -171,10 +179,12 @@ impl Case {
             request.sort_all_objects();
             request.to_string()
         });
+        let known_by = canonical.as_ref().map_or(&*self.body, |text| text.as_bytes());
         Arc::new(Visit {
             key: self.key,
             prompt: self.prompt,
-            body: self.clerk.hasher.digest(canonical.as_ref().map_or(&self.body, |text| text.as_bytes())),
+            body: if known_by.is_empty() { self.settings } else { self.clerk.hasher.digest(known_by) },
+            settings: self.settings,
             tenant: self.tenant.clone(),
             source: self.source.clone(),
             sdk_retries: self.sdk_retries,

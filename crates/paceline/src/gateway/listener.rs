@@ -30,6 +30,8 @@ use super::{Door, Gateway};
 const BACKLOG: u32 = 65_535;
 /// For the admin port, the state, name lookups and connections that are closing.
 const SPARE_DESCRIPTORS: u64 = 96;
+/// Also the most that is read at once. A connection keeps its largest buffer for as long as it lasts.
+const LARGEST_HEAD: usize = 32 << 10;
 /// Longer than clients keep an idle connection, so that they are the ones to close it.
 const IDLE_FOR: Duration = Duration::from_secs(120);
 /// When others wait to connect: how long one that has been answered may stay idle.
@@ -133,6 +135,7 @@ impl Gateway {
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
+        builder.max_buf_size(LARGEST_HEAD);
         let mut connection = builder.serve_connection(TokioIo::new(stream), service);
         let is_unwelcome = async {
             tokio::select! {

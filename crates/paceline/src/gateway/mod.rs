@@ -10,15 +10,13 @@ mod listener;
 mod origin;
 mod upstream;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bodies::Intake;
 use bytes::Bytes;
 pub use door::{Door, Tally};
-use errors::OwnError;
 use follower::Passage;
 pub use follower::{Follower, LINE_HEADER, Move};
-pub use headers::{parse_deadline, parse_tenant};
 use http::{Method, Request, Response, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -28,7 +26,7 @@ pub use listener::{accept, bind, raise_descriptor_limit};
 pub use origin::Origin;
 use paceline_claude::{Hasher, narrow_accept_encoding};
 use paceline_core::Shed;
-use paceline_governor::{Answer, Governor, Options, Paced, Relay};
+use paceline_governor::{Governor, Options, OwnError, Paced, Relay};
 use upstream::Upload;
 pub use upstream::Upstream;
 
@@ -82,12 +80,12 @@ impl Gateway {
     async fn handle(&self, request: Request<Incoming>, door: &Arc<Door>) -> Reply {
         let (mut head, body) = request.into_parts();
         let passage = door.follower.get().and_then(|follower| follower.passage(&mut head.headers));
-        let options = match headers::take_options(&mut head.headers, &door.defaults) {
+        let options = match door.defaults.clone().overridden_by(&mut head.headers) {
             Ok(options) if head.uri.path().starts_with('/') && head.method != Method::CONNECT => options,
-            Ok(_) => return OwnError::NotAPath.reply(),
+            Ok(_) => return own(errors::not_a_path()),
             Err(error) => {
                 bodies::decline(&head, body);
-                return error.reply();
+                return own(error);
             }
         };
         if head.method != Method::POST || head.uri.path().trim_end_matches('/') != "/v1/messages" {
@@ -96,7 +94,7 @@ impl Gateway {
         }
         let body = match self.intake.receive(&head, body).await {
             Ok(body) => body,
-            Err(error) => return error.reply(),
+            Err(error) => return own(error),
         };
         headers::prepare_request(&mut head.headers);
         let Some(call) = self.read(&head, &body, options).await else {
@@ -119,7 +117,9 @@ impl Gateway {
         if let Some(case) = case {
             case.conclude(&mut outcome).await;
         }
-        answer(outcome)
+        let failed = |failure, is_final| Ok::<_, Infallible>(errors::no_reply(&failure, is_final));
+        let Ok(reply) = outcome.into_reply(relay, own, failed);
+        reply
     }
 
     async fn read(&self, head: &Parts, body: &Bytes, options: Options) -> Option<Paced> {
@@ -133,7 +133,7 @@ impl Gateway {
     async fn pass_through(&self, head: &Parts, body: Upload) -> Reply {
         match self.upstream.send(head, body).await {
             Ok(reply) => relay(reply.map(Relay::new)),
-            Err(failure) => OwnError::Upstream { failure, is_final: false }.reply(),
+            Err(failure) => own(errors::no_reply(&failure, false)),
         }
     }
 }
@@ -144,14 +144,6 @@ fn relay(mut reply: Response<Relay<Incoming>>) -> Reply {
     reply.map(Either::Left)
 }
 
-fn answer(Outcome { answer, attempts, waited, cause, headroom, .. }: Outcome) -> Reply {
-    let mut reply = match answer {
-        Answer::Reply(reply) => relay(reply),
-        Answer::Failed { failure, is_final } => OwnError::Upstream { failure, is_final }.reply(),
-        Answer::TurnedAway { reason, retry_after } => {
-            OwnError::TurnedAway { reason, cause, retry_after }.reply()
-        }
-    };
-    headers::report(reply.headers_mut(), waited, attempts, headroom, cause);
-    reply
+fn own(error: OwnError) -> Reply {
+    error.reply().map(|body| Either::Right(Full::new(body)))
 }

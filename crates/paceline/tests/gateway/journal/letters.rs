@@ -94,6 +94,24 @@ fn a_stream_closes_a_letter_only_by_finishing() {
 }
 
 #[test]
+fn the_letter_of_a_broken_stream_is_closed_only_by_the_same_request() {
+    let site = Site::new("");
+    let gateway = site.serve();
+    let at = |temperature| call_with("temperature", json!(temperature));
+    let (mut caller, mut api) = (gateway.send(&at(0.5)), site.api.hold());
+    api.send(&stream()).send_chunk(START).send_chunk(OVERLOADED_EVENT).send_chunk("");
+    caller.read();
+    for (temperature, left) in [(0.7, 1), (0.5, 0)] {
+        gateway.exchange(&site.api, &at(temperature), &[success()]);
+        // A later failure is committed before its caller hears of it, and so is all that came before.
+        let mut caller = gateway.send(&call_with("system", json!(temperature)));
+        drop(site.api.hold());
+        caller.read();
+        assert_eq!(site.letters().iter().filter(|letter| letter["cause"] == "overloaded").count(), left);
+    }
+}
+
+#[test]
 fn each_return_takes_back_one_call_that_was_turned_away() {
     let site = Site::new("max_in_flight = 1");
     let gateway = site.serve();

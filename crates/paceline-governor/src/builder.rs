@@ -1,0 +1,130 @@
+use std::{
+    hash::{BuildHasher, RandomState},
+    num::NonZeroU64,
+    time::Duration,
+};
+
+use paceline_claude::{Hasher, Models};
+use paceline_core::Policy;
+
+use crate::{Governor, controls::LONGEST_DEADLINE};
+
+/// Settings for a [`Governor`]. Each means what the gateway's setting of that name does, and none is needed.
+///
+/// ```
+/// # async fn example() {
+/// let governor = paceline_governor::Governor::builder().max_in_flight(16).max_attempts(3).build();
+/// # }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    policy: Policy,
+    #[cfg(feature = "redis")]
+    prefix: String,
+    #[cfg(feature = "redis")]
+    secret: String,
+}
+
+impl Governor {
+    /// One with the default settings.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime, on which its timer runs until the last clone is dropped.
+    #[expect(clippy::new_without_default, reason = "`default` would not be expected to need a runtime")]
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        // No SDK stands behind these calls to time out or to send them again, so none is turned away.
+        let policy = Policy { max_queued_calls: usize::MAX, max_queued_bytes: u64::MAX, ..Policy::default() };
+        let builder = Builder {
+            policy,
+            #[cfg(feature = "redis")]
+            prefix: "paceline".into(),
+            #[cfg(feature = "redis")]
+            secret: String::new(),
+        };
+        builder.deadline(LONGEST_DEADLINE)
+    }
+}
+
+impl Builder {
+    /// For a call's queueing and retrying together. The default, and the most, is a day.
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.policy.effort.iter_mut().for_each(|effort| effort.deadline = deadline.min(LONGEST_DEADLINE));
+        self
+    }
+
+    /// How often a call may be sent: 6 by default, and at least once.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.policy.effort.iter_mut().for_each(|effort| effort.attempts = attempts.max(1));
+        self
+    }
+
+    /// Calls in flight for each organization: no cap by default, and at least one.
+    pub fn max_in_flight(mut self, calls: u32) -> Self {
+        self.policy.max_in_flight = Some(calls.max(1));
+        self
+    }
+
+    /// Your own ceilings on each pool's requests, input tokens and output tokens a minute. Where the API
+    /// states a lower limit, that holds.
+    pub fn ceilings(mut self, requests: Option<u64>, input: Option<u64>, output: Option<u64>) -> Self {
+        let ceilings = &mut self.policy.ceilings;
+        [ceilings.requests_per_minute, ceilings.input_tokens_per_minute, ceilings.output_tokens_per_minute] =
+            [requests, input, output].map(|ceiling| NonZeroU64::new(ceiling?.max(1)));
+        self
+    }
+
+    /// A governor for this process alone.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime.
+    pub fn build(self) -> Governor {
+        let keys = RandomState::new();
+        let secret = std::array::from_fn(|index| keys.hash_one(index) as u8);
+        self.build_with(Hasher::new(secret))
+    }
+
+    fn build_with(self, hasher: Hasher) -> Governor {
+        Governor::from_parts(self.policy, Models::default(), hasher, RandomState::new().hash_one(()))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl Builder {
+    /// Sets a fleet's keys apart in Redis. The default is `paceline`, as for a gateway.
+    pub fn redis_prefix(mut self, prefix: &str) -> Self {
+        self.prefix = prefix.into();
+        self
+    }
+
+    /// The same on all nodes. With one, a reader of Redis cannot confirm a guessed prompt from its hash.
+    pub fn redis_secret(mut self, secret: &str) -> Self {
+        self.secret = secret.into();
+        self
+    }
+
+    /// A governor that shares the quota with every governor and gateway on the same Redis or Valkey. The URL
+    /// is one that `paceline serve --redis` takes, and `node_name` is what `paceline status` shows.
+    ///
+    /// ```
+    /// # async fn example() -> Result<(), paceline_governor::StoreError> {
+    /// let governor = paceline_governor::Governor::builder().join("redis://127.0.0.1", "worker-1").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If a setting must change, such as the URL or its password. A Redis that does not answer is no error:
+    /// calls go on, and it is tried again until it does.
+    pub async fn join(self, url: &str, node_name: &str) -> Result<Governor, crate::StoreError> {
+        let store = crate::Store::redis(url, &self.prefix)?;
+        let hasher = Hasher::for_fleet(&self.prefix, &self.secret);
+        let governor = self.build_with(hasher);
+        governor.join(store, node_name).await?;
+        Ok(governor)
+    }
+}

@@ -1,0 +1,80 @@
+//! The `paceline-*` headers: what a caller may ask for, and what it is told.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use paceline_core::{Cause, Priority};
+
+use crate::OwnError;
+
+pub(crate) const LONGEST_DEADLINE: Duration = Duration::from_secs(86_400);
+const LONGEST_TENANT: usize = 128;
+
+/// What may be chosen for one call.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// `Normal` by default.
+    pub priority: Option<Priority>,
+    /// Tenants divide their key's share of a contended budget.
+    pub tenant: Option<String>,
+    /// For queueing and retrying, in place of the governor's.
+    pub deadline: Option<Duration>,
+}
+
+pub fn parse_deadline(text: &str) -> Result<Duration, &'static str> {
+    let deadline = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    deadline
+        .filter(|&deadline| deadline <= LONGEST_DEADLINE)
+        .ok_or("the allowed values are 0 to 86400 seconds")
+}
+
+pub fn parse_tenant(text: &str) -> Result<String, &'static str> {
+    let is_name = (1..=LONGEST_TENANT).contains(&text.trim().len()) && !text.contains(char::is_control);
+    is_name
+        .then(|| text.trim().to_owned())
+        .ok_or("the allowed values are names of 1 to 128 bytes of printable text")
+}
+
+impl Options {
+    /// Removes the `paceline-*` headers, and takes on what they ask for.
+    #[doc(hidden)]
+    pub fn overridden_by(mut self, headers: &mut HeaderMap) -> Result<Self, OwnError> {
+        let ours: Vec<_> =
+            headers.keys().filter(|name| name.as_str().starts_with("paceline-")).cloned().collect();
+        for name in ours {
+            let mut values = headers.get_all(&name).iter();
+            let (first, is_repeated) = (values.next(), values.next().is_some());
+            let text = first.and_then(|value| str::from_utf8(value.as_bytes()).ok()).unwrap_or_default();
+            let parsed = match name.as_str() {
+                _ if is_repeated => Err("it may be given only once"),
+                "paceline-priority" => text.parse().map(|priority| self.priority = Some(priority)),
+                "paceline-tenant" => parse_tenant(text).map(|tenant| self.tenant = Some(tenant)),
+                "paceline-deadline" => parse_deadline(text).map(|deadline| self.deadline = Some(deadline)),
+                _ => Err("the allowed headers are paceline-priority, paceline-tenant and paceline-deadline"),
+            };
+            headers.remove(&name);
+            parsed.map_err(|allowed| {
+                OwnError::invalid("invalid_header", &format!("the {name} header is invalid: {allowed}"))
+            })?;
+        }
+        Ok(self)
+    }
+}
+
+pub(crate) fn report(
+    headers: &mut HeaderMap,
+    waited: Duration,
+    attempts: u32,
+    headroom: Option<f64>,
+    cause: Option<Cause>,
+) {
+    headers
+        .insert(const { HeaderName::from_static("paceline-queue-ms") }, (waited.as_millis() as u64).into());
+    headers.insert(const { HeaderName::from_static("paceline-attempts") }, attempts.into());
+    if let Some(Ok(headroom)) = headroom.map(|headroom| HeaderValue::try_from(format!("{headroom:.3}"))) {
+        headers.insert(const { HeaderName::from_static("paceline-headroom") }, headroom);
+    }
+    if let Some(cause) = cause {
+        headers.insert("paceline-cause", HeaderValue::from_static(cause.name()));
+    }
+}

@@ -1,0 +1,61 @@
+//! The governor as a layer of a `reqwest` client.
+
+use http::{Extensions, Method};
+use http_body_util::BodyExt;
+use paceline_claude::narrow_accept_encoding;
+use reqwest::{Body, Request, Response, ResponseBuilderExt};
+use reqwest_middleware::{Middleware, Next, Result};
+use tokio::sync::Mutex;
+
+use crate::{Failure, Governor, Options};
+
+/// Paces and retries `POST …/v1/messages`, and reads and adds the gateway's `paceline-*` headers.
+///
+/// A layer cannot see a client's default headers, so if one governor serves several keys, set the key on
+/// each request. Leave out any layer that retries, or its attempts would multiply these.
+#[async_trait::async_trait]
+impl Middleware for Governor {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response> {
+        let url = http::Response::builder().url(request.url().clone());
+        let url = url.extensions_ref().cloned().unwrap_or_default();
+        let with_url = |mut reply: http::Response<Body>| {
+            reply.extensions_mut().extend(url);
+            Response::from(reply)
+        };
+        let options = match Options::default().overridden_by(request.headers_mut()) {
+            Ok(options) => options,
+            Err(error) => return Ok(with_url(error.reply().map(Body::from))),
+        };
+        let is_messages = request.method() == Method::POST
+            && request.url().path().trim_end_matches('/').ends_with("/v1/messages");
+        let Some(body) = request.body_mut().take_if(|_| is_messages) else {
+            return next.run(request, extensions).await;
+        };
+        let body = body.collect().await?.to_bytes();
+        let call = self.read(request.headers(), &body, &options);
+        *request.body_mut() = Some(body.into());
+        let Some(call) = call else { return next.run(request, extensions).await };
+        narrow_accept_encoding(request.headers_mut());
+
+        let extensions = Mutex::new(extensions);
+        let transport = || async {
+            let attempt = request.try_clone().expect("its body is in memory");
+            match next.clone().run(attempt, *extensions.lock().await).await {
+                Ok(reply) => Ok(http::Response::<Body>::from(reply)),
+                Err(error) if error.is_connect() => Err(Failure::Unreachable(error)),
+                Err(error) => Err(Failure::Interrupted(error)),
+            }
+        };
+        let reply = self.send(call, transport).await.into_reply(
+            |reply| reply.map(Body::wrap),
+            |error| error.reply().map(Body::from),
+            |(Failure::Unreachable(error) | Failure::Interrupted(error)), _| Err(error),
+        );
+        reply.map(with_url)
+    }
+}

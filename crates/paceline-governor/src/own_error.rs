@@ -1,0 +1,73 @@
+//! Paceline's own errors, in the API's envelope so that clients raise and retry them as usual.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use paceline_core::{Cause, Shed};
+use serde_json::json;
+
+pub struct OwnError {
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+    /// With none, the caller's own policy applies.
+    pub should_retry: Option<bool>,
+    pub retry_after: Option<Duration>,
+}
+
+impl OwnError {
+    pub fn invalid(code: &'static str, message: &str) -> Self {
+        let (status, message) = (StatusCode::BAD_REQUEST, message.into());
+        Self { status, code, message, should_retry: Some(false), retry_after: None }
+    }
+
+    pub fn turned_away(reason: Shed, cause: Option<Cause>, retry_after: Duration) -> Self {
+        let limit = cause.map(|cause| format!(" (calls are waiting for the {} limit)", cause.name()));
+        let later = |why| {
+            let limit = limit.unwrap_or_default();
+            let message = format!("{why}{limit}; it was not sent, so try it again after retry-after");
+            (StatusCode::TOO_MANY_REQUESTS, message)
+        };
+        let (status, message) = match reason {
+            Shed::Deadline => later("the call cannot start before its deadline"),
+            Shed::QueueFull => later("the queue is full"),
+            Shed::ShuttingDown => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the gateway is shutting down; the call was not sent, so try it again".into(),
+            ),
+        };
+        Self {
+            status,
+            code: reason.name(),
+            message,
+            should_retry: Some(true),
+            retry_after: Some(retry_after),
+        }
+    }
+
+    pub fn reply(self) -> Response<Bytes> {
+        let kind = match self.status {
+            StatusCode::BAD_REQUEST => "invalid_request_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            _ => "api_error",
+        };
+        let (message, code) = (format!("Paceline: {}.", self.message), format!("paceline_{}", self.code));
+        let error = json!({ "type": kind, "message": message, "details": { "error_code": code } });
+        let mut reply = Response::new(json!({ "type": "error", "error": error }).to_string().into());
+        *reply.status_mut() = self.status;
+        let headers = reply.headers_mut();
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        if self.status != StatusCode::BAD_REQUEST {
+            headers.insert("paceline-cause", HeaderValue::from_static(self.code));
+        }
+        if let Some(wait) = self.retry_after {
+            headers.insert(header::RETRY_AFTER, wait.as_secs().into());
+        }
+        if let Some(should) = self.should_retry {
+            headers.insert("x-should-retry", HeaderValue::from_static(if should { "true" } else { "false" }));
+        }
+        reply
+    }
+}

@@ -1,0 +1,190 @@
+//! One call's claim on the budgets. However the call ends, dropping its reservation settles it, once.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use paceline_claude::{Opening, ReplyReader, read_head};
+use paceline_core::{CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Verdict};
+use tokio::sync::oneshot;
+
+use crate::{
+    governor::{Inner, Paced, State},
+    record,
+};
+
+/// Streamed tokens between reports to the core, which would otherwise be locked for every event.
+const REPORT_EVERY: u64 = 64;
+
+type Report = Box<dyn FnOnce(&Record) + Send + Sync>;
+
+enum Stage {
+    Waiting,
+    Sent,
+    Replying { reader: Box<ReplyReader>, reported: Option<u64> },
+    Rejected,
+}
+
+pub(crate) struct Reservation {
+    inner: Arc<Inner>,
+    id: CallId,
+    model: Model,
+    verdict: oneshot::Receiver<Verdict>,
+    stage: Stage,
+    /// The body has ended, and should have stated its final usage.
+    owes_usage: bool,
+    has_ended: bool,
+    pub details: Details,
+    pub on_failure: Option<Box<dyn FnOnce() + Send + Sync>>,
+    pub on_end: Option<Report>,
+}
+
+impl Reservation {
+    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes, details, .. }: Paced) -> Self {
+        let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
+        let id = inner.act(|state, now| {
+            let id = state.pacer.submit(now, caller, request, bytes);
+            state.waiters.insert(id, waiter);
+            id
+        });
+        Self {
+            inner,
+            id,
+            model,
+            verdict,
+            stage: Stage::Waiting,
+            owes_usage: false,
+            has_ended: false,
+            details,
+            on_failure: None,
+            on_end: None,
+        }
+    }
+
+    pub async fn verdict(&mut self) -> Verdict {
+        let verdict =
+            (&mut self.verdict).await.expect("the governor outlives its reservations and answers each");
+        if matches!(verdict, Verdict::Send { .. }) {
+            self.stage = Stage::Sent;
+        }
+        verdict
+    }
+
+    pub fn read_head(&self, headers: &HeaderMap) -> Head {
+        read_head(headers, self.model.fast, &self.inner.hasher)
+    }
+
+    /// Another verdict follows.
+    pub fn on_refusal(&mut self, head: &Head, refusal: &Refusal) -> Option<Record> {
+        let (waiter, verdict) = oneshot::channel();
+        (self.verdict, self.stage) = (verdict, Stage::Waiting);
+        self.end_attempt(|state, now, id| {
+            state.waiters.insert(id, waiter);
+            state.pacer.on_refusal(now, id, head, refusal);
+        })
+    }
+
+    /// Gives the core an event that ends an attempt, and passes on the record of that.
+    fn end_attempt(&mut self, event: impl FnOnce(&mut State, Time, CallId)) -> Option<Record> {
+        let id = self.id;
+        let attempt = self
+            .inner
+            .act_then(|state, now| event(state, now, id), |state, ()| state.attempts.remove(&id))?;
+        let recorder = self.inner.recorder.get()?;
+        let record = Record {
+            ended_ms: record::now_ms(),
+            call: id.number(),
+            attempt: *attempt,
+            details: record::take(&mut self.details),
+        };
+        // Only a failure is part of a history that anyone needs.
+        let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
+        if let Some(report) = self.on_end.take() {
+            report(&record);
+        }
+        recorder(record);
+        kept
+    }
+
+    /// The record of a call that was turned away.
+    pub fn on_turn_away(&mut self) -> Option<Record> {
+        self.end_attempt(|_, _, _| {})
+    }
+
+    pub fn on_rejection(&mut self, head: &Head) {
+        self.stage = Stage::Rejected;
+        self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, false));
+    }
+
+    pub fn on_success(&mut self, head: &Head, headers: &HeaderMap) {
+        let reader =
+            ReplyReader::new(headers, &self.model, self.inner.models.clone(), self.inner.hasher.clone());
+        self.stage = Stage::Replying { reader: Box::new(reader), reported: None };
+        self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, true));
+    }
+
+    pub fn on_bytes(&mut self, bytes: &[u8]) {
+        let Stage::Replying { reader, reported } = &mut self.stage else { return };
+        reader.feed(bytes);
+        let streamed = reader.streamed_tokens();
+        match *reported {
+            _ if reader.is_complete() => {}
+            None => {
+                let Some(usage) = reader.usage() else { return };
+                *reported = Some(0);
+                self.inner.act(|state, now| state.pacer.on_prompt_usage(now, self.id, &usage.tokens));
+            }
+            Some(last) if streamed >= last + REPORT_EVERY => {
+                *reported = Some(streamed);
+                self.inner.act(|state, now| state.pacer.on_output(now, self.id, streamed));
+            }
+            Some(_) => {}
+        }
+    }
+
+    pub fn on_last_byte(&mut self, is_cut: bool) {
+        if let Stage::Replying { reader, .. } = &mut self.stage {
+            reader.finish();
+            self.has_ended = true;
+            self.owes_usage = is_cut || reader.usage().is_some();
+        }
+    }
+
+    /// Why a reply that began well has failed, if it has.
+    pub fn failure(&self) -> Option<Cause> {
+        let Stage::Replying { reader, .. } = &self.stage else { return None };
+        reader.failure().or((self.owes_usage && !reader.is_complete()).then_some(Cause::Interrupted))
+    }
+
+    pub fn opening(&self) -> Opening {
+        match &self.stage {
+            Stage::Replying { reader, .. } => reader.opening(),
+            _ => Opening::Began,
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let ending = match &self.stage {
+            Stage::Rejected => Ending::Rejected,
+            Stage::Waiting | Stage::Sent => Ending::Abandoned,
+            Stage::Replying { reader, .. } => {
+                let failure = self.failure();
+                if let Some(cause) = failure {
+                    tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
+                    self.on_failure.take().into_iter().for_each(|report| report());
+                }
+                match (failure, reader.usage().filter(|_| reader.is_complete())) {
+                    (Some(cause), _) => Ending::Failed(cause),
+                    (None, Some(usage)) => Ending::Complete(usage),
+                    (None, None) if self.has_ended => Ending::Unmeasured,
+                    (None, None) => Ending::Abandoned,
+                }
+            }
+        };
+        self.end_attempt(|state, now, id| {
+            state.waiters.remove(&id);
+            state.pacer.on_end(now, id, ending);
+        });
+    }
+}

@@ -1,0 +1,87 @@
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use paceline_emulator::{Emulator, Settings};
+use paceline_governor::{Governor, Headroom};
+use paceline_test_redis::Server;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
+use tokio::net::TcpListener;
+
+use crate::REQUEST;
+
+async fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/v1/messages", listener.local_addr().unwrap());
+    (listener, url)
+}
+
+async fn api(settings: Settings) -> (Emulator, String) {
+    let settings = Settings { first_token_seconds: 0.05, reply_tokens: 5, ..settings };
+    let (emulator, (listener, url)) = (Emulator::new(settings).unwrap(), listen().await);
+    tokio::spawn(emulator.clone().serve(listener));
+    (emulator, url)
+}
+
+fn client(governor: Governor) -> ClientWithMiddleware {
+    ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap()).with(governor).build()
+}
+
+fn call(client: &ClientWithMiddleware, url: &str) -> RequestBuilder {
+    client.post(url).header("x-api-key", "key").header("anthropic-version", "2023-06-01").body(REQUEST)
+}
+
+async fn text(call: RequestBuilder) -> String {
+    call.send().await.unwrap().error_for_status().unwrap().text().await.unwrap()
+}
+
+#[tokio::test]
+async fn every_call_finishes_where_most_would_be_refused() {
+    let (api, url) = api(Settings { concurrency: Some(2), ..Settings::default() }).await;
+    let client = client(Governor::new());
+    let streamed = REQUEST.replacen('{', r#"{"stream":true,"#, 1);
+    let calls = (0..30).map(|index| if index % 2 == 0 { REQUEST.into() } else { streamed.clone() });
+    let texts = join_all(calls.map(|body: String| text(call(&client, &url).body(body)))).await;
+    assert_eq!(texts.iter().filter(|text| text.contains("message_stop")).count(), 15);
+    assert!(api.stats().accepted == 30 && api.stats().rate_limited() <= 10, "{:?}", api.stats());
+}
+
+#[tokio::test]
+async fn a_reply_keeps_its_url_and_tells_how_the_call_fared() {
+    let (_api, url) = api(Settings { rpm: 100, ..Settings::default() }).await;
+    let client = client(Governor::new());
+    let reply = call(&client, &url).header("paceline-priority", "interactive").send().await.unwrap();
+    assert_eq!((reply.url().as_str(), &reply.headers()["paceline-attempts"]), (&*url, &1.into()));
+    assert_eq!(Headroom::of(reply.headers()).requests, Some(0.99));
+
+    let reply = call(&client, &url).header("paceline-priority", "urgent").send().await.unwrap();
+    assert!(reply.status() == 400 && reply.text().await.unwrap().contains("interactive, normal"));
+    for other in [call(&client, &url).body("not JSON"), call(&client, &format!("{url}/count_tokens"))] {
+        assert!(!other.send().await.unwrap().headers().contains_key("paceline-attempts"));
+    }
+}
+
+#[tokio::test]
+async fn only_a_call_that_cannot_have_run_is_sent_again() {
+    let (api, url) = api(Settings { overload_chance: 1.0, ..Settings::default() }).await;
+    let client = client(Governor::builder().max_attempts(2).build());
+    let reply = call(&client, &url).send().await.unwrap();
+    assert_eq!((reply.status().as_u16(), reply.headers()["x-should-retry"].as_bytes()), (529, &b"false"[..]));
+    assert_eq!(api.stats().refusals.values().sum::<u64>(), 2);
+
+    let (listener, url) = listen().await;
+    let (result, _) = tokio::join!(call(&client, &url).send(), async { drop(listener.accept().await) });
+    assert!(!result.unwrap_err().is_connect());
+    assert!(tokio::time::timeout(Duration::from_millis(50), listener.accept()).await.is_err());
+}
+
+#[tokio::test]
+async fn governors_on_one_redis_share_their_limits() {
+    let (server, (api, url)) = (Server::start(), api(Settings::default()).await);
+    let mut clients = Vec::new();
+    for name in ["a", "b"] {
+        clients.push(client(Governor::builder().max_in_flight(1).join(&server.url(), name).await.unwrap()));
+    }
+    join_all(clients.iter().cycle().take(10).map(|client| text(call(client, &url)))).await;
+    assert_eq!(api.stats().peak_in_flight, 1);
+    assert!(Governor::builder().redis_secret("other").join(&server.url(), "c").await.is_err());
+}

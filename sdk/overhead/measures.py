@@ -1,0 +1,138 @@
+"""Each measure runs the gateway and nginx in turn, several times, and compares their medians."""
+
+import asyncio
+import json
+import re
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import servers
+from servers import Server
+
+from . import bodies, nginx
+from .streams import streaming_api
+
+ROUNDS = 3
+SECONDS = 3
+OPEN_STREAMS = 5_000
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    paceline: float
+    nginx: float | None
+    # A multiple of nginx's figure where there is one, and otherwise in the unit.
+    most: float
+
+    @property
+    def judged(self) -> float:
+        return self.paceline / (self.nginx or 1)
+
+
+def cpu_us(server: Server) -> float:
+    """User and system time of all its threads, from the clock that Linux keeps for each process."""
+    return time.clock_gettime_ns(~server.process.pid << 3 | 2) / 1e3
+
+
+def resident_kb(server: Server) -> int:
+    return _number(r"VmRSS:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())
+
+
+def _number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if not found:
+        raise RuntimeError(f"nothing matches {pattern}")
+    return int(found[1])
+
+
+def _load(server: Server, body: str, connections: int, seconds: int) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(body)
+        file.flush()
+        script = Path(__file__).with_name("calls.lua")
+        flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", str(script)]
+        before = cpu_us(server)
+        command = ["wrk", *flags, f"{server.url}/v1/messages", file.name]
+        run = json.loads(subprocess.check_output(command).splitlines()[-1])
+    if run["failed"]:
+        raise RuntimeError(f"{run['failed']} calls to {server.url} failed")
+    # The journal's last rows are part of the cost.
+    time.sleep(0.3)
+    return {"cpu": (cpu_us(server) - before) / run["calls"], "latency": run["median_us"]}
+
+
+def _compare(body: str, connections: int, figure: str) -> tuple[float, float]:
+    with nginx.instant_api() as api, servers.node(api.url) as ours, nginx.proxy(api.url) as theirs:
+        for server in (ours, theirs):
+            _load(server, body, connections, 1)
+        rounds = [[_load(s, body, connections, SECONDS)[figure] for s in (ours, theirs)] for _ in range(ROUNDS)]
+        with urllib.request.urlopen(f"{ours.admin}/metrics") as reply:
+            if lost := _number(r"\npaceline_journal_unwritten_total (\d+)", reply.read().decode()):
+                raise RuntimeError(f"the journal lost {lost} rows")
+    return median(pair[0] for pair in rounds), median(pair[1] for pair in rounds)
+
+
+def small() -> list[Figure]:
+    return [Figure("CPU per call: 4 KB, 32 connections", "µs", *_compare(bodies.question(4_096), 32, "cpu"), 3)]
+
+
+def latency() -> list[Figure]:
+    return [Figure("Median latency: 4 KB, one connection", "µs", *_compare(bodies.question(4_096), 1, "latency"), 3)]
+
+
+def large() -> list[Figure]:
+    usual, largest = (_compare(bodies.conversation(size), 8, "cpu") for size in (400_000, 4_000_000))
+    return [
+        Figure("CPU per call: 400 KB conversation", "µs", *usual, 4),
+        Figure("CPU per call: 4 MB conversation", "µs", *largest, 4),
+        Figure("Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25),
+    ]
+
+
+def events() -> list[Figure]:
+    async def cost(is_ours: bool) -> float:
+        async with streaming_api() as api:
+            with servers.node(api.url) if is_ours else nginx.proxy(api.url, "proxy_buffering off;") as server:
+                for _ in range(64):
+                    await api.open(server.url, bodies.question(4_096, stream=True))
+                before = cpu_us(server)
+                for _ in range(1_000):
+                    await api.relay_one_event_each()
+                return (cpu_us(server) - before) / 64_000
+
+    rounds = [[asyncio.run(cost(is_ours)) for is_ours in (True, False)] for _ in range(ROUNDS)]
+    ours, theirs = (median(pair[side] for pair in rounds) for side in (0, 1))
+    return [Figure("CPU per stream event: 64 streams", "µs", ours, theirs, 2)]
+
+
+def memory() -> list[Figure]:
+    async def sizes() -> tuple[int, int]:
+        async with streaming_api() as api:
+            with servers.node(api.url) as server:
+                await asyncio.sleep(2)
+                idle = resident_kb(server)
+                body = bodies.conversation(100_000).replace("{", '{"stream":true,', 1)
+                for _ in range(OPEN_STREAMS):
+                    await api.open(server.url, body)
+                for _ in range(20):
+                    await api.relay_one_event_each()
+                return idle, resident_kb(server)
+
+    idle, busy = asyncio.run(sizes())
+    return [
+        Figure("Memory when idle", "MB", idle / 1024, None, 20),
+        Figure("Memory per open stream: 5,000, after 100 KB requests", "KB", (busy - idle) / OPEN_STREAMS, None, 64),
+    ]
+
+
+MEASURES: dict[str, Callable[[], list[Figure]]] = {
+    measure.__name__: measure for measure in (small, latency, large, events, memory)
+}
