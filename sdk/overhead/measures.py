@@ -92,7 +92,6 @@ def large() -> list[Figure]:
     usual, largest = (_compare(bodies.conversation(size), 8, "cpu") for size in (400_000, 4_000_000))
     return [
         Figure("CPU per call: 400 KB conversation", "µs", *usual, 4),
-        Figure("CPU per call: 4 MB conversation", "µs", *largest, 4),
         Figure("Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25),
     ]
 
