@@ -24,7 +24,9 @@ def main() -> int:
         has_missed |= not is_met
         ours, target = f"{figure.paceline:,.1f} {figure.unit}", f"≤ {figure.most:g}"
         beside = f"{figure.nginx:,.1f} {figure.unit} | {figure.judged:.2f}" if figure.nginx else "|"
-        print(f"| {figure.name} | {ours} | {beside} | {target} | {'met' if is_met else 'MISSED'} |", flush=True)
+        print(
+            f"| {figure.name} | {ours} | {beside} | {target} | {'met' if is_met else 'MISSED'} |", flush=True
+        )
     return int(has_missed)
 
 

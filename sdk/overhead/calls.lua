@@ -1,5 +1,5 @@
 -- For wrk: posts the body in the file that it is given, numbered, and prints the figures as JSON.
--- luacheck: globals init request done, read globals wrk
+-- luacheck: globals init request done wrk
 
 local before, after
 local number = 0

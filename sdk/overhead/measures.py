@@ -73,7 +73,9 @@ def _compare(body: str, connections: int, figure: str) -> tuple[float, float]:
     with nginx.instant_api() as api, servers.node(api.url) as ours, nginx.proxy(api.url) as theirs:
         for server in (ours, theirs):
             _load(server, body, connections, 1)
-        rounds = [[_load(s, body, connections, SECONDS)[figure] for s in (ours, theirs)] for _ in range(ROUNDS)]
+        rounds = [
+            [_load(s, body, connections, SECONDS)[figure] for s in (ours, theirs)] for _ in range(ROUNDS)
+        ]
         with urllib.request.urlopen(f"{ours.admin}/metrics") as reply:
             if lost := _number(r"\npaceline_journal_unwritten_total (\d+)", reply.read().decode()):
                 raise RuntimeError(f"the journal lost {lost} rows")
@@ -81,18 +83,26 @@ def _compare(body: str, connections: int, figure: str) -> tuple[float, float]:
 
 
 def small() -> list[Figure]:
-    return [Figure("CPU per call: 4 KB, 32 connections", "µs", *_compare(bodies.question(4_096), 32, "cpu"), 3)]
+    return [
+        Figure("CPU per call: 4 KB, 32 connections", "µs", *_compare(bodies.question(4_096), 32, "cpu"), 3)
+    ]
 
 
 def latency() -> list[Figure]:
-    return [Figure("Median latency: 4 KB, one connection", "µs", *_compare(bodies.question(4_096), 1, "latency"), 3)]
+    return [
+        Figure(
+            "Median latency: 4 KB, one connection", "µs", *_compare(bodies.question(4_096), 1, "latency"), 3
+        )
+    ]
 
 
 def large() -> list[Figure]:
     usual, largest = (_compare(bodies.conversation(size), 8, "cpu") for size in (400_000, 4_000_000))
     return [
         Figure("CPU per call: 400 KB conversation", "µs", *usual, 4),
-        Figure("Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25),
+        Figure(
+            "Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25
+        ),
     ]
 
 
@@ -128,7 +138,13 @@ def memory() -> list[Figure]:
     idle, busy = asyncio.run(sizes())
     return [
         Figure("Memory when idle", "MB", idle / 1024, None, 20),
-        Figure("Memory per open stream: 5,000, after 100 KB requests", "KB", (busy - idle) / OPEN_STREAMS, None, 64),
+        Figure(
+            "Memory per open stream: 5,000, after 100 KB requests",
+            "KB",
+            (busy - idle) / OPEN_STREAMS,
+            None,
+            64,
+        ),
     ]
 
 

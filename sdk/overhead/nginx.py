@@ -53,7 +53,8 @@ def instant_api() -> Iterator[Server]:
 @contextmanager
 def proxy(upstream: str, settings: str = "") -> Iterator[Server]:
     with _nginx(
-        f"upstream api {{ server {upstream.removeprefix('http://')}; keepalive 64; keepalive_requests 1000000; }}",
+        f"upstream api {{ server {upstream.removeprefix('http://')};"
+        "keepalive 64; keepalive_requests 1000000; }",
         "location / { proxy_pass http://api; proxy_http_version 1.1; proxy_set_header Connection '';"
         f"{settings} }}",
     ) as server:

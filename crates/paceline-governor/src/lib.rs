@@ -19,7 +19,6 @@
 //! let reply = client.post(url).header("x-api-key", key).body(request).send().await?;
 //! # Ok(()) }
 //! ```
-#![warn(missing_docs)]
 
 mod builder;
 mod controls;

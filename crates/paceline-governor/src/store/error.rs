@@ -1,5 +1,4 @@
 /// Why a fleet's store cannot be used. No message holds a password, or any part of a malformed URL.
-#[expect(missing_docs, reason = "each one's message says it")]
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum StoreError {

@@ -24,6 +24,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::TypedValueParser, error::ErrorKind};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use paceline_core::Priority;
+use paceline_governor::{parse_deadline, parse_tenant};
 use signal_hook::consts::SIGXFSZ;
 
 use self::{caller::Caller, forecast::Forecast, input::Input, results::Results, run::Run, summary::Summary};
@@ -36,7 +37,6 @@ use super::{
 use crate::{
     config::Config,
     fleet::RedisSettings,
-    gateway::{parse_deadline, parse_tenant},
     sessions::{Defaults, Session, ask_status},
     state::State,
 };

@@ -109,8 +109,7 @@ impl Gateway {
                 biased;
                 outcome = door.count(self.governor.send(call, || passage.attempt(transport()))) => outcome,
                 () = passage.withdrawn() => {
-                    let (reason, retry_after) = (Shed::ShuttingDown, Duration::ZERO);
-                    return OwnError::TurnedAway { reason, cause: None, retry_after }.reply();
+                    return own(OwnError::turned_away(Shed::ShuttingDown, None, Duration::ZERO));
                 }
             },
         };

@@ -47,7 +47,7 @@ impl World {
         let settings = Settings::from_arg_matches(&matches.unwrap()).unwrap();
         let mut random = Rng::with_seed(settings.seed);
         Self {
-            governor: Governor::new(
+            governor: Governor::from_parts(
                 Policy::default(),
                 Models::default(),
                 Hasher::new([0; 32]),

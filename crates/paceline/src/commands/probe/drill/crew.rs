@@ -82,7 +82,7 @@ pub async fn start_gateway(
     let hasher = fleet.as_ref().map_or_else(|| Hasher::new([0; 32]), |fleet| fleet.hasher.clone());
     let policy = config.policy(&models, &hasher)?;
     let body_bytes = policy.max_queued_bytes;
-    let governor = Governor::new(policy, models, hasher, fastrand::u64(..));
+    let governor = Governor::from_parts(policy, models, hasher, fastrand::u64(..));
     let listener = bind("127.0.0.1:0", "the drill's address").await?;
     let address = listener.local_addr()?;
     if let Some(fleet) = fleet {
