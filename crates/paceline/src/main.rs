@@ -13,6 +13,7 @@ mod config;
 mod fleet;
 mod gateway;
 mod lines;
+mod logs;
 mod sessions;
 mod state;
 
@@ -25,19 +26,52 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Keeps Claude API traffic just under its rate limits.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = "Examples:\n  paceline demo\n  paceline exec -- python batch.py")]
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,
 }
 
 fn main() -> ExitCode {
-    Cli::parse().command.run().unwrap_or_else(|error| {
+    let command = Cli::parse().command;
+    let logs = command.logs().inspect(|logs| logs.start());
+    command.run().unwrap_or_else(|error| {
         // Whoever reads the results, as `head` does, has seen enough.
         if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
             return ExitCode::SUCCESS;
         }
-        say!("paceline: {error:#}");
+        if logs.is_some_and(logs::Logs::is_json) {
+            tracing::error!("{error:#}");
+        } else {
+            say!("paceline: {error:#}");
+        }
         ExitCode::FAILURE
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Command, CommandFactory};
+
+    use super::*;
+
+    fn check_examples(command: &Command, path: &str) {
+        let help = command.clone().render_help().to_string();
+        let (_, examples) = help.split_once("\nExample").unwrap_or_else(|| panic!("{path} has no example"));
+        let calls: Vec<_> =
+            examples.lines().filter_map(|line| Some(&line[line.find("paceline ")?..])).collect();
+        assert!(calls.iter().any(|call| call.starts_with(path)), "no example runs {path}");
+        for call in calls {
+            let words = call.split(' ').take_while(|&word| word != ">");
+            Cli::try_parse_from(words).unwrap_or_else(|error| panic!("{call}: {error}"));
+        }
+        for inner in command.get_subcommands().filter(|inner| !inner.is_hide_set()) {
+            check_examples(inner, &format!("{path} {}", inner.get_name()));
+        }
+    }
+
+    #[test]
+    fn every_commands_help_has_an_example_that_parses() {
+        check_examples(&Cli::command(), "paceline");
+    }
 }

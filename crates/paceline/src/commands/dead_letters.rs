@@ -32,23 +32,27 @@ pub struct DeadLetters {
 #[derive(Subcommand)]
 enum Action {
     /// List the open letters, newest first. It shows no prompt
+    #[command(after_help = "Example:\n  paceline dead-letters list --limit 20")]
     List {
         /// Show only the newest
         #[arg(long, value_name = "COUNT")]
         limit: Option<usize>,
     },
     /// Show one letter with its attempts and, if it was kept, its body
+    #[command(after_help = "Example:\n  paceline dead-letters show 12")]
     Show {
         /// As `list` gives it
         id: i64,
     },
     /// Write the open letters as Message Batches lines, ready to be run again
+    #[command(after_help = "Example:\n  paceline dead-letters export -o again.jsonl")]
     Export {
         /// A file for them, which only its owner can read [default: standard output]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },
     /// Remove letters, and overwrite what they held
+    #[command(after_help = "Example:\n  paceline dead-letters purge 12 13")]
     Purge {
         /// The letters to remove [default: all]
         ids: Vec<i64>,

@@ -2,13 +2,18 @@ use anyhow::Result;
 use clap::Args;
 use paceline_emulator::{Emulator, Settings};
 
-use crate::gateway::{bind, raise_descriptor_limit};
+use crate::{
+    gateway::{bind, raise_descriptor_limit},
+    logs::Logs,
+};
 
 #[derive(Args)]
 pub struct Emulate {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1:8431", value_name = "ADDRESS")]
     listen: String,
+    #[command(flatten)]
+    pub logs: Logs,
     #[command(flatten)]
     settings: Settings,
 }

@@ -1,4 +1,5 @@
 mod batch;
+mod completions;
 mod dead_letters;
 mod demo;
 mod diagnose;
@@ -20,7 +21,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{config::Config, gateway::Origin, state::State};
+use crate::{config::Config, gateway::Origin, logs::Logs, state::State};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -63,24 +64,33 @@ pub enum Command {
     )]
     Simulate(Box<simulate::Simulate>),
     /// Send one batch to an emulated API, with and without Paceline. Needs no key
+    #[command(after_help = "Example:\n  paceline demo")]
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
     #[command(after_help = "Example:\n  paceline emulate --itpm 30000")]
     Emulate(Box<emulate::Emulate>),
+    /// Print a script that completes commands and flags in your shell
+    #[command(
+        after_help = "Examples:\n  paceline completions bash > ~/.local/share/bash-completion/completions/paceline\n  paceline completions fish > ~/.config/fish/completions/paceline.fish"
+    )]
+    Completions(completions::Completions),
     /// The gateway that `exec` starts, which stays until its last user ends
     #[command(hide = true)]
     Background(serve::Background),
 }
 
 impl Command {
-    pub fn run(self) -> Result<ExitCode> {
-        if matches!(self, Self::Serve(_) | Self::Background(_) | Self::Emulate(_)) {
-            tracing_subscriber::fmt()
-                .with_writer(std::io::stderr)
-                .with_target(false)
-                .log_internal_errors(false)
-                .init();
+    /// `None` for a command that keeps no log.
+    pub fn logs(&self) -> Option<Logs> {
+        match self {
+            Self::Serve(serve) => Some(serve.logs),
+            Self::Emulate(emulate) => Some(emulate.logs),
+            Self::Background(_) => Some(Logs::default()),
+            _ => None,
         }
+    }
+
+    pub fn run(self) -> Result<ExitCode> {
         let runtime = tokio::runtime::Runtime::new()?;
         let result = runtime.block_on(async {
             match self {
@@ -96,6 +106,7 @@ impl Command {
                 Self::Simulate(simulate) => simulate.run()?,
                 Self::Demo(demo) => demo.run().await?,
                 Self::Emulate(emulate) => emulate.run().await?,
+                Self::Completions(completions) => completions.run()?,
                 Self::Background(background) => background.run().await?,
             }
             Ok(ExitCode::SUCCESS)

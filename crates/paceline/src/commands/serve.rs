@@ -15,6 +15,7 @@ use crate::{
     config::Config,
     fleet::{Fleet, RedisSettings},
     gateway::{Clerk, Door, Gateway, Origin, Upstream, bind},
+    logs::Logs,
     sessions::{self, Host},
     state::{State, Writer},
 };
@@ -50,6 +51,8 @@ pub struct Serve {
     redis: RedisSettings,
     #[command(flatten)]
     access: Access,
+    #[command(flatten)]
+    pub logs: Logs,
     #[command(flatten)]
     target: Target,
 }

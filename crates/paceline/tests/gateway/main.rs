@@ -3,6 +3,7 @@
 
 mod admin;
 mod batch;
+mod command_line;
 mod estimate;
 mod exec;
 mod explain;
