@@ -20,13 +20,11 @@ def main() -> int:
     print("| Measure | Paceline | nginx | Ratio | Target | Verdict |\n|---|---|---|---|---|---|")
     has_missed = False
     for figure in (figure for name in names for figure in MEASURES[name]()):
-        is_met = figure.judged <= figure.most
-        has_missed |= not is_met
-        ours, target = f"{figure.paceline:,.1f} {figure.unit}", f"≤ {figure.most:g}"
+        is_missed = figure.most is not None and figure.judged > figure.most
+        has_missed |= is_missed
         beside = f"{figure.nginx:,.1f} {figure.unit} | {figure.judged:.2f}" if figure.nginx else "|"
-        print(
-            f"| {figure.name} | {ours} | {beside} | {target} | {'met' if is_met else 'MISSED'} |", flush=True
-        )
+        verdict = f"≤ {figure.most:g} | {'MISSED' if is_missed else 'met'}" if figure.most else "|"
+        print(f"| {figure.name} | {figure.paceline:,.1f} {figure.unit} | {beside} | {verdict} |", flush=True)
     return int(has_missed)
 
 

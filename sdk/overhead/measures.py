@@ -30,7 +30,7 @@ class Figure:
     paceline: float
     nginx: float | None
     # A multiple of nginx's figure where there is one, and otherwise in the unit.
-    most: float
+    most: float | None
 
     @property
     def judged(self) -> float:
@@ -69,8 +69,8 @@ def _load(server: Server, body: str, connections: int, seconds: int) -> dict[str
     return {"cpu": (cpu_us(server) - before) / run["calls"], "latency": run["median_us"]}
 
 
-def _compare(body: str, connections: int, figure: str) -> tuple[float, float]:
-    with nginx.instant_api() as api, servers.node(api.url) as ours, nginx.proxy(api.url) as theirs:
+def _compare(body: str, connections: int, figure: str, settings: str = "") -> tuple[float, float]:
+    with nginx.instant_api() as api, servers.node(api.url) as ours, nginx.proxy(api.url, settings) as theirs:
         for server in (ours, theirs):
             _load(server, body, connections, 1)
         rounds = [
@@ -98,8 +98,10 @@ def latency() -> list[Figure]:
 
 def large() -> list[Figure]:
     usual, largest = (_compare(bodies.conversation(size), 8, "cpu") for size in (400_000, 4_000_000))
+    tuned = _compare(bodies.conversation(400_000), 8, "cpu", nginx.IN_MEMORY)
     return [
         Figure("CPU per call: 400 KB conversation", "µs", *usual, 4),
+        Figure("The same, with nginx set to keep bodies in memory", "µs", *tuned, None),
         Figure(
             "Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25
         ),

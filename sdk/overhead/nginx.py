@@ -26,6 +26,8 @@ LIMIT_HEADERS = {
         for figure, value in [("limit", limit), ("remaining", limit), ("reset", "2026-01-01T00:00:00Z")]
     },
 }
+# By default nginx puts a large body in a file.
+IN_MEMORY = "client_body_buffer_size 8m;"
 MESSAGE = {
     "id": "msg_01XFDUDYJgAACzvnptvVoYEL",
     "type": "message",
@@ -44,7 +46,7 @@ def instant_api() -> Iterator[Server]:
     # `return` alone would answer before the body had arrived. A mirror makes it read the body first.
     with _nginx(
         "",
-        "location / { mirror /read; try_files /none @reply; } location = /read { return 204; }"
+        IN_MEMORY + "location / { mirror /read; try_files /none @reply; } location = /read { return 204; }"
         f"location @reply {{ {reply} }}",
     ) as server:
         yield server
@@ -66,13 +68,13 @@ def _nginx(upstreams: str, locations: str) -> Iterator[Server]:
     port = lasting_port()
     with tempfile.TemporaryDirectory() as folder:
         kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        # With no master, the one process is the worker. Bodies stay in memory, which is its cheapest way.
+        # With no master, the one process is the worker.
         Path(folder, "nginx.conf").write_text(
             f"""{"user root;" * (os.geteuid() == 0)} daemon off; master_process off; pid nginx.pid;
             events {{ worker_connections 1024; }}
             http {{
                 access_log off; keepalive_requests 1000000;
-                client_max_body_size 8m; client_body_buffer_size 8m;
+                client_max_body_size 8m;
                 {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
                 {upstreams}
                 server {{ listen 127.0.0.1:{port}; {locations} }}

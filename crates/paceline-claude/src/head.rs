@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
 use paceline_core::{Dimension, Head, Reading};
 
@@ -18,24 +18,12 @@ const PLAUSIBLE_RESET_SECONDS: RangeInclusive<f64> = -7200.0..=900.0;
 /// Each token `remaining` is rounded to this.
 const ROUNDING: u64 = 1000;
 
-/// The limit, remaining and reset headers of each [`Dimension`].
-type Families = [[&'static str; 3]; 4];
+/// In the order of [`Dimension`].
+const FAMILIES: [&str; 4] = ["requests", "input-tokens", "output-tokens", "tokens"];
+const FIGURES: [&str; 3] = ["limit", "remaining", "reset"];
 
-macro_rules! families {
-    ($prefix:literal) => {
-        families!($prefix: "requests", "input-tokens", "output-tokens", "tokens")
-    };
-    ($prefix:literal: $($family:literal),+) => {
-        [$([
-            concat!($prefix, $family, "-limit"),
-            concat!($prefix, $family, "-remaining"),
-            concat!($prefix, $family, "-reset"),
-        ]),+]
-    };
-}
-
-const STANDARD: Families = families!("anthropic-ratelimit-");
-const FAST: Families = families!("anthropic-fast-");
+/// A family's headers, in the order of [`FIGURES`].
+type Family<'a> = [Option<&'a HeaderValue>; 3];
 
 /// With `fast`, the readings are those of the fast-mode pool.
 pub fn read_head(headers: &HeaderMap, fast: bool, hasher: &Hasher) -> Head {
@@ -51,17 +39,34 @@ pub fn read_head(headers: &HeaderMap, fast: bool, hasher: &Hasher) -> Head {
 }
 
 pub fn read_budgets(headers: &HeaderMap, fast: bool) -> [Reading; 4] {
-    let families = if fast { &FAST } else { &STANDARD };
+    let families = families(headers, if fast { "anthropic-fast-" } else { "anthropic-ratelimit-" });
     let date = http_date(headers, "date");
     let [requests, input, output, combined] =
-        Dimension::ALL.map(|dimension| reading(headers, dimension, families[dimension as usize], date));
-    let is_alone = !families[1..3].as_flattened().iter().any(|&name| headers.contains_key(name));
+        Dimension::ALL.map(|dimension| reading(families[dimension as usize], dimension, date));
+    let is_alone = families[1..3].as_flattened().iter().all(Option::is_none);
     let is_own_budget = is_alone || is_below_sum(combined, [input, output]);
     [requests, input, output, if is_own_budget { combined } else { Reading::default() }]
 }
 
-fn reading(headers: &HeaderMap, dimension: Dimension, names: [&str; 3], date: Option<Timestamp>) -> Reading {
-    let [limit, remaining, reset] = names.map(|name| text(headers, name));
+/// One pass, which costs far less than twelve lookups.
+fn families<'a>(headers: &'a HeaderMap, prefix: &str) -> [Family<'a>; 4] {
+    let mut families = [[None; 3]; 4];
+    let place = |name: &str| {
+        let name = name.strip_prefix(prefix)?;
+        let (family, rest) =
+            (0..4).find_map(|family| Some((family, name.strip_prefix(FAMILIES[family])?)))?;
+        Some((family, FIGURES.iter().position(|&figure| rest.strip_prefix('-') == Some(figure))?))
+    };
+    for (name, value) in headers {
+        if let Some((family, figure)) = place(name.as_str()) {
+            families[family][figure].get_or_insert(value);
+        }
+    }
+    families
+}
+
+fn reading(family: Family, dimension: Dimension, date: Option<Timestamp>) -> Reading {
+    let [limit, remaining, reset] = family.map(|value| Some(value?.to_str().ok()?.trim_ascii()));
     let [limit, remaining] = [limit, remaining]
         .map(|figure| figure?.parse::<u64>().ok().filter(|&figure| figure <= LARGEST_FIGURE));
     let smallest = if dimension == Dimension::Requests { 1 } else { SMALLEST_TOKEN_LIMIT };

@@ -8,6 +8,8 @@ use std::{borrow::Cow, ops::Index};
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use simdutf8::basic::from_utf8;
+use wide::u8x32;
 
 /// Deeper containers stay unread, which bounds every recursion over the tree.
 const MAX_DEPTH: usize = 48;
@@ -29,8 +31,8 @@ pub(crate) enum Json<'a> {
 impl<'a> Json<'a> {
     /// Null unless `bytes` are JSON.
     pub fn parse(bytes: &'a [u8]) -> Self {
-        let Ok(rest) = str::from_utf8(bytes) else { return Self::Null };
-        let mut parser = Parser { rest, values: 0 };
+        let Ok(rest) = from_utf8(bytes) else { return Self::Null };
+        let mut parser = Parser { rest, values: 0, unescaped: Vec::new() };
         parser.value(0).filter(|_| parser.rest.trim_ascii().is_empty()).unwrap_or(Self::Null)
     }
 
@@ -86,6 +88,8 @@ impl Index<&str> for Json<'_> {
 struct Parser<'a> {
     rest: &'a str,
     values: usize,
+    /// The string that is being read.
+    unescaped: Vec<u8>,
 }
 
 impl<'a> Parser<'a> {
@@ -155,65 +159,72 @@ impl<'a> Parser<'a> {
 
     fn string(&mut self) -> Option<Cow<'a, str>> {
         self.eat('"')?;
-        let mut unescaped = String::new();
-        loop {
-            let (plain, rest) = self.rest.split_at(plain_length(self.rest.as_bytes())?);
-            self.rest = &rest[1..];
-            let is_end = rest.starts_with('"');
-            if is_end && unescaped.is_empty() {
-                return Some(Cow::Borrowed(plain));
-            }
-            if unescaped.is_empty() {
-                unescaped.reserve(self.rest.len().min(256));
-            }
-            unescaped.push_str(plain);
-            if is_end {
-                return Some(Cow::Owned(unescaped));
-            }
-            unescaped.push(self.escape()?);
+        let (plain, rest) = self.rest.split_at(memchr::memchr2(b'"', b'\\', self.rest.as_bytes())?);
+        if let Some(rest) = rest.strip_prefix('"') {
+            self.rest = rest;
+            return Some(Cow::Borrowed(plain));
         }
-    }
-
-    fn escape(&mut self) -> Option<char> {
-        let (letter, rest) = self.rest.split_at_checked(1)?;
-        self.rest = rest;
-        Some(match letter.as_bytes()[0] {
-            b'n' => '\n',
-            b't' => '\t',
-            b'r' => '\r',
-            b'b' => '\u{8}',
-            b'f' => '\u{c}',
-            mark @ (b'"' | b'\\' | b'/') => mark.into(),
-            b'u' => {
-                let (first, rest) = code_unit(rest)?;
-                self.rest = rest;
-                if (0xD800..0xDC00).contains(&first)
-                    && let Some((second @ 0xDC00..0xE000, rest)) =
-                        rest.strip_prefix("\\u").and_then(code_unit)
-                {
-                    self.rest = rest;
-                    return char::decode_utf16([first, second]).next()?.ok();
+        self.unescaped.clear();
+        let (text, mut at) = (self.rest, 0);
+        loop {
+            at += copy_plain(&text.as_bytes()[at..], &mut self.unescaped);
+            match text.as_bytes()[at..] {
+                [b'"', ..] => break,
+                [b'\\', letter, ..] if ESCAPES[usize::from(letter)] != 0 => {
+                    self.unescaped.push(ESCAPES[usize::from(letter)]);
+                    at += 2;
                 }
-                char::from_u32(first.into()).unwrap_or(char::REPLACEMENT_CHARACTER)
+                [b'\\', b'u', ..] => {
+                    let (character, rest) = character(&text[at + 2..])?;
+                    self.unescaped.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
+                    at = text.len() - rest.len();
+                }
+                _ => return None,
             }
-            _ => return None,
-        })
+        }
+        self.rest = &text[at + 1..];
+        Some(Cow::Owned(from_utf8(&self.unescaped).ok()?.to_owned()))
     }
 }
 
-/// The bytes before the next quote or backslash. In code these come too often for `memchr` to pay off.
-fn plain_length(bytes: &[u8]) -> Option<usize> {
-    const ONES: u64 = u64::from_le_bytes([1; 8]);
-    let words = bytes.as_chunks().0.iter().take(8);
-    let searched = 8 * words.len();
-    for (index, word) in words.enumerate() {
-        let marks = [b'"', b'\\'].map(|mark| u64::from_le_bytes(*word) ^ (ONES * u64::from(mark)));
-        let [quotes, backslashes] = marks.map(|word| word.wrapping_sub(ONES) & !word & (ONES << 7));
-        if quotes | backslashes != 0 {
-            return Some(8 * index + (quotes | backslashes).trailing_zeros() as usize / 8);
+/// What each letter stands for after a backslash, or zero.
+const ESCAPES: [u8; 256] = {
+    let (letters, meanings) = (br#"ntrbf"\/"#, b"\n\t\r\x08\x0c\"\\/");
+    let (mut table, mut index) = ([0; 256], 0);
+    while index < letters.len() {
+        table[letters[index] as usize] = meanings[index];
+        index += 1;
+    }
+    table
+};
+
+/// Copies up to the next quote or backslash, and gives the length. In source code these come so often that
+/// `memchr` and a copy of any length cost several times as much as whole blocks that are cut back.
+fn copy_plain(bytes: &[u8], to: &mut Vec<u8>) -> usize {
+    let start = to.len();
+    let (blocks, rest) = bytes.as_chunks::<32>();
+    for block in blocks {
+        to.extend_from_slice(block);
+        let marks = u8x32::from_array(*block);
+        let marks = (marks.simd_eq(u8x32::splat(b'"')) | marks.simd_eq(u8x32::splat(b'\\'))).to_bitmask();
+        if marks != 0 {
+            to.truncate(to.len() - block.len() + marks.trailing_zeros() as usize);
+            return to.len() - start;
         }
     }
-    memchr::memchr2(b'"', b'\\', &bytes[searched..]).map(|at| searched + at)
+    to.extend(rest.iter().take_while(|byte| !b"\"\\".contains(byte)));
+    to.len() - start
+}
+
+/// Reads what follows a `\u`, with the second half of a surrogate pair.
+fn character(text: &str) -> Option<(char, &str)> {
+    let (first, rest) = code_unit(text)?;
+    if (0xD800..0xDC00).contains(&first)
+        && let Some((second @ 0xDC00..0xE000, rest)) = rest.strip_prefix("\\u").and_then(code_unit)
+    {
+        return Some((char::decode_utf16([first, second]).next()?.ok()?, rest));
+    }
+    Some((char::from_u32(first.into()).unwrap_or(char::REPLACEMENT_CHARACTER), rest))
 }
 
 fn code_unit(text: &str) -> Option<(u16, &str)> {

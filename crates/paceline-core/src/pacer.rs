@@ -5,10 +5,11 @@ mod fleet;
 mod replay;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -97,7 +98,7 @@ impl Pacer {
             },
             organizations: BTreeMap::new(),
             identities: Recent::new(KEYS_KEPT),
-            homes: HashMap::new(),
+            homes: HashMap::default(),
             wakes: BTreeSet::new(),
             calls_seen: 0,
             pools_until_sweep: 1_000,

@@ -2,8 +2,9 @@
 //! weight (self-clocked fair queueing) and tenants divide their account's share. Within a flow the
 //! oldest call goes first, and the line waits for it however large it is.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashMap;
 use ordered_float::OrderedFloat;
 
 use crate::{CallId, Digest, Priority, Time, amounts::Amounts};

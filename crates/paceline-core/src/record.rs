@@ -102,8 +102,8 @@ pub struct Details {
     pub organization_id: Option<String>,
     pub workspace_id: Option<String>,
     pub request_id: Option<String>,
-    /// Every header about limits or retrying.
-    pub limit_headers: Vec<(String, String)>,
+    /// Every header about limits or retrying, as a JSON object, with `anthropic-ratelimit-` left off the names.
+    pub limit_headers: Option<String>,
     /// The error's message.
     pub message: Option<String>,
 }

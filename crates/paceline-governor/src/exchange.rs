@@ -37,7 +37,6 @@ impl<E> Failure<E> {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub enum Answer<B: Body, E> {
     /// The API's last reply, with `x-should-retry: false` if the caller should not try again.
     Reply(Response<Relay<B>>),
@@ -155,11 +154,11 @@ impl Governor {
 /// Reads enough of a reply to tell whether it is a refusal. If it is, the reservation comes back;
 /// otherwise it stays with the body.
 async fn open<B>(
-    mut reservation: Reservation,
+    mut reservation: Box<Reservation>,
     head: &Head,
     mut reply: Response<Relay<B>>,
     history: &mut Vec<Record>,
-) -> (Response<Relay<B>>, Option<Reservation>)
+) -> (Response<Relay<B>>, Option<Box<Reservation>>)
 where
     B: Body<Data = Bytes> + Unpin,
 {
@@ -181,7 +180,8 @@ where
     reservation.on_success(head, reply.headers());
     let relay = reply.body_mut();
     relay.reservation = Some(reservation);
-    let opening = |relay: &Relay<B>| relay.reservation.as_ref().map_or(Opening::Began, Reservation::opening);
+    let opening =
+        |relay: &Relay<B>| relay.reservation.as_deref().map_or(Opening::Began, Reservation::opening);
     _ = timeout(HELD_FOR, relay.hold(HELD_BYTES, |relay| opening(relay) != Opening::Pending)).await;
     let Opening::Failed(refusal) = opening(relay) else { return (reply, None) };
     let mut reservation = relay.reservation.take();

@@ -1,11 +1,11 @@
 //! The core behind a lock, with a clock and one timer.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
     time::Duration,
 };
 
+use foldhash::HashMap;
 use http::HeaderMap;
 use paceline_claude::{Hasher, Models, read_call, read_caller};
 use paceline_core::{
@@ -85,8 +85,8 @@ impl Governor {
     pub fn from_parts(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
         let state = State {
             pacer: Pacer::new(policy, seed),
-            waiters: HashMap::new(),
-            attempts: HashMap::new(),
+            waiters: HashMap::default(),
+            attempts: HashMap::default(),
             alarm: None,
             awaited: (None, None),
             membership: None,

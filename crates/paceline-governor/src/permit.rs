@@ -22,7 +22,7 @@ pub struct TurnedAway {
 #[must_use = "dropping a permit ends its call"]
 pub struct Permit {
     /// None for a body that is not a Messages request, which is for the API to say.
-    reservation: Option<Reservation>,
+    reservation: Option<Box<Reservation>>,
     head: Head,
     error: Option<(StatusCode, HeaderMap, Vec<u8>)>,
 }
@@ -67,7 +67,7 @@ impl Governor {
 }
 
 impl Permit {
-    fn new(reservation: Option<Reservation>) -> Self {
+    fn new(reservation: Option<Box<Reservation>>) -> Self {
         Self { reservation, head: Head::default(), error: None }
     }
 

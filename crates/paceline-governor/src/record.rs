@@ -4,6 +4,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use http::{HeaderMap, StatusCode};
 use paceline_core::{Details, Record};
+use serde::Serializer;
 
 const LONGEST_TEXT: usize = 1_000;
 const MOST_HEADERS: usize = 64;
@@ -17,19 +18,24 @@ pub(crate) fn clipped(text: &str) -> String {
 
 pub(crate) fn read_reply(details: &mut Details, status: StatusCode, headers: &HeaderMap) {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).map(clipped);
-    let is_about_limits = |name: &str| {
-        ["anthropic-ratelimit-", "anthropic-fast-", "anthropic-priority-", "retry-after", "x-should-retry"]
-            .iter()
-            .any(|start| name.starts_with(start))
-    };
-    let about_limits = headers.iter().filter(|(name, _)| is_about_limits(name.as_str()));
-    let about_limits =
-        about_limits.filter_map(|(name, value)| Some((name.to_string(), clipped(value.to_str().ok()?))));
     details.status = Some(status.as_u16());
     details.organization_id = text("anthropic-organization-id");
     details.workspace_id = text("anthropic-workspace-id");
     details.request_id = text("request-id");
-    details.limit_headers = about_limits.take(MOST_HEADERS).collect();
+    details.limit_headers = limit_headers(headers);
+}
+
+fn limit_headers(headers: &HeaderMap) -> Option<String> {
+    const OTHERS: [&str; 4] = ["anthropic-fast-", "anthropic-priority-", "retry-after", "x-should-retry"];
+    let about_limits = headers.iter().filter_map(|(name, value)| {
+        let (name, value) = (name.as_str(), || value.to_str().ok());
+        let is_other = || OTHERS.iter().any(|start| name.starts_with(start));
+        let name = name.strip_prefix("anthropic-ratelimit-").or_else(|| is_other().then_some(name))?;
+        Some((name, value().map(|value| &value[..value.len().min(LONGEST_TEXT)])?))
+    });
+    let mut json = Vec::with_capacity(512);
+    serde_json::Serializer::new(&mut json).collect_map(about_limits.take(MOST_HEADERS)).ok()?;
+    String::from_utf8(json).ok()
 }
 
 /// Leaves what the next attempt has in common with this one.

@@ -22,7 +22,7 @@ pub struct Relay<B: Body> {
     has_failed: bool,
     /// Ends before the caller may see that the reply has failed.
     before_failure: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
-    pub(crate) reservation: Option<Reservation>,
+    pub(crate) reservation: Option<Box<Reservation>>,
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Relay<B> {

@@ -39,14 +39,15 @@ pub(crate) struct Reservation {
 }
 
 impl Reservation {
-    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes, details, .. }: Paced) -> Self {
+    /// Boxed, because it is moved many times with its reply.
+    pub fn request(inner: Arc<Inner>, Paced { caller, request, bytes, details, .. }: Paced) -> Box<Self> {
         let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
         let id = inner.act(|state, now| {
             let id = state.pacer.submit(now, caller, request, bytes);
             state.waiters.insert(id, waiter);
             id
         });
-        Self {
+        Box::new(Self {
             inner,
             id,
             model,
@@ -57,7 +58,7 @@ impl Reservation {
             details,
             on_failure: None,
             on_end: None,
-        }
+        })
     }
 
     pub async fn verdict(&mut self) -> Verdict {

@@ -128,7 +128,10 @@ pub(crate) fn open_or_create(path: &Path) -> Result<Connection, Error> {
 }
 
 fn create(connection: &mut Connection) -> rusqlite::Result<()> {
-    connection.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")?;
+    // Each page costs several system calls on its way to the file, and the usual size holds only five rows.
+    connection.execute_batch(
+        "PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL",
+    )?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // Another gateway may have been quicker.
     if transaction.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? == 0 {

@@ -1,6 +1,6 @@
 //! A [`Record`] as a row of `attempts`, and back. Both follow the order of the columns in `schema.sql`.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use paceline_core::{Attempt, Details, Digest, Fate, RampFigures, Reading, Record, Shed, Tokens};
 use rusqlite::{
@@ -8,13 +8,11 @@ use rusqlite::{
     types::{FromSql, Type},
 };
 use serde::{
-    Deserializer, Serialize, Serializer,
-    de::{DeserializeOwned, MapAccess, Visitor, value::StrDeserializer},
+    Serialize,
+    de::{DeserializeOwned, value::StrDeserializer},
 };
 
 const COLUMNS: usize = 57;
-/// Left off the names of headers, since it would be a quarter of each row.
-const HEADER_PREFIX: &str = "anthropic-ratelimit-";
 
 pub(crate) fn insert<'a>(connection: &Connection, records: impl Iterator<Item = &'a Record>) -> Result<()> {
     let mut statement =
@@ -50,7 +48,7 @@ pub(crate) fn insert<'a>(connection: &Connection, records: impl Iterator<Item = 
             put(&[&limit.map(signed), &remaining.map(signed), &full_in])?;
         }
         attempt.outside.iter().try_for_each(|share| put(&[share]))?;
-        put(&[&headers_as_json(&details.limit_headers)])?;
+        put(&[&details.limit_headers.as_deref().unwrap_or("{}")])?;
         statement.raw_execute()?;
     }
     Ok(())
@@ -93,8 +91,7 @@ pub(crate) fn read(row: &Row) -> Result<Record> {
         readings: [row.reading()?, row.reading()?, row.reading()?, row.reading()?],
         outside: [row.share()?, row.share()?, row.share()?],
     };
-    let mut headers = serde_json::Deserializer::from_str(row.text()?.unwrap_or_default());
-    let limit_headers = headers.deserialize_map(Headers).map_err(|error| row.bad(error))?;
+    let limit_headers = row.text()?.filter(|&headers| headers != "{}").map(str::to_owned);
     let details =
         Details { model, tenant, status, organization_id, workspace_id, request_id, limit_headers, message };
     Ok(Record { ended_ms, call, attempt, details })
@@ -185,39 +182,5 @@ impl<'a> Columns<'a> {
             }
         };
         fate.ok_or_else(|| self.bad("unknown outcome"))
-    }
-}
-
-/// How the other headers about limits begin.
-fn is_whole_name(name: &str) -> bool {
-    ["anthropic-", "retry-after", "x-"].iter().any(|start| name.starts_with(start))
-}
-
-fn headers_as_json(headers: &[(String, String)]) -> String {
-    let shortened = headers.iter().map(|(name, value)| {
-        (name.strip_prefix(HEADER_PREFIX).filter(|rest| !is_whole_name(rest)).unwrap_or(name), value)
-    });
-    let mut json = Vec::with_capacity(512);
-    serde_json::Serializer::new(&mut json).collect_map(shortened).expect("strings make valid JSON");
-    String::from_utf8(json).expect("JSON is UTF-8")
-}
-
-/// Keeps the order and the repeats that a map would lose.
-struct Headers;
-
-impl<'de> Visitor<'de> for Headers {
-    type Value = Vec<(String, String)>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object of headers")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut headers = Vec::with_capacity(16);
-        // A header's name has no character that JSON escapes.
-        while let Some((name, value)) = map.next_entry::<&str, String>()? {
-            headers.push(([if is_whole_name(name) { "" } else { HEADER_PREFIX }, name].concat(), value));
-        }
-        Ok(headers)
     }
 }

@@ -23,7 +23,7 @@ use crate::{
 
 const LARGEST_BATCH: usize = 2_048;
 /// A commit costs far more than a row, so an attempt waits this long for others.
-const LINGER: Duration = Duration::from_millis(10);
+const LINGER: Duration = Duration::from_millis(50);
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 /// A disk that is all but full takes a row now and then, which is no recovery.
 const RECOVERED_AFTER: Duration = Duration::from_secs(2);

@@ -18,8 +18,17 @@ impl Outline {
     /// Returns the outline once, when the object closes.
     pub fn feed(&mut self, mut bytes: &[u8]) -> Option<&[u8]> {
         while !self.is_over {
-            if self.in_list && self.in_string && !self.after_backslash {
-                bytes = &bytes[memchr::memchr2(b'"', b'\\', bytes)?..];
+            if self.in_string && !self.after_backslash {
+                let (plain, rest) =
+                    bytes.split_at(memchr::memchr2(b'"', b'\\', bytes).unwrap_or(bytes.len()));
+                if !self.in_list {
+                    self.is_over = self.kept.len() + plain.len() >= MAX_OUTLINE_BYTES;
+                    if self.is_over {
+                        return None;
+                    }
+                    self.kept.extend_from_slice(plain);
+                }
+                bytes = rest;
             }
             let &byte = bytes.split_off_first()?;
             let was_in_list = self.in_list;

@@ -2,8 +2,10 @@
 
 use super::{Feature, Tally};
 
-/// Few enough bytes for each count to fit a `u8`, which lets the compiler use whole vector registers.
-const SPAN: usize = 224;
+/// The bytes that are counted side by side, in one vector register.
+const LANES: usize = 32;
+/// Few enough rounds for each lane's count to fit a `u8`.
+const SPAN: usize = 255 * LANES;
 /// How many earlier bytes decide what a byte counts as.
 const CONTEXT: usize = 3;
 
@@ -12,39 +14,56 @@ const ASCII_FEATURES: [Feature; 10] = {
     [Word, Letter, InnerCapital, Number, Digit, SymbolRun, Symbol, LineBreak, Indent, Repeat]
 };
 
+/// For each of [`ASCII_FEATURES`], a count in each lane.
+type Counts = [[u8; LANES]; ASCII_FEATURES.len()];
+
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 pub(super) fn count(text: &str, tally: &mut Tally) {
     let text = text.as_bytes();
-    // Its first bytes differ, so that the start of a text does not look like a run.
-    let mut window = [0; CONTEXT + SPAN];
-    window[0] = 1;
-    for (index, span) in text.chunks(SPAN).enumerate() {
-        window[CONTEXT..][..span.len()].copy_from_slice(span);
-        // Bytes beyond ASCII count as nothing here, so they can pad the span to whole registers.
-        let padded = CONTEXT + span.len().next_multiple_of(32);
-        window[CONTEXT + span.len()..padded].fill(0x80);
-        for (feature, count) in ASCII_FEATURES.into_iter().zip(count_ascii(&window[..padded])) {
-            tally.add(feature, count.into());
+    for start in (0..text.len()).step_by(SPAN) {
+        let (mut counts, end) = (Counts::default(), text.len().min(start + SPAN));
+        for at in (start..end).step_by(LANES) {
+            let edge;
+            let window = match text.get(at.wrapping_sub(CONTEXT)..).and_then(<[u8]>::first_chunk) {
+                Some(window) => window,
+                None => {
+                    edge = padded(text, at);
+                    &edge
+                }
+            };
+            count_ascii(window, &mut counts);
         }
-        window.copy_within(SPAN.., 0);
-        if !span.is_ascii() {
-            for at in (index * SPAN..).take(span.len()).filter(|&at| text[at] >= 0xC0) {
+        for (feature, lanes) in ASCII_FEATURES.into_iter().zip(counts) {
+            tally.add(feature, lanes.into_iter().map(u32::from).sum());
+        }
+        if !text[start..end].is_ascii() {
+            for at in (start..end).filter(|&at| text[at] >= 0xC0) {
                 tally.add(wide_character(text, at), 1);
             }
         }
     }
 }
 
-/// Counts [`ASCII_FEATURES`] after the context. It has no branches, for the sake of vector code.
+/// A window that reaches past an end of the text. The bytes before the start differ, so that they do not
+/// look like a run, and those after the end are beyond ASCII, so that they count as nothing.
+fn padded(text: &[u8], at: usize) -> [u8; CONTEXT + LANES] {
+    let mut window = [0x80; CONTEXT + LANES];
+    window[..CONTEXT].copy_from_slice(if at == 0 { &[1, 0, 0] } else { &text[at - CONTEXT..at] });
+    let bytes = &text[at..text.len().min(at + LANES)];
+    window[CONTEXT..][..bytes.len()].copy_from_slice(bytes);
+    window
+}
+
+/// Counts the bytes after the context. It has no branches, for the sake of vector code.
 #[inline(always)]
-fn count_ascii(window: &[u8]) -> [u8; ASCII_FEATURES.len()] {
+fn count_ascii(window: &[u8; CONTEXT + LANES], counts: &mut Counts) {
     let is_letter = |byte: u8| (byte | 0x20).wrapping_sub(b'a') < 26;
     let is_digit = |byte: u8| byte.wrapping_sub(b'0') < 10;
     let is_symbol = |byte: u8| (byte.wrapping_sub(b'!') < 94) & !is_letter(byte) & !is_digit(byte);
     let is_blank = |byte: u8| (byte == b' ') | (byte == b'\t');
-    let mut counts = [0u8; ASCII_FEATURES.len()];
-    for bytes in window.windows(CONTEXT + 1) {
-        let (third, second, previous, byte) = (bytes[0], bytes[1], bytes[2], bytes[3]);
+    for lane in 0..LANES {
+        let (third, second, previous, byte) =
+            (window[lane], window[lane + 1], window[lane + 2], window[lane + 3]);
         // Digits are grouped in threes at most, so a run of one is not cheap.
         let repeats =
             (byte == previous) & (byte == second) & (byte == third) & (byte < 0x80) & !is_digit(byte);
@@ -61,9 +80,10 @@ fn count_ascii(window: &[u8]) -> [u8; ASCII_FEATURES.len()] {
             is_blank(byte) & ((previous == b'\n') | (is_blank(previous) & (second > b' '))),
             repeats,
         ];
-        counts = std::array::from_fn(|index| counts[index].wrapping_add(found[index].into()));
+        for (lanes, found) in counts.iter_mut().zip(found) {
+            lanes[lane] = lanes[lane].wrapping_add(found.into());
+        }
     }
-    counts
 }
 
 /// What the multi-byte character at `at` counts as.

@@ -11,13 +11,11 @@ mod outbox;
 mod peers;
 mod status;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use bulletin::Bulletin;
 pub(crate) use bulletin::{Departure, Event, Lesson, LimitsLesson, Line, Occasion, Progress};
+use foldhash::HashMap;
 pub use log::{Bounds, Cursor, Log, Page};
 pub(crate) use outbox::Outbox;
 pub(crate) use peers::Peers;
@@ -59,7 +57,7 @@ impl Fleet {
             link: Link::Joining,
             outbox: Outbox::new(now),
             peers: Peers::default(),
-            flights: HashMap::new(),
+            flights: HashMap::default(),
             booked: BTreeMap::new(),
         }
     }

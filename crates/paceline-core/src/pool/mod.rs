@@ -13,13 +13,14 @@ mod replies;
 mod turns;
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     mem::{Discriminant, discriminant},
     sync::Arc,
 };
 
 use admission::Ahead;
 use flights::{Flight, Flights, Load};
+use foldhash::HashMap;
 use holdups::{Holdups, Totals};
 use limits::Limits;
 use outage::Uses;
@@ -217,7 +218,7 @@ impl Pool {
             name,
             pricing: Pricing::default(),
 
-            calls: HashMap::new(),
+            calls: HashMap::default(),
             queue: Queue::default(),
             parked: BTreeSet::new(),
             flights: Flights::default(),
@@ -241,7 +242,7 @@ impl Pool {
             refused_slots: Vec::new(),
             uses: Uses::default(),
             next_lesson: now,
-            quiet_until: HashMap::new(),
+            quiet_until: HashMap::default(),
         }
     }
 

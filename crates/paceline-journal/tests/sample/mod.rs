@@ -7,10 +7,7 @@ pub fn sample(ended_ms: u64) -> Record {
     let families = ["requests", "input-tokens", "output-tokens", "tokens"].into_iter();
     let figures = [("limit", "2000000"), ("remaining", "1999000"), ("reset", "2027-01-01T00:00:00Z")];
     let limit_headers = families
-        .flat_map(|family| {
-            figures.map(|(figure, value)| (format!("anthropic-ratelimit-{family}-{figure}"), value.into()))
-        })
-        .chain([("retry-after".into(), "7".into())]);
+        .flat_map(|family| figures.map(|(figure, value)| format!(r#""{family}-{figure}":"{value}","#)));
     let attempt = Attempt {
         pool: "sonnet".into(),
         organization: Digest(u64::MAX),
@@ -52,7 +49,7 @@ pub fn sample(ended_ms: u64) -> Record {
         organization_id: Some("org-1".into()),
         workspace_id: Some("wrkspc_1".into()),
         request_id: Some("req_1".into()),
-        limit_headers: limit_headers.collect(),
+        limit_headers: Some(format!(r#"{{{}"retry-after":"7"}}"#, limit_headers.collect::<String>())),
         message: Some("Slow down.".into()),
     };
     Record { ended_ms, call: 0, attempt, details }

@@ -19,7 +19,10 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::Builder,
+    signal::unix::{SignalKind, signal},
+};
 
 use crate::{config::Config, gateway::Origin, logs::Logs, state::State};
 
@@ -91,7 +94,11 @@ impl Command {
     }
 
     pub fn run(self) -> Result<ExitCode> {
-        let runtime = tokio::runtime::Runtime::new()?;
+        // One thread relays far more than any quota allows, and several make each call cost a quarter more.
+        let is_gateway = matches!(self, Self::Serve(_) | Self::Background(_));
+        let mut runtime =
+            if is_gateway { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+        let runtime = runtime.enable_all().build()?;
         let result = runtime.block_on(async {
             match self {
                 Self::Serve(serve) => serve.run().await?,

@@ -1,6 +1,10 @@
 //! A gateway's life: start-up, keeping what it learns, and an orderly end.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::BoolishValueParser};
@@ -8,6 +12,7 @@ use paceline_claude::Hasher;
 use paceline_governor::Governor;
 use paceline_journal::Journal;
 use signal_hook::consts::SIGXFSZ;
+use tokio::task::spawn_blocking;
 
 use super::{Target, inherited_base_url, stop_signals};
 use crate::{
@@ -185,12 +190,18 @@ impl Running {
         Ok(Self { gateway, monitor, host, writer, grace: config.shutdown_seconds.0 })
     }
 
-    async fn until(mut self, done: impl Future<Output = ()>, mut stop: impl AsyncFnMut()) {
+    async fn until(self, done: impl Future<Output = ()>, mut stop: impl AsyncFnMut()) {
         let governor = self.gateway.governor.clone();
+        let writer = Arc::new(Mutex::new(self.writer));
+        // Off the thread that relays, which a slow disk must not hold.
+        let save = || {
+            let (writer, memory) = (writer.clone(), governor.memory());
+            spawn_blocking(move || _ = writer.lock().map(|mut writer| writer.save_memory(memory)))
+        };
         let keep_saving = async {
             loop {
                 tokio::time::sleep(SAVE_EVERY).await;
-                self.writer.save_memory(governor.memory());
+                _ = save().await;
             }
         };
         tokio::select! {
@@ -203,9 +214,9 @@ impl Running {
             "stopping: {waiting} waiting calls are turned away, and running ones have {:?} to finish",
             self.grace
         );
-        self.writer.save_memory(governor.memory());
+        _ = save().await;
         // A successor may start while our last replies are still going out.
-        drop(self.writer);
+        drop(writer);
         tokio::select! {
             () = self.gateway.shut_down() => {}
             () = tokio::time::sleep(self.grace) => tracing::warn!("time is up; cutting off the calls still running"),

@@ -10,13 +10,14 @@ mod listener;
 mod origin;
 mod upstream;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use bodies::Intake;
 use bytes::Bytes;
 pub use door::{Door, Tally};
 use follower::Passage;
 pub use follower::{Follower, LINE_HEADER, Move};
+use futures_lite::future::yield_now;
 use http::{Method, Request, Response, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -97,22 +98,26 @@ impl Gateway {
             Err(error) => return own(error),
         };
         headers::prepare_request(&mut head.headers);
+        // Under load, yielding lets calls take each stage together, while its code is in the CPU's cache.
+        yield_now().await;
         let Some(call) = self.read(&head, &body, options).await else {
             return self.pass_through(&head, Either::Right(Full::new(body))).await;
         };
+        yield_now().await;
         narrow_accept_encoding(&mut head.headers);
         let transport = || self.upstream.send(&head, Either::Right(Full::new(body.clone())));
         let case = self.clerk.receive(&call, &head, &body, passage.as_ref().map(Passage::source)).await;
         let mut outcome = match &passage {
-            None => door.count(self.governor.send(call, transport)).await,
+            None => door.count(pin!(self.governor.send(call, transport))).await,
             Some(passage) => tokio::select! {
                 biased;
-                outcome = door.count(self.governor.send(call, || passage.attempt(transport()))) => outcome,
+                outcome = door.count(Box::pin(self.governor.send(call, || passage.attempt(transport())))) => outcome,
                 () = passage.withdrawn() => {
                     return own(OwnError::turned_away(Shed::ShuttingDown, None, Duration::ZERO));
                 }
             },
         };
+        yield_now().await;
         if let Some(case) = case {
             case.conclude(&mut outcome).await;
         }

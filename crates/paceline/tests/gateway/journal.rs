@@ -88,10 +88,8 @@ fn each_attempt_is_a_row_that_can_be_read_while_the_gateway_runs() {
     assert_eq!(second.details.tenant.as_deref(), Some("nightly/acme"));
     assert_eq!(second.details.request_id.as_deref(), Some("req_1"));
     assert_eq!(second.details.organization_id.as_deref(), Some("org-1"));
-    assert_eq!(
-        second.details.limit_headers[1],
-        ("anthropic-ratelimit-requests-remaining".into(), "999".into())
-    );
+    let headers: serde_json::Value = second.details.limit_headers.as_ref().unwrap().parse().unwrap();
+    assert_eq!(headers["requests-remaining"], "999");
     assert_eq!(second.attempt.tokens.unwrap().output, 16);
 }
 

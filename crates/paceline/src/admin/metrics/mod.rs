@@ -3,8 +3,11 @@
 mod gauges;
 mod labels;
 
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use foldhash::HashMap;
 use labels::{Labels, PoolLabels, Standing, Tagged, tagged};
-use paceline_core::{Cause, Fate, Record};
+use paceline_core::{Attempt, Cause, Digest, Fate, Record};
 use paceline_journal::diagnosis::masked;
 use prometheus_client::{
     encoding::text::encode_registry,
@@ -28,6 +31,19 @@ pub struct Metrics {
     tokens: Family<Tagged, Counter>,
     waits: Family<Tagged, Histogram>,
     estimates: Family<Tagged, Histogram>,
+    /// Of the pools that have labels of their own.
+    series: Mutex<HashMap<PoolId, Arc<Series>>>,
+}
+
+type PoolId = (Digest, Arc<str>);
+
+/// The series that every call adds to, since finding one by its labels costs more than all the adding.
+struct Series {
+    labels: PoolLabels,
+    calls: OnceLock<[Counter; 2]>,
+    waits: [OnceLock<Histogram>; 3],
+    tokens: OnceLock<[Counter; 4]>,
+    estimates: [OnceLock<Histogram>; 2],
 }
 
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -63,19 +79,39 @@ impl Metrics {
                 Family::<_, _>::new_with_constructor(|| Histogram::new(ESTIMATE_RATIOS)),
             ),
             labels: Labels::default(),
+            series: Mutex::default(),
             registry,
         }
     }
 
-    pub fn add(&self, Record { attempt, details, .. }: &Record) {
+    fn series(&self, attempt: &Attempt) -> Arc<Series> {
+        let id = (attempt.organization, attempt.pool.clone());
+        let mut known = self.series.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(series) = known.get(&id) {
+            return series.clone();
+        }
         let standing = match attempt.fate {
             Fate::Finished => Standing::Served,
             Fate::Rejected => Standing::Rejected,
             _ if attempt.readings.iter().any(|reading| reading.limit.is_some()) => Standing::Served,
             _ => Standing::Unproven,
         };
-        let pool = self.labels.of(&masked("org", attempt.organization), &attempt.pool, standing);
-        let pool = &pool.unwrap_or_else(labels::other);
+        let own = self.labels.of(&masked("org", attempt.organization), &attempt.pool, standing);
+        let (calls, waits, tokens, estimates) = Default::default();
+        let series = Arc::new(Series {
+            labels: own.clone().unwrap_or_else(labels::other),
+            calls,
+            waits,
+            tokens,
+            estimates,
+        });
+        known.extend(own.map(|_| (id, series.clone())));
+        series
+    }
+
+    pub fn add(&self, Record { attempt, details, .. }: &Record) {
+        let series = self.series(attempt);
+        let pool = &series.labels;
         match attempt.fate {
             Fate::TurnedAway(reason) => {
                 self.turned_away.get_or_create(&tagged(pool, "reason", reason.name())).inc();
@@ -91,27 +127,28 @@ impl Metrics {
         if attempt.number == 0 {
             return;
         }
-        self.calls.get_or_create(pool).inc_by((attempt.number == 1).into());
-        self.retries.get_or_create(pool).inc_by((attempt.number > 1).into());
-        let priority = tagged(pool, "priority", attempt.priority.name());
-        self.waits.get_or_create(&priority).observe(attempt.queued.as_secs_f64());
+        let calls = || [&self.calls, &self.retries].map(|family| family.get_or_create_owned(pool));
+        series.calls.get_or_init(calls)[usize::from(attempt.number > 1)].inc();
+        let waits = || self.waits.get_or_create_owned(&tagged(pool, "priority", attempt.priority.name()));
+        series.waits[attempt.priority as usize].get_or_init(waits).observe(attempt.queued.as_secs_f64());
 
         let Some((tokens, [input, output])) = attempt.tokens.zip(counted_tokens(attempt)) else { return };
-        for (kind, count) in [
-            ("input", tokens.input),
-            ("cache_write", tokens.cache_write),
-            ("cache_read", tokens.cache_read),
-            ("output", tokens.output),
-        ] {
-            self.tokens.get_or_create(&tagged(pool, "kind", kind)).inc_by(count);
-        }
-        for (kind, real, estimate) in
-            [("input", input, attempt.estimated_input), ("output", output, attempt.estimated_output)]
-        {
+        let kinds = ["input", "cache_write", "cache_read", "output"];
+        let counters = || kinds.map(|kind| self.tokens.get_or_create_owned(&tagged(pool, "kind", kind)));
+        let counts = [tokens.input, tokens.cache_write, tokens.cache_read, tokens.output];
+        series
+            .tokens
+            .get_or_init(counters)
+            .iter()
+            .zip(counts)
+            .for_each(|(counter, count)| _ = counter.inc_by(count));
+        let outcomes =
+            [("input", input, attempt.estimated_input), ("output", output, attempt.estimated_output)];
+        for (ratios, (kind, real, estimate)) in series.estimates.iter().zip(outcomes) {
             // A reply that was cut short says nothing about the estimate.
             if attempt.fate == Fate::Finished && estimate > 0 {
-                let ratio = real as f64 / estimate as f64;
-                self.estimates.get_or_create(&tagged(pool, "kind", kind)).observe(ratio);
+                let histogram = || self.estimates.get_or_create_owned(&tagged(pool, "kind", kind));
+                ratios.get_or_init(histogram).observe(real as f64 / estimate as f64);
             }
         }
     }
