@@ -3,6 +3,7 @@
 //! Everything here is stateless reading, with no I/O and no clock. No input makes it panic, and time and
 //! memory stay linear in the input.
 
+mod body;
 mod caller;
 mod encoding;
 mod hasher;
@@ -14,6 +15,7 @@ mod refusal;
 mod reply;
 mod request;
 
+pub use body::{decode_request, digest_request, largest_decoded};
 pub use caller::{CallerFacts, read_caller};
 pub use encoding::narrow_accept_encoding;
 pub use hasher::Hasher;

@@ -21,6 +21,12 @@ use crate::{
     headers::text,
 };
 
+/// A compressed reply is read while it has decoded to no more than this, plus so much for each byte received.
+const ALWAYS_DECODED: usize = 4 << 20;
+const MAX_EXPANSION: usize = 64;
+/// A long chunk earns its allowance piece by piece.
+const PIECE_BYTES: usize = 4096;
+
 /// How a reply starts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Opening {
@@ -43,6 +49,8 @@ enum State {
     Unstarted(Encoding),
     Reading,
     Unreadable,
+    /// It expands too much to be worth reading, which says nothing against it.
+    TooLarge,
 }
 
 impl ReplyReader {
@@ -54,7 +62,7 @@ impl ReplyReader {
         if state == State::Unreadable || matches!(format, Some(Format::Json(_))) {
             progress.begin();
         }
-        Self { decoder: Decoder::Identity(Body { format, progress }), state }
+        Self { decoder: Decoder::Identity(Body { format, progress, room: usize::MAX }), state }
     }
 
     /// Takes the body's next bytes, as received.
@@ -62,19 +70,31 @@ impl ReplyReader {
         let Some(&first_byte) = chunk.first() else { return };
         if let State::Unstarted(encoding) = self.state {
             let body = self.decoder.sink_mut();
-            let body = Body { format: mem::take(&mut body.format), progress: body.progress.clone() };
+            let room = if encoding == Encoding::Identity { usize::MAX } else { ALWAYS_DECODED };
+            let body = Body { format: mem::take(&mut body.format), progress: body.progress.clone(), room };
             self.decoder = Decoder::new(encoding, first_byte, body);
             self.state = State::Reading;
         }
-        if self.state == State::Reading && self.decoder.feed(chunk).is_err() {
-            self.state = State::Unreadable;
-            self.decoder.sink_mut().progress.begin();
+        if self.state == State::Reading && self.decode(chunk).is_err() {
+            let body = self.decoder.sink_mut();
+            self.state = if body.room == 0 { State::TooLarge } else { State::Unreadable };
+            body.progress.begin();
         }
+    }
+
+    fn decode(&mut self, chunk: &[u8]) -> io::Result<()> {
+        if matches!(self.decoder, Decoder::Identity(_)) {
+            return self.decoder.feed(chunk);
+        }
+        chunk.chunks(PIECE_BYTES).try_for_each(|piece| {
+            self.decoder.sink_mut().room += MAX_EXPANSION * piece.len();
+            self.decoder.feed(piece)
+        })
     }
 
     /// Marks the end of the body, which completes a last event that lacks its blank line.
     pub fn finish(&mut self) {
-        if let Body { format: Some(Format::Stream(events)), progress } = self.decoder.sink_mut() {
+        if let Body { format: Some(Format::Stream(events)), progress, .. } = self.decoder.sink_mut() {
             events.feed(b"\n\n", progress);
         }
     }
@@ -85,7 +105,14 @@ impl ReplyReader {
 
     /// The latest usage that the reply has stated.
     pub fn usage(&self) -> Option<Usage> {
-        self.progress().usage()
+        self.progress().usage().filter(|_| self.state != State::TooLarge || self.is_complete())
+    }
+
+    /// Whether it is a stream that has had neither its last event nor an error.
+    pub fn is_unfinished_stream(&self) -> bool {
+        let Body { format, progress, .. } = self.decoder.sink();
+        let is_read = matches!(self.state, State::Unstarted(_) | State::Reading);
+        is_read && matches!(format, Some(Format::Stream(_))) && !progress.has_stopped
     }
 
     /// Whether the final usage has been seen.
@@ -113,6 +140,8 @@ struct Body {
     /// Without a `content-type`, the first byte decides.
     format: Option<Format>,
     progress: Progress,
+    /// How many more bytes it takes.
+    room: usize,
 }
 
 enum Format {
@@ -128,6 +157,10 @@ impl Format {
 
 impl Write for Body {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.room = self.room.saturating_sub(bytes.len());
+        if self.room == 0 {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         match self.format.get_or_insert_with(|| Format::new(!bytes.starts_with(b"{"))) {
             Format::Stream(events) => events.feed(bytes, &mut self.progress),
             Format::Json(outline) => {

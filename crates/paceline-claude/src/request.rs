@@ -17,10 +17,8 @@ pub use self::{
     weights::WEIGHTS,
 };
 use self::{prefixes::Transcript, prompt::Walk};
-use crate::{Hasher, Models, encoding::decode, json::Json, models::plain_name};
+use crate::{Hasher, Models, decode_request, json::Json, models::plain_name};
 
-/// The API's own limit, which it also applies after decoding.
-const MAX_BODY_BYTES: usize = 128 << 20;
 /// Enough of a system prompt to tell tasks apart. Dates and retrieved text tend to come later.
 const KIND_SYSTEM_BYTES: usize = 200;
 
@@ -36,7 +34,7 @@ pub fn read_call(
     models: &Models,
     hasher: &Hasher,
 ) -> Option<(Request, Digest)> {
-    let body = decode(body, headers, MAX_BODY_BYTES)?;
+    let body = decode_request(body, headers)?;
     let request = Json::parse(&body);
     let name = plain_name(request["model"].as_str()?);
     let (model, profile) = models.look_up(&name, request["speed"].text() == "fast");

@@ -26,6 +26,8 @@ const KEYS_KEPT: usize = 100_000;
 const KEYS_REMEMBERED: usize = 1_000;
 /// When there are many pools, one that has been idle for this long is dropped.
 const IDLE_POOL_LIFE: f64 = 600.0;
+/// And so are all but this many, least recently used first.
+const IDLE_POOLS_KEPT: usize = 1_000;
 
 /// Whose budgets a key spends. Until a reply says, it stands for itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -371,15 +373,23 @@ impl Pacer {
         event(&mut resident.pool, cx)
     }
 
-    /// Drops idle pools that know nothing, such as those of bad keys and mistyped models.
+    /// Drops idle pools that know nothing, such as those of bad keys and mistyped models, and the oldest others.
     fn sweep(&mut self, now: Time) {
+        let is_busy = |resident: &Resident| resident.wake.is_some() || !resident.pool.is_idle();
+        let is_useful = |resident: &Resident| {
+            resident.pool.stated_limits() != [None; 3] && now.since(resident.last_used) < IDLE_POOL_LIFE
+        };
+        let residents = self.organizations.values().flat_map(|organization| organization.pools.values());
+        let idle = residents.filter(|resident| !is_busy(resident) && is_useful(resident));
+        let mut uses: Vec<_> = idle.map(|resident| resident.last_used).collect();
+        uses.sort_unstable();
+        let too_old = uses.iter().nth_back(IDLE_POOLS_KEPT).copied();
         self.organizations.retain(|_, organization| {
-            organization.pools.retain(|_, Resident { pool, wake, last_used }| {
-                let is_useful = pool.stated_limits() != [None; 3] && now.since(*last_used) < IDLE_POOL_LIFE;
-                is_useful || wake.is_some() || !pool.is_idle()
+            organization.pools.retain(|_, resident| {
+                is_busy(resident) || is_useful(resident) && Some(resident.last_used) > too_old
             });
             !organization.pools.is_empty()
         });
-        self.pools_until_sweep = self.pools().count().max(1_000);
+        self.pools_until_sweep = self.pools().count().saturating_sub(IDLE_POOLS_KEPT).max(1_000);
     }
 }

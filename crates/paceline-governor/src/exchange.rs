@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Response};
+use http::{HeaderValue, Response, Version, header};
 use http_body::Body;
 use paceline_claude::{Opening, read_error_message, read_refusal};
 use paceline_core::{Cause, Head, Record, Shed, Verdict};
@@ -178,7 +178,12 @@ where
         return (reply, Some(reservation));
     }
     reservation.on_success(head, reply.headers());
+    let has = |name| reply.headers().contains_key(name);
+    let is_unframed = reply.version() <= Version::HTTP_11
+        && !has(header::CONTENT_LENGTH)
+        && !has(header::TRANSFER_ENCODING);
     let relay = reply.body_mut();
+    relay.is_unframed = is_unframed;
     relay.reservation = Some(reservation);
     let opening =
         |relay: &Relay<B>| relay.reservation.as_deref().map_or(Opening::Began, Reservation::opening);

@@ -17,7 +17,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{Options, Recorder, controls::LONGEST_DEADLINE, fleet::Membership};
+use crate::{Options, Recorder, controls::LONGEST_DEADLINE, fleet::Membership, log_budget::LogBudget};
 
 /// The core's clock starts here, so that a fleet's history fits before it.
 const CLOCK_START: Duration = Duration::from_secs(1_000);
@@ -74,6 +74,7 @@ pub(crate) struct Inner {
     pub models: Arc<Models>,
     pub hasher: Hasher,
     pub recorder: OnceLock<Recorder>,
+    pub log: LogBudget,
 }
 
 /// Paces the calls to one API. Make one for the program and clone it: clones share their budgets and queue.
@@ -100,6 +101,7 @@ impl Governor {
             models,
             hasher,
             recorder: OnceLock::new(),
+            log: LogBudget::new(),
         });
         tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
         Self(inner)
@@ -203,7 +205,7 @@ impl Inner {
         }
         let result = then(&mut state, result);
         drop(state);
-        for (pool, notice) in notices {
+        for (pool, notice) in notices.into_iter().filter(|_| self.log.allows_line()) {
             match notice {
                 Notice::Refused { .. } | Notice::TurningAway(_) => tracing::warn!("{pool}: {notice}"),
                 _ => tracing::info!("{pool}: {notice}"),

@@ -26,6 +26,7 @@ mod exchange;
 mod fleet;
 mod governor;
 mod headroom;
+mod log_budget;
 #[cfg(feature = "reqwest")]
 mod middleware;
 mod own_error;

@@ -13,16 +13,28 @@ use paceline_core::Record;
 
 use crate::reservation::Reservation;
 
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What a held frame costs besides its bytes.
+const FRAME_BYTES: usize = 64;
+
 pub struct Relay<B: Body> {
     /// Read ahead of the caller, to see whether the call should be retried.
     held: VecDeque<Frame<Bytes>>,
     rest: Option<B>,
-    error: Option<B::Error>,
+    error: Option<Cut<B::Error>>,
+    /// Only the connection's closing marks its end, so a cut looks like one.
+    pub(crate) is_unframed: bool,
     has_paused: bool,
     has_failed: bool,
     /// Ends before the caller may see that the reply has failed.
     before_failure: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
     pub(crate) reservation: Option<Box<Reservation>>,
+}
+
+enum Cut<E> {
+    Broken(E),
+    Unfinished,
 }
 
 impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
@@ -31,6 +43,7 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
             held: VecDeque::new(),
             rest: Some(body),
             error: None,
+            is_unframed: false,
             has_paused: false,
             has_failed: false,
             before_failure: None,
@@ -61,7 +74,7 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
     fn poll_upstream(&mut self, cx: &mut Context<'_>) -> Poll<Option<Frame<Bytes>>> {
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(&mut *rest).poll_frame(cx)).transpose().unwrap_or_else(|error| {
-            self.error = Some(error);
+            self.error = Some(Cut::Broken(error));
             None
         });
         if frame.is_none() || rest.is_end_stream() {
@@ -71,6 +84,10 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
             reservation.on_bytes(frame.as_ref().and_then(Frame::data_ref).map_or(&[], |bytes| bytes));
             if self.rest.is_none() {
                 reservation.on_last_byte(self.error.is_some());
+                if self.is_unframed && reservation.is_unfinished_stream() {
+                    self.error.get_or_insert(Cut::Unfinished);
+                    reservation.on_last_byte(true);
+                }
             }
         }
         Poll::Ready(frame)
@@ -81,7 +98,7 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
         let mut held = 0;
         while held < most && !is_enough(self) {
             let Some(frame) = poll_fn(|cx| self.poll_upstream(cx)).await else { return };
-            held += frame.data_ref().map_or(1, Bytes::len);
+            held += frame.data_ref().map_or(0, Bytes::len).max(FRAME_BYTES);
             self.held.push_back(frame);
         }
     }
@@ -91,14 +108,14 @@ impl<B: Body<Data = Bytes> + Unpin> Relay<B> {
     }
 }
 
-impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
+impl<B: Body<Data = Bytes, Error: Into<BoxError> + Unpin> + Unpin> Body for Relay<B> {
     type Data = Bytes;
-    type Error = B::Error;
+    type Error = BoxError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.has_failed
             && let Some(wait) = &mut self.before_failure
         {
@@ -126,7 +143,11 @@ impl<B: Body<Data = Bytes, Error: Unpin> + Unpin> Body for Relay<B> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        Poll::Ready(frame.map(Ok).or_else(|| self.error.take().map(Err)))
+        let error = |cut: Cut<B::Error>| match cut {
+            Cut::Broken(error) => Err(error.into()),
+            Cut::Unfinished => Err("the connection closed before the stream's last event".into()),
+        };
+        Poll::Ready(frame.map(Ok).or_else(|| self.error.take().map(error)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -150,6 +150,10 @@ impl Reservation {
         }
     }
 
+    pub fn is_unfinished_stream(&self) -> bool {
+        matches!(&self.stage, Stage::Replying { reader, .. } if reader.is_unfinished_stream())
+    }
+
     /// Why a reply that began well has failed, if it has.
     pub fn failure(&self) -> Option<Cause> {
         let Stage::Replying { reader, .. } = &self.stage else { return None };
@@ -172,7 +176,13 @@ impl Drop for Reservation {
             Stage::Replying { reader, .. } => {
                 let failure = self.failure();
                 if let Some(cause) = failure {
-                    tracing::warn!("{}: a reply failed after it began ({})", self.model.pool, cause.name());
+                    if self.inner.log.allows_line() {
+                        tracing::warn!(
+                            "{}: a reply failed after it began ({})",
+                            self.model.pool,
+                            cause.name()
+                        );
+                    }
                     self.on_failure.take().into_iter().for_each(|report| report());
                 }
                 match (failure, reader.usage().filter(|_| reader.is_complete())) {

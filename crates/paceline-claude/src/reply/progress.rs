@@ -14,6 +14,7 @@ const CHARACTERS_PER_TOKEN: u64 = 4;
 pub(super) struct Progress {
     pub opening: Opening,
     pub is_complete: bool,
+    pub has_stopped: bool,
     pub failure: Option<Cause>,
     totals: Option<Tokens>,
     /// The sum of `usage.iterations` by pool. It replaces the totals, which leave some iterations out.
@@ -30,6 +31,7 @@ impl Progress {
         Self {
             opening: Opening::Pending,
             is_complete: false,
+            has_stopped: false,
             failure: None,
             totals: None,
             iterations: Vec::new(),
@@ -58,7 +60,9 @@ impl Progress {
             b"content_block_delta" => self.streamed_characters += delta_characters(data),
             b"message_start" => _ = self.on_message(&Json::parse(data)["message"]),
             b"message_delta" => self.is_complete |= self.on_usage(&Json::parse(data)["usage"]),
+            b"message_stop" => self.has_stopped |= data.trim_ascii_end().ends_with(b"}"),
             b"error" => {
+                self.has_stopped |= data.trim_ascii_end().ends_with(b"}");
                 let refusal = read_error_event(&Json::parse(data)["error"]);
                 match self.opening {
                     Opening::Pending => self.opening = Opening::Failed(refusal),

@@ -56,6 +56,12 @@ impl Ledger {
         &mut self.budgets[dimension as usize]
     }
 
+    /// Whether it could make any call wait.
+    pub fn limits(&self, now: Time) -> bool {
+        self.hold.is_some_and(|(until, _)| until > now)
+            || self.budgets.iter().any(|budget| budget.limit().is_some())
+    }
+
     pub fn wait(&self, now: Time, demand: &Demand, depths: [Option<Depth>; 4]) -> Wait {
         let held = self
             .hold

@@ -1,5 +1,6 @@
 //! The core through its public face, on a hand-turned clock.
 
+mod bounds;
 mod budgets;
 mod caches;
 mod invariants;

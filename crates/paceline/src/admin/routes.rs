@@ -1,6 +1,6 @@
 //! The admin port. Nothing on it changes anything.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -8,11 +8,13 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::
 use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, time::MissedTickBehavior};
+use tokio::{net::TcpListener, task::JoinHandle, time::MissedTickBehavior};
 
 use super::{Access, Monitor, access::Denial, findings::Findings, history, now_ms, page};
 use crate::gateway::accept;
 
+/// More would use the descriptors that calls need. The oldest gives way, so that a health check gets in.
+const MOST_CONNECTIONS: usize = 48;
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
 const ALWAYS: [(&str, &str); 5] = [
@@ -36,13 +38,22 @@ pub async fn serve(listener: TcpListener, monitor: Arc<Monitor>, access: Access)
     let findings = Findings::new(monitor.journal.path().to_owned());
     let port = Arc::new(Port { monitor, access, findings });
     let converse = async {
+        let mut open = VecDeque::<JoinHandle<_>>::new();
         loop {
             let (stream, port) = (TokioIo::new(accept(&listener).await), port.clone());
             let service = service_fn(move |request: Request<Incoming>| {
                 let port = port.clone();
                 async move { Ok::<_, Infallible>(port.answer(request.into_parts().0).await) }
             });
-            tokio::spawn(http1::Builder::new().timer(TokioTimer::new()).serve_connection(stream, service));
+            open.retain(|connection| !connection.is_finished());
+            if open.len() == MOST_CONNECTIONS
+                && let Some(oldest) = open.pop_front()
+            {
+                oldest.abort();
+                _ = oldest.await;
+            }
+            let connection = http1::Builder::new().timer(TokioTimer::new()).serve_connection(stream, service);
+            open.push_back(tokio::spawn(connection));
         }
     };
     tokio::join!(converse, keep_history(&port.monitor));

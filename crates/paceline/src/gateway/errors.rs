@@ -8,6 +8,11 @@ pub fn not_a_path() -> OwnError {
     OwnError::invalid("not_a_path", "it forwards paths only; set it as the base URL, not as a proxy")
 }
 
+pub fn looped() -> OwnError {
+    let message = "the upstream leads back to this gateway; give --upstream the API's address";
+    OwnError { status: StatusCode::LOOP_DETECTED, ..OwnError::invalid("loop", message) }
+}
+
 pub fn body_cut_short() -> OwnError {
     let message = "the request's body stalled or ended early; it was not sent";
     OwnError { should_retry: Some(true), ..OwnError::invalid("body_cut_short", message) }

@@ -2,10 +2,13 @@
 
 use http::{HeaderMap, HeaderName, header};
 
-pub fn prepare_request(headers: &mut HeaderMap) {
+use super::Via;
+
+pub fn prepare_request(headers: &mut HeaderMap, via: &Via) {
     remove_hop_by_hop(headers);
     headers.remove(header::HOST);
     headers.remove(header::EXPECT);
+    via.sign(headers);
 }
 
 pub fn remove_hop_by_hop(headers: &mut HeaderMap) {

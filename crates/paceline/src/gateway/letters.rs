@@ -3,22 +3,19 @@
 use std::{
     borrow::Cow,
     collections::HashMap,
-    io::Read,
     sync::{Arc, atomic::AtomicBool},
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
-use flate2::read::{MultiGzDecoder, ZlibDecoder};
-use http::{HeaderValue, header::CONTENT_ENCODING, request::Parts};
-use paceline_claude::Hasher;
+use http::{HeaderMap, HeaderValue, header::CONTENT_ENCODING, request::Parts};
+use paceline_claude::{Hasher, decode_request, digest_request};
 use paceline_core::{Cause, Digest, Fate, Record};
 use paceline_governor::{Answer, Paced};
 use paceline_journal::{Failure, Journal, LONGEST_WAIT, Source, Visit};
-use serde_json::Value;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{Outcome, READ_IN_PLACE, bodies::LARGEST_BODY};
+use super::{Bench, Outcome};
 
 /// The gateway's side of the journal.
 pub struct Clerk {
@@ -45,6 +42,7 @@ pub(super) struct Case {
     continues_thread: bool,
     body: Bytes,
     encoding: Option<HeaderValue>,
+    bench: Option<Bench>,
     visit: Option<Arc<Visit>>,
 }
 
@@ -93,13 +91,14 @@ impl Clerk {
             continues_thread: call.continues_thread(),
             body: body.clone(),
             encoding: head.headers.get(CONTENT_ENCODING).cloned(),
+            bench: Bench::of(&head.headers, body),
             visit: None,
         };
         if !self.journal.may_have_letter(case.prompt) {
             return Some(case);
         }
         let arrive = |case: Case| {
-            let visit = case.visit(case.parse().1);
+            let visit = case.visit(&case.decoded());
             case.clerk.journal.on_arrival(visit.clone());
             Case { visit: Some(visit), ..case }
         };
@@ -116,9 +115,18 @@ impl Case {
             Answer::Reply(reply) if outcome.cause.is_none() => {
                 // A stream may last minutes, and neither its body nor the buffer behind a header must.
                 if !self.clerk.keeps_bodies {
-                    (self.body, self.encoding) = Default::default();
+                    (self.body, self.encoding, self.bench) = Default::default();
                 }
-                return reply.body_mut().on_end(move |record| self.on_reply_end(history, record), written);
+                let (filing, filed) = self.bench.map(|_| oneshot::channel()).unzip();
+                let written = async move {
+                    if let Some(filed) = filed {
+                        _ = filed.await;
+                    }
+                    written.await;
+                };
+                return reply
+                    .body_mut()
+                    .on_end(move |record| self.on_reply_end(history, record, filing), written);
             }
             Answer::TurnedAway { retry_after, .. } => (Some(*retry_after), false),
             _ if !outcome.is_exhausted && outcome.cause != Some(Cause::Interrupted) => return,
@@ -131,59 +139,53 @@ impl Case {
         written.await;
     }
 
-    fn on_reply_end(self, mut history: Vec<Record>, record: &Record) {
+    /// `filing` is set for a body that needs a bench, and is dropped once its letter has been filed.
+    fn on_reply_end(self, mut history: Vec<Record>, record: &Record, filing: Option<oneshot::Sender<()>>) {
         match record.attempt.fate {
             Fate::Finished => self.visit.into_iter().for_each(|visit| self.clerk.journal.on_success(visit)),
             Fate::Failed(_) => {
                 history.push(record.clone());
-                self.file(history, None, false);
+                let Some(filing) = filing else { return self.file(history, None, false) };
+                tokio::spawn(self.work(move |case| {
+                    case.file(history, None, false);
+                    drop(filing);
+                }));
             }
             _ => {}
         }
     }
 
     async fn work<T: Send + 'static>(self, work: impl FnOnce(Self) -> T + Send + 'static) -> Option<T> {
-        if self.body.len() <= READ_IN_PLACE && self.encoding.is_none() {
-            return Some(work(self));
+        match self.bench {
+            Some(bench) => bench.run(move || work(self)).await,
+            None => Some(work(self)),
         }
-        tokio::task::spawn_blocking(move || work(self)).await.ok()
     }
 
     fn file(self, mut history: Vec<Record>, retry_after: Option<Duration>, is_final: bool) {
-        let (text, request) = self.parse();
-        let body = text.filter(|_| self.clerk.keeps_bodies).map(Cow::into_owned);
-        let visit = self.visit.clone().unwrap_or_else(|| self.visit(request));
+        let decoded = self.decoded();
+        let visit = self.visit.clone().unwrap_or_else(|| self.visit(&decoded));
+        let body = self.clerk.keeps_bodies.then(|| String::from_utf8(decoded.into_owned()).ok()).flatten();
         history.iter_mut().for_each(|record| self.clerk.name_tenant(record));
         let failure =
             Failure { history, retry_after, is_final, continues_thread: self.continues_thread, body };
         self.clerk.journal.on_failure(visit, failure);
     }
 
-    fn parse(&self) -> (Option<Cow<'_, str>>, Option<Value>) {
-        let inflate = |decoder: &mut dyn Read| {
-            std::io::read_to_string(decoder.take(LARGEST_BODY as u64)).ok().map(Cow::Owned)
-        };
-        let text = match &self.encoding {
-            Some(encoding) if encoding != "identity" => inflate(&mut MultiGzDecoder::new(&*self.body))
-                .or_else(|| inflate(&mut ZlibDecoder::new(&*self.body))),
-            _ => str::from_utf8(&self.body).ok().map(Cow::Borrowed),
-        };
-        let request = text.as_deref().and_then(|text| serde_json::from_str(text).ok());
-        (text, request)
+    fn decoded(&self) -> Cow<'_, [u8]> {
+        let headers: HeaderMap = self.encoding.iter().map(|name| (CONTENT_ENCODING, name.clone())).collect();
+        decode_request(&self.body, &headers).unwrap_or(Cow::Borrowed(&self.body))
     }
 
-    /// A body that only the API can parse is known by its bytes.
-    fn visit(&self, request: Option<Value>) -> Arc<Visit> {
-        let canonical = request.map(|mut request| {
-            request.as_object_mut().map(|members| members.remove("stream"));
-            request.sort_all_objects();
-            request.to_string()
-        });
-        let known_by = canonical.as_ref().map_or(&*self.body, |text| text.as_bytes());
+    fn visit(&self, decoded: &[u8]) -> Arc<Visit> {
         Arc::new(Visit {
             key: self.key,
             prompt: self.prompt,
-            body: if known_by.is_empty() { self.settings } else { self.clerk.hasher.digest(known_by) },
+            body: if decoded.is_empty() {
+                self.settings
+            } else {
+                digest_request(decoded, &self.clerk.hasher)
+            },
             settings: self.settings,
             tenant: self.tenant.clone(),
             source: self.source.clone(),

@@ -24,7 +24,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{Door, Gateway};
+use super::{Door, Gateway, stall::Watched};
 
 /// The kernel cuts this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -136,7 +136,7 @@ impl Gateway {
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
         builder.max_buf_size(LARGEST_HEAD);
-        let mut connection = builder.serve_connection(TokioIo::new(stream), service);
+        let mut connection = builder.serve_connection(TokioIo::new(Watched::new(stream)), service);
         let is_unwelcome = async {
             tokio::select! {
                 () = connections.closing.cancelled() => {}
@@ -157,7 +157,7 @@ impl Gateway {
         };
         if ending.is_err() && lacks_chunks.load(Ordering::Relaxed) {
             // In HTTP/1.0, which reverse proxies still speak, only a reset tells a cut stream from a whole one.
-            _ = connection.into_parts().io.inner().set_zero_linger();
+            _ = connection.into_parts().io.inner().stream.set_zero_linger();
         }
     }
 }

@@ -8,7 +8,10 @@ mod headers;
 mod letters;
 mod listener;
 mod origin;
+mod stall;
 mod upstream;
+mod via;
+mod workshop;
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
@@ -30,9 +33,8 @@ use paceline_core::Shed;
 use paceline_governor::{Governor, Options, OwnError, Paced, Relay};
 use upstream::Upload;
 pub use upstream::Upstream;
-
-/// A larger body is read off the threads that relay streams.
-const READ_IN_PLACE: usize = 512 * 1024;
+use via::Via;
+use workshop::Bench;
 
 /// The upstream's body, or one of our own.
 type Reply = Response<Either<Relay<Incoming>, Full<Bytes>>>;
@@ -41,6 +43,7 @@ type Outcome = paceline_governor::Outcome<Incoming, String>;
 pub struct Gateway {
     pub governor: Governor,
     pub clerk: Arc<Clerk>,
+    via: Via,
     upstream: Upstream,
     intake: Intake,
     connections: Connections,
@@ -55,11 +58,12 @@ impl Gateway {
         Self::with_clerk(governor, upstream, body_bytes, clerk)
     }
 
-    /// `body_bytes` bounds the bodies that are being received at one time.
+    /// `body_bytes` is what the queue may hold.
     pub fn with_clerk(governor: Governor, upstream: Upstream, body_bytes: u64, clerk: Clerk) -> Arc<Self> {
         Arc::new(Self {
             governor,
             clerk: Arc::new(clerk),
+            via: Via::new(&upstream.origin),
             upstream,
             intake: Intake::new(body_bytes),
             connections: Connections::new(),
@@ -80,6 +84,10 @@ impl Gateway {
 
     async fn handle(&self, request: Request<Incoming>, door: &Arc<Door>) -> Reply {
         let (mut head, body) = request.into_parts();
+        if self.via.has_signed(&head.headers) {
+            bodies::decline(&head, body);
+            return own(errors::looped());
+        }
         let passage = door.follower.get().and_then(|follower| follower.passage(&mut head.headers));
         let options = match door.defaults.clone().overridden_by(&mut head.headers) {
             Ok(options) if head.uri.path().starts_with('/') && head.method != Method::CONNECT => options,
@@ -90,14 +98,14 @@ impl Gateway {
             }
         };
         if head.method != Method::POST || head.uri.path().trim_end_matches('/') != "/v1/messages" {
-            headers::prepare_request(&mut head.headers);
+            headers::prepare_request(&mut head.headers, &self.via);
             return self.pass_through(&head, Either::Left(body)).await;
         }
         let body = match self.intake.receive(&head, body).await {
             Ok(body) => body,
             Err(error) => return own(error),
         };
-        headers::prepare_request(&mut head.headers);
+        headers::prepare_request(&mut head.headers, &self.via);
         // Under load, yielding lets calls take each stage together, while its code is in the CPU's cache.
         yield_now().await;
         let Some(call) = self.read(&head, &body, options).await else {
@@ -127,11 +135,11 @@ impl Gateway {
     }
 
     async fn read(&self, head: &Parts, body: &Bytes, options: Options) -> Option<Paced> {
-        if body.len() <= READ_IN_PLACE && !head.headers.contains_key(http::header::CONTENT_ENCODING) {
+        let Some(bench) = Bench::of(&head.headers, body) else {
             return self.governor.read(&head.headers, body, &options);
-        }
+        };
         let (governor, headers, body) = (self.governor.clone(), head.headers.clone(), body.clone());
-        tokio::task::spawn_blocking(move || governor.read(&headers, &body, &options)).await.ok()?
+        bench.run(move || governor.read(&headers, &body, &options)).await?
     }
 
     async fn pass_through(&self, head: &Parts, body: Upload) -> Reply {

@@ -11,7 +11,7 @@ use http::{
     uri::{Authority, Scheme},
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     scheme: Scheme,
     authority: Authority,

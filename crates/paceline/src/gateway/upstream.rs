@@ -37,7 +37,7 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 pub type Upload = Either<Incoming, Full<Bytes>>;
 
 pub struct Upstream {
-    origin: Origin,
+    pub(super) origin: Origin,
     /// For errors, so that a proxy's failure is not blamed on the API.
     route: String,
     request: Box<dyn Fn(Request<Upload>) -> ResponseFuture + Send + Sync>,

@@ -28,7 +28,7 @@ fn any_method_path_query_and_status_pass() {
 }
 
 #[test]
-fn end_to_end_headers_pass_both_ways_and_none_is_invented() {
+fn end_to_end_headers_pass_both_ways_and_only_via_is_added() {
     let (gateway, api) = Gateway::with("");
     let ends = |message: Message, own: &[&str]| {
         let mut headers = message.headers;
@@ -42,7 +42,7 @@ fn end_to_end_headers_pass_both_ways_and_none_is_invented() {
         let mut caller = gateway.send(&request);
         let seen = api.answer(&reply);
         assert_eq!(seen.header("host"), api.address.to_string());
-        assert_eq!(ends(seen, &["host"]), ends(request, &["host"]));
+        assert_eq!(ends(seen, &["host", "via"]), ends(request, &["host"]));
         assert_eq!(ends(caller.read(), &["paceline-"]), ends(reply, &["connection"]));
     }
 }

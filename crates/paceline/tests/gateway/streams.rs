@@ -85,6 +85,18 @@ fn a_cut_stream_delivers_what_came_and_never_looks_complete() {
 }
 
 #[test]
+fn a_stream_that_ends_by_closing_is_whole_only_with_its_last_event() {
+    let (gateway, api) = Gateway::with("");
+    for (last, is_whole) in [(DELTA, false), (STOP, true), (OVERLOADED_EVENT, true)] {
+        let mut caller = gateway.send(&call());
+        api.hold().send(&stream().without("transfer-encoding")).write([START, last].concat());
+        assert_eq!(caller.read_head().status(), 200);
+        caller.assert_receives([START, last].concat());
+        if is_whole { caller.assert_receives("") } else { caller.assert_closed() }
+    }
+}
+
+#[test]
 fn over_http_1_0_a_cut_stream_ends_in_a_reset() {
     let (gateway, api) = Gateway::with("");
     for is_whole in [true, false] {

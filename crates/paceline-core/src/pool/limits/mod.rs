@@ -23,12 +23,16 @@ const SILENT_REPLIES: u32 = 3;
 const STATED_FOR: f64 = 120.0;
 /// A workspace's budget that no reply has stated for this long has been lifted.
 const WORKSPACE_LIMIT_FOR: f64 = 600.0;
+/// Where replies name no workspace, each key stands for one.
+const MOST_WORKSPACES: usize = 1_000;
 
 #[derive(Debug, Default)]
 struct Workspace {
     ledger: Ledger,
     /// The limits that its replies last stated, and when.
     stated: [(u64, Time); 4],
+    /// The order of its last debit.
+    last_used: u64,
 }
 
 /// The call that was refused.
@@ -189,8 +193,22 @@ impl Limits {
 
     pub fn debit(&mut self, now: Time, stamp: Stamp, workspace: Digest, amounts: Amounts) {
         self.ledger.debit(stamp, amounts);
-        self.workspaces.entry(workspace).or_default().ledger.debit(stamp, amounts);
+        if self.workspaces.len() >= MOST_WORKSPACES {
+            self.forget_workspaces(now);
+        }
+        let workspace = self.workspaces.entry(workspace).or_default();
+        workspace.ledger.debit(stamp, amounts);
+        workspace.last_used = stamp.order;
         self.take_local(now, stamp.at, stamp.at, amounts);
+    }
+
+    /// Keeps half: those with a limit or a hold of their own, and then the most recently used.
+    fn forget_workspaces(&mut self, now: Time) {
+        let worth =
+            |id: Digest, workspace: &Workspace| (workspace.ledger.limits(now), workspace.last_used, id);
+        let mut all: Vec<_> = self.workspaces.iter().map(|(&id, workspace)| worth(id, workspace)).collect();
+        let least = *all.select_nth_unstable(self.workspaces.len() - MOST_WORKSPACES / 2).1;
+        self.workspaces.retain(|&id, workspace| worth(id, workspace) >= least);
     }
 
     pub fn settle(&mut self, start: Stamp, end: Stamp, workspace: Digest, error: Amounts) {
@@ -255,7 +273,7 @@ impl Limits {
         let of_workspace = dimension == Dimension::Tokens
             || (is_lower && self.workspaces.iter().any(|(&id, other)| id != workspace && is_below(other)));
 
-        let Workspace { ledger, stated } = self.workspaces.entry(workspace).or_default();
+        let Workspace { ledger, stated, .. } = self.workspaces.entry(workspace).or_default();
         let (own, stated) = (ledger.budget_mut(dimension), &mut stated[dimension as usize]);
         let is_lifted =
             if of_workspace { now.since(stated.1) > WORKSPACE_LIMIT_FOR } else { limit.is_some() };

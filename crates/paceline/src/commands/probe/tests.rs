@@ -127,7 +127,10 @@ impl Transport for World {
         let mut reply = match outcome.answer {
             Answer::Reply(reply) => {
                 let (head, body) = reply.into_parts();
-                Response::from_parts(head, body.collect().await?.to_bytes())
+                Response::from_parts(
+                    head,
+                    body.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes(),
+                )
             }
             Answer::TurnedAway { retry_after, .. } => Response::builder()
                 .status(429)
