@@ -135,7 +135,7 @@ impl Gateway {
         });
         let mut builder = http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
-        builder.max_buf_size(LARGEST_HEAD);
+        builder.max_header_size(LARGEST_HEAD).max_buf_size(LARGEST_HEAD);
         let mut connection = builder.serve_connection(TokioIo::new(Watched::new(stream)), service);
         let is_unwelcome = async {
             tokio::select! {

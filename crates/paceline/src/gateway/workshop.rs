@@ -1,4 +1,4 @@
-//! Reads large or compressed bodies off the threads that relay streams. Reading takes several times a
+//! Reads large or compressed bodies off the thread that relays streams. Reading takes several times a
 //! body's decoded size in memory, so few are read at once.
 
 use http::{HeaderMap, header::CONTENT_ENCODING};

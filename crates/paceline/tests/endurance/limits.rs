@@ -1,6 +1,9 @@
 //! Each outsized input meets a limit, under a cap on peak memory, while an ordinary call still goes through.
 
-use std::{io::Read, thread};
+use std::{
+    io::{Read, Write},
+    thread,
+};
 
 use crate::{gauges::eventually, support::*};
 
@@ -36,6 +39,17 @@ fn a_head_over_32_kb_or_100_headers_is_refused() {
         assert_eq!(gateway.send(&request).read_head().status(), 431);
     }
     assert_eq!(gateway.exchange(&api, &padded(31 << 10), &[success()]).status(), 200);
+}
+
+#[test]
+fn a_reply_with_too_large_a_head_counts_as_interrupted() {
+    let (gateway, api) = Gateway::with("");
+    let many = (0..100).fold(success(), |reply, index| reply.with(&format!("x-{index}"), index));
+    assert_own_error(&gateway.exchange(&api, &call(), &[many]), 502, "api_error", "interrupted");
+    let (mut caller, mut upstream) = (gateway.send(&call()), api.hold());
+    // The gateway may hang up before it has all been written.
+    _ = write!(upstream.0.get_mut(), "HTTP/1.1 200 OK\r\nx-padding: {}", "x".repeat(MEGABYTE));
+    assert_own_error(&caller.read(), 502, "api_error", "interrupted");
 }
 
 #[test]

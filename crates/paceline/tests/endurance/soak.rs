@@ -1,4 +1,4 @@
-//! Many calls, of which some go wrong at every stage, and five checks on what the gateway makes of them.
+//! Many calls, of which some go wrong at every stage, and six checks on what the gateway makes of them.
 
 mod caller;
 mod line;
