@@ -120,11 +120,13 @@ async fn a_stream_has_the_real_sequence_of_events() {
 async fn content_follows_max_tokens_and_tool_choice() {
     let server = Server::start(|_| ()).await;
     let result = json!([{ "role": "user", "content": [{ "type": "tool_result", "content": "9" }] }]);
+    let reminded = json!([result[0], { "role": "system", "content": "Be brief." }, { "role": "user", "content": "Done." }]);
     for (fields, expected) in [
         (json!({ "max_tokens": 5 }), "text max_tokens"),
         (json!({ "max_tokens": 0 }), "max_tokens"),
         (json!({ "tools": tools() }), "text weather tool_use"),
         (json!({ "tools": tools(), "messages": result }), "text end_turn"),
+        (json!({ "tools": tools(), "messages": reminded }), "text end_turn"),
         (json!({ "tools": tools(), "tool_choice": { "type": "none" } }), "text end_turn"),
         (
             json!({ "tools": tools(), "tool_choice": { "type": "any" }, "messages": result }),

@@ -97,8 +97,9 @@ impl Request {
 
     /// The definition of the tool that the reply calls.
     pub fn tool_to_call(&self) -> Result<Option<&Value>, Rejection> {
-        let last_turn = self.messages.last().map_or(&[][..], |message| prompt::parts(&message.content));
-        let has_result = last_turn.iter().any(|part| part["type"] == "tool_result");
+        // Claude Code follows a result with system messages and notices, so it would otherwise never finish.
+        let mut parts = self.messages.iter().flat_map(|message| prompt::parts(&message.content));
+        let has_result = parts.any(|part| part["type"] == "tool_result");
         let first_custom = self.tools.iter().find(|tool| tool["input_schema"].is_object());
         let forced = match &self.tool_choice {
             ToolChoice::None => return Ok(None),
