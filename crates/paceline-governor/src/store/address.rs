@@ -47,6 +47,10 @@ impl Address {
             if primary.is_empty() {
                 return Err("name the primary after the sentinels, as in host:26379/mymaster");
             }
+            // It is the only free text among what is shown.
+            if primary.contains(|c: char| c.is_control() || c.is_whitespace()) {
+                return Err("the primary's name cannot hold a space or a control character");
+            }
             sentinels = Some(Sentinels { primary: decode(primary)?, login: sentinel_login(options)? });
         } else if !options.is_empty() {
             return Err("only a redis+sentinel:// URL takes options after a ?");

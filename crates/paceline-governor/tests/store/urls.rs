@@ -42,6 +42,7 @@ fn a_malformed_url_is_explained_without_its_password() {
         ("redis+cluster://a,b/1", "database 0"),
         ("redis+cluster://a,", "host"),
         ("redis+sentinel://:hunter2@a,b", "name the primary"),
+        ("redis+sentinel://:hunter2@a/ma\u{1b}in", "control character"),
         ("redis+sentinel://a/main?sentinel_password=x@hunter2", "percent-encode"),
         ("redis+sentinel://a/main?sentinel_password=x&hunter2", "only options"),
     ] {
