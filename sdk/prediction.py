@@ -1,8 +1,9 @@
-"""Compares what `paceline simulate` predicts with real runs of the Python SDK through the gateway."""
+"""Compares what `paceline simulate` predicts with real runs through the gateway."""
 
 import argparse
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import servers
 from benchmark import prompts
 
 TARGET = 0.05
+KEY = "sk-benchmark"
 # The emulator's pace, which only a journal shows.
 PACE = "--first-token-seconds 0.3 --tokens-per-second 100"
 
@@ -68,7 +70,7 @@ class Case:
     recorded_limits: str = ""
     unstated: str = ""
     scale: int = 1
-    source: Literal["journal", "trace", "batch"] = "journal"
+    source: Literal["journal", "trace", "batch", "batch journal"] = "journal"
 
     def scaled(self) -> Load:
         calls, workers = self.load.calls, self.load.workers
@@ -96,6 +98,9 @@ CASES = {
     "batch file": Case(
         Load(250, prompt_tokens=200, reply_tokens=200), "--rpm 1000 --otpm 20000", source="batch"
     ),
+    "batch's journal, input raised": Case(
+        Load(1000, prompt_tokens=500), "--itpm 340000", INPUT, "--reply-tokens 50", source="batch journal"
+    ),
 }
 
 
@@ -119,23 +124,49 @@ async def send(
     return time.monotonic() - began, [usages[index] for index in range(len(calls))]
 
 
+def run_batch(calls: list[Call], flags: str, folder: Path) -> float:
+    """Gives the time that `paceline batch` takes against an emulator, and leaves its journal in `folder`."""
+    folder.mkdir()
+    write_batch(calls, folder / "input")
+    with servers.emulator(flags) as upstream:
+        command = [
+            servers.binary(),
+            "batch",
+            "input",
+            "-o",
+            "output",
+            "--upstream",
+            upstream,
+            "--state-dir=.",
+        ]
+        environment, began = {**os.environ, "ANTHROPIC_API_KEY": KEY}, time.monotonic()
+        subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
+        return time.monotonic() - began
+
+
 async def compare(
     case: Case, seed: int, sdk: anthropic.AsyncAnthropic, made: dict[Load, list[Call]]
 ) -> dict[str, Any]:
     load, scaled, factor = case.load, case.scaled(), case.scale
     with ExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
+        shared = f"{case.unstated} --seed {seed}"
 
         async def start(limits: str) -> servers.Server:
-            flags = f"{limits} {case.unstated} --seed {seed}"
-            upstream = await asyncio.to_thread(running.enter_context, servers.emulator(flags))
+            upstream = await asyncio.to_thread(running.enter_context, servers.emulator(f"{limits} {shared}"))
             return await asyncio.to_thread(running.enter_context, servers.node(upstream))
 
         async def run(gateway: servers.Server, load: Load) -> tuple[float, list[anthropic.types.Usage]]:
             return await send(sdk.with_options(base_url=gateway.url), made[load], load.workers)
 
-        gateway = await start(case.limits)
-        if case.source == "journal":
-            recorder = await start(case.recorded_limits)
+        if case.source == "batch journal":
+            seconds, _ = await asyncio.gather(
+                asyncio.to_thread(run_batch, made[scaled], f"{case.limits} {shared}", folder / "real"),
+                asyncio.to_thread(run_batch, made[load], f"{case.recorded_limits} {shared}", folder / "past"),
+            )
+            source = [str(folder / "past")]
+        elif case.source == "journal":
+            gateway, recorder = await start(case.limits), await start(case.recorded_limits)
             (seconds, _), _ = await asyncio.gather(run(gateway, scaled), run(recorder, load))
             # A gateway that stops writes what is left of its journal.
             recorder.process.terminate()
@@ -143,9 +174,8 @@ async def compare(
             words = list(map(str, recorder.process.args))  # type: ignore[arg-type]
             source = [words[words.index("--state-dir") + 1]]
         else:
-            seconds, usages = await run(gateway, scaled)
-            folder = running.enter_context(tempfile.TemporaryDirectory())
-            source = write(case, made[load], usages, Path(folder, "input"))
+            seconds, usages = await run(await start(case.limits), scaled)
+            source = write(case, made[load], usages, folder / "input")
         command = [servers.binary(), "simulate", *source, *case.limits.split(), f"--scale={factor}", "--json"]
         answer = await asyncio.to_thread(subprocess.run, command, stdout=subprocess.PIPE, check=True)
     [pool] = json.loads(answer.stdout)["pools"]
@@ -158,10 +188,14 @@ async def compare(
     }
 
 
+def write_batch(calls: list[Call], path: Path) -> None:
+    path.write_text("".join(json.dumps(call.body) + "\n" for call in calls))
+
+
 def write(case: Case, calls: list[Call], usages: list[anthropic.types.Usage], path: Path) -> list[str]:
     """Writes a trace or a batch file, and gives the arguments that read it."""
     if case.source == "batch":
-        path.write_text("".join(json.dumps(call.body) + "\n" for call in calls))
+        write_batch(calls, path)
         return [str(path), *PACE.split(), f"--reply-tokens={case.load.reply_tokens}"]
     rows = (
         f"{call.at},{usage.input_tokens},{usage.output_tokens}\n"
@@ -189,7 +223,7 @@ async def main(options: argparse.Namespace) -> bool:
         return is_met
 
     with servers.emulator() as upstream:
-        async with anthropic.AsyncAnthropic(base_url=upstream, api_key="sk-benchmark") as sdk:
+        async with anthropic.AsyncAnthropic(base_url=upstream, api_key=KEY) as sdk:
             await send(sdk, Load(2).make(0), None)
             return all(await asyncio.gather(*(judge(name, sdk) for name in cases)))
 

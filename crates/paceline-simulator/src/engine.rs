@@ -65,6 +65,8 @@ struct Task {
     began: Duration,
     sent: Duration,
     retry: u32,
+    /// Its worker has gone on to the next job.
+    is_replaced: bool,
     /// The gateway, and its name for the call.
     paced: Option<(usize, CallId)>,
 }
@@ -189,15 +191,24 @@ impl<'a> Engine<'a> {
         (self.now - self.setup.start).as_secs_f64()
     }
 
-    fn take_job(&mut self, lane: usize) {
+    fn end_task(&mut self, task: Task) {
         self.report.seconds = self.elapsed();
+        if !task.is_replaced {
+            self.take_job(task.lane);
+        }
+    }
+
+    fn take_job(&mut self, lane: usize) {
         let job = self.programs[lane].next_job;
         let Some(next) = self.setup.lanes[lane].jobs.get(job) else { return };
         self.programs[lane].next_job += 1;
         let pause = Duration::from_secs_f64(self.setup.lanes[lane].pauses.get(job).copied().unwrap_or(0.0));
         let began = (self.now + pause).max(self.setup.start + Duration::from_secs_f64(next.at));
         let retry = self.setup.lanes[lane].attempts_spent;
-        self.at(began, Event::Attempt(Task { lane, job, began, sent: began, retry, paced: None }));
+        self.at(
+            began,
+            Event::Attempt(Task { lane, job, began, sent: began, retry, is_replaced: false, paced: None }),
+        );
     }
 
     fn handle(&mut self, event: Event) {
@@ -211,7 +222,13 @@ impl<'a> Engine<'a> {
                     self.retry(task, None, false);
                 }
             }
-            Event::Send(task) => self.over_network(Event::Arrive(Task { sent: now, ..task })),
+            Event::Send(task) => {
+                let is_replaced = self.setup.lanes[task.lane].keeps_line;
+                if is_replaced && !task.is_replaced {
+                    self.take_job(task.lane);
+                }
+                self.over_network(Event::Arrive(Task { sent: now, is_replaced, ..task }))
+            }
             Event::Arrive(task) => self.arrive(task),
             Event::HeadLeaves(task, accepted) => {
                 let head =
@@ -367,7 +384,7 @@ impl<'a> Engine<'a> {
         self.tell(task, |pacer, now, id| pacer.on_end(now, id, ending));
         self.report.finished += usize::from(!accepted.broken);
         self.free_connection(task.lane);
-        self.take_job(task.lane);
+        self.end_task(task);
     }
 
     fn free_connection(&mut self, lane: usize) {
@@ -384,7 +401,7 @@ impl<'a> Engine<'a> {
 
     fn retry(&mut self, task: Task, asked: Option<Duration>, is_final: bool) {
         if is_final || task.retry >= self.sender.retries() {
-            return self.take_job(task.lane);
+            return self.end_task(task);
         }
         let wait = sdk_backoff(task.retry, asked, &mut self.random);
         self.at(self.now + wait, Event::Attempt(Task { retry: task.retry + 1, paced: None, ..task }));

@@ -43,6 +43,8 @@ impl Job {
 pub struct Lane {
     pub jobs: Vec<Job>,
     pub workers: usize,
+    /// A worker takes its next job as soon as the last has left for the API.
+    pub keeps_line: bool,
     /// Seconds that a worker rests before each job. Those past its end have none.
     pub pauses: Vec<f64>,
     pub key: u64,
@@ -63,6 +65,7 @@ impl Lane {
         Self {
             jobs,
             workers,
+            keeps_line: false,
             pauses: Vec::new(),
             key: 0,
             priority,

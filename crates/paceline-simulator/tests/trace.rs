@@ -26,6 +26,10 @@ fn every_layout_gives_the_same_calls() {
         "Output Tokens\tnote\tInput Tokens\tTime (ms)\r10\t\"a\nb\"\t4 808\t5000\r0\t\t30.0\t95000\r",
         "Time of input and output\nsep=|\n\n time | input | output \n95|30|0\ntime|input|output\n5|4808|10\n",
         "\"time\",\"input\",\"output\",\n\"5\",\"4,808\",\"10\",\n95,30,0,,\n",
+        "time,created_at,input,output\n2.1,2026-01-01 09:00:05,4808,10\n7.5,2026-01-01 09:01:35,30,0\n",
+        "time,start_ms,input,output\n2.1,1768262340000,4808,10\n7.5,1768262430000,30,0\n",
+        "{\"time\":2,\"ts\":1768262340,\"input\":4808,\"output\":10}\n{\"time\":7,\"ts\":1768262430,\"input\":30,\"output\":0}",
+        "ts,input,Cache write (5m),Cache write (1h),output\n5,8,4000,800,10\n95,30,,0,0\n",
         "t input output\n5 4808 10\n95 30 0\n",
         "date,time,input,output\n2026-01-01,23:59:00,4808,10\n2026-01-02,0:00:30,30,0\n",
         "{\"timestamp\":0,\"input_length\":4808,\"output_length\":10,\"hash_ids\":[1]}\n\n\
@@ -50,6 +54,8 @@ fn every_spelling_of_time_gives_the_same_calls() {
         ("Mon, 12 Jan 2026 23:59:00 GMT", "13/Jan/2026:01:00:30 +0100"),
         ("January 12, 2026 11:59:00 pm", "Jan 13, 2026, 12:00:30am"),
         ("20260112T235900Z", "20260113T000030Z"),
+        ("20260112235900", "20260113000030"),
+        ("20260112235900250", "20260113000030.25"),
         ("1768262340", "1768262430"),
         ("1768262340000", "1768262430000"),
         ("1768262340000000", "1768262430000000"),
@@ -62,10 +68,14 @@ fn every_spelling_of_time_gives_the_same_calls() {
 #[test]
 fn hints_settle_what_a_file_leaves_open() {
     let dates = at_times("01/02/2026 10:00", "02/02/2026 10:00");
-    let days = |order| calls_with(&dates, Hints { date_order: Some(order), time_unit: None })[1].0 / 86_400.0;
+    let days =
+        |order| calls_with(&dates, Hints { date_order: Some(order), ..Hints::default() })[1].0 / 86_400.0;
     assert_eq!([DateOrder::Dmy, DateOrder::Mdy].map(days), [1.0, 31.0]);
-    let hints = Hints { time_unit: Some(TimeUnit::Days), date_order: None };
+    let hints = Hints { time_unit: Some(TimeUnit::Days), ..Hints::default() };
     assert_eq!(calls_with(&at_times("46034.25", "46034.5"), hints)[1].0, 21_600.0);
+    let hints = Hints { takes_rounded_times: true, ..Hints::default() };
+    assert_eq!(calls_with(&at_times("2026-01-01 10:00", "2026-01-01 10:00"), hints)[1].0, 0.0);
+    assert_eq!(calls(&at_times("0", "0"))[1].0, 0.0);
 }
 
 #[test]
@@ -75,6 +85,12 @@ fn what_is_assumed_is_said() {
     assert!(assumption("5", "95").unwrap().contains("--time-unit"));
     assert!(assumption("01/02/2026 10:00", "01/02/2026 11:00").unwrap().contains("day or the month"));
     assert_eq!(assumption("2026-01-02 10:00", "2026-01-02 11:00"), None);
+    let trace =
+        read(&b"Time,Created At,Input,Output,cost\n2,1768262340,3,4,5"[..], Hints::default()).unwrap();
+    assert_eq!(
+        trace.columns,
+        r#"Columns used: time from "Created At", input from "Input", output from "Output"."#
+    );
 }
 
 #[test]
@@ -104,6 +120,15 @@ fn a_fault_is_named_with_its_line() {
         (at_times("2026-01-01 10:00Z", "2026-01-01 10:00"), "line 3"),
         (at_times("2026-01-01", "2026-01-02"), "line 2: \"2026-01-01\" is not a time"),
         (at_times("1,500", "2,500"), "line 2: \"1,500\" may have decimals or thousands"),
+        (
+            at_times("3/14/2026 9:00", "3/14/2026 9:01") + "3/14/2026 9:01;1;1",
+            "precision: they come in steps of 60 s",
+        ),
+        (at_times("202603140900", "202603140901") + "202603140901;1;1", "in steps of 60 s"),
+        (at_times("1.77348E+12", "1.77348E+12"), "precision: all are the same"),
+        (at_times("2.02603E+13", "2.02603E+13"), "precision: all are the same"),
+        (at_times("1.77348E+09", "1.77349E+09") + "1.77349E+09;1;1", "in steps of 10000 s"),
+        ("time,offset,input,output\n1,2,3,4".into(), "line 2: either of the columns \"time\" and \"offset\""),
         (at_times("46034.25", "46034.5"), "--time-unit s or days"),
         ("{\"time\":1,\"input\":2,\"output\":3}\n\n{\"time\":1,".into(), "line 3: EOF"),
         ("{\"time\":1,\"input\":2}".into(), "line 1: it has no output_tokens"),

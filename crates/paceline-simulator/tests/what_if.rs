@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use paceline_core::{Cause, Details, Fate, Policy, Record};
+use paceline_core::{Attempt, Cause, Details, Fate, Policy, Record};
 use paceline_simulator::{
     Lane, Sender, Setup,
     scenarios::{INPUT_BOUND, Tier, World},
@@ -23,8 +23,13 @@ fn setup(seed: u64, [rpm, itpm, otpm]: Tier, program: impl FnOnce(&mut World) ->
 }
 
 fn record(setup: &Setup) -> Traffic {
+    record_with(setup, |_| {})
+}
+
+fn record_with(setup: &Setup, change: impl Fn(&mut Attempt)) -> Traffic {
     let mut recording = Recording::default();
-    for (seconds, attempt) in simulate(setup, Sender::Paceline).attempts {
+    for (seconds, mut attempt) in simulate(setup, Sender::Paceline).attempts {
+        change(&mut attempt);
         let status = matches!(attempt.fate, Fate::Failed(_)).then_some(429);
         let ended_ms = 1_800_000_000_000 + (1e3 * (seconds + setup.start.as_secs_f64())) as u64;
         let call = attempt.fingerprint.0.wrapping_add(attempt.sdk_retries.into());
@@ -46,6 +51,11 @@ fn workers(world: &mut World, workers: usize, rests: [f64; 2]) -> Lane {
     Lane { workers, pauses: (0..lane.jobs.len()).map(rest).collect(), ..lane }
 }
 
+/// As `paceline batch` keeps one. It has calls enough that the chance speed of the last reply counts for little.
+fn line(world: &mut World, length: usize) -> Lane {
+    Lane { workers: length, keeps_line: true, ..world.batch(3.0, 2_000.0, 100.0) }
+}
+
 /// Clumps of so many calls, at even times.
 fn clockwork(world: &mut World, clump: usize) -> Lane {
     let mut lane = world.batch(1.0, 2_000.0, 100.0);
@@ -55,7 +65,7 @@ fn clockwork(world: &mut World, clump: usize) -> Lane {
 
 type Program = (&'static str, Option<usize>, fn(&mut World) -> Lane);
 
-const PROGRAMS: [Program; 9] = [
+const PROGRAMS: [Program; 11] = [
     ("many workers", Some(48), |world| workers(world, 48, [0.0, 0.02])),
     ("few workers", Some(6), |world| workers(world, 6, [0.0, 0.02])),
     ("one agent", Some(1), |world| workers(world, 1, [0.0, 1.0])),
@@ -65,6 +75,8 @@ const PROGRAMS: [Program; 9] = [
     ("heavy arrivals", None, |world| world.arrivals(1.8, 2_000.0, 100.0)),
     ("even arrivals", None, |world| clockwork(world, 1)),
     ("clumps", None, |world| clockwork(world, 20)),
+    ("a long line", Some(256), |world| line(world, 256)),
+    ("a short line", Some(16), |world| line(world, 16)),
 ];
 
 #[test]
@@ -79,7 +91,9 @@ fn a_run_under_one_limit_predicts_the_run_under_another() {
                 (traffic.programs[0].workers, predict(&traffic, to.map(Some)).seconds / real - 1.0);
             // Uneven rests hide workers until a limit makes them wait.
             let is_hidden = name.ends_with("unevenly") && from == AMPLE;
-            if (found.is_some() != workers.is_some() && !is_hidden) || error.abs() > 0.05 {
+            let is_mistaken = found.is_some() != workers.is_some()
+                || traffic.programs[0].keeps_line != name.ends_with("line");
+            if (is_mistaken && !is_hidden) || error.abs() > 0.05 {
                 misses.push(format!(
                     "{name}, seed {seed}, from {from:?}: {found:?} workers, off by {error:.3}"
                 ));
@@ -117,6 +131,16 @@ fn limits_that_no_header_states_are_kept() {
         let error = again.seconds / recorded.seconds - 1.0;
         assert!(error.abs() < 0.05, "{cause:?} is off by {error}: {:?}", traffic.hidden);
     }
+}
+
+#[test]
+fn a_shallow_bucket_that_the_headers_show_is_no_neighbour() {
+    let traffic = record_with(&setup(0, AMPLE, PROGRAMS[5].2), |attempt| {
+        attempt.readings[2].remaining = Some(AMPLE[2] / 12);
+        (attempt.readings[2].full_in, attempt.outside[2]) = (Some(1.0), 0.93);
+    });
+    assert_eq!(traffic.hidden.outside, [0.0; 3]);
+    assert_eq!(traffic.hidden.burst_seconds.map(|seconds| seconds.map(f64::round)), [None, Some(5.0)]);
 }
 
 #[test]

@@ -32,12 +32,15 @@ pub struct Arrival {
 pub struct Hints {
     pub time_unit: Option<TimeUnit>,
     pub date_order: Option<DateOrder>,
+    pub takes_rounded_times: bool,
 }
 
 #[derive(Debug)]
 pub struct Trace {
     /// In order of time, and at least one.
     pub arrivals: Vec<Arrival>,
+    /// Those that were used, as a sentence.
+    pub columns: String,
     /// What had to be taken for granted, as a sentence.
     pub assumption: Option<String>,
 }
@@ -53,7 +56,7 @@ pub fn read(input: impl Read, hints: Hints) -> Result<Trace> {
     drop(bytes);
 
     let (mut arrivals, mut times) = (Vec::new(), Times::new(hints));
-    let named_unit = rows::for_each(&text, &mut |line, row| {
+    let columns = rows::for_each(&text, &mut |line, row| {
         ensure!(arrivals.len() < MOST_CALLS, "it has over {MOST_CALLS} calls; use a part of it");
         let mut add = || {
             times.add(line, row.needed(Field::Time)?)?;
@@ -61,19 +64,23 @@ pub fn read(input: impl Read, hints: Hints) -> Result<Trace> {
         };
         add().with_context(|| format!("line {line}"))
     })?;
-    ensure!(!arrivals.is_empty(), "it holds no calls");
-    let (seconds, assumption) = times.finish(named_unit)?;
+    let columns = columns.context("it holds no calls")?;
+    let (seconds, assumption) = times.finish(columns.unit)?;
     arrivals.iter_mut().zip(seconds).for_each(|(arrival, seconds)| arrival.seconds = seconds);
     arrivals.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-    Ok(Trace { arrivals, assumption })
+    Ok(Trace { arrivals, columns: columns.describe(), assumption })
 }
 
 fn arrival(row: &Row) -> Result<Arrival> {
     let needed = |field| numbers::tokens(row.needed(field)?);
     let optional = |field| row.get(field).map_or(Ok(0), numbers::tokens);
+    let written = match row.get(Field::CacheWrite) {
+        Some(total) => numbers::tokens(total)?,
+        None => optional(Field::CacheWrite5m)? + optional(Field::CacheWrite1h)?,
+    };
     Ok(Arrival {
         seconds: 0.0,
-        input: needed(Field::Input)? + optional(Field::CacheWrite)?,
+        input: needed(Field::Input)? + written,
         cache_read: optional(Field::CacheRead)?,
         output: needed(Field::Output)?,
         model: row.get(Field::Model).map(Arc::from),

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ReaderBuilder, StringRecord};
 use serde_json::{Map, Value};
 
-use super::TimeUnit;
+use super::{TimeUnit, numbers, quoted, times::is_clock_time};
 
 const SEPARATORS: [u8; 5] = *b",;\t| ";
 /// A title may stand above the header.
@@ -17,17 +17,21 @@ pub(super) enum Field {
     Output,
     CacheRead,
     CacheWrite,
+    CacheWrite5m,
+    CacheWrite1h,
     Model,
 }
 
 /// For each field, best first, without case or punctuation.
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 8] = [
     "timestamp time arrival arrivaltime arrivedat starttime startedat start createdat created datetime ts t \
      seconds offset date",
     "inputtokens input inputlength contexttokens prompttokens requesttokens tokensin",
     "outputtokens output outputlength generatedtokens completiontokens responsetokens tokensout",
     "cachereadinputtokens cachereadtokens cacheread",
     "cachecreationinputtokens cachewritetokens cachewrite",
+    "cachewrite5m cachewritetokens5m ephemeral5minputtokens",
+    "cachewrite1h cachewritetokens1h ephemeral1hinputtokens",
     "model",
 ];
 /// They may end the name of the time.
@@ -48,7 +52,7 @@ impl Field {
     }
 }
 
-pub(super) struct Row([Option<String>; 6]);
+pub(super) struct Row([Option<String>; NAMES.len()]);
 
 impl Row {
     pub fn get(&self, field: Field) -> Option<&str> {
@@ -60,32 +64,87 @@ impl Row {
     }
 }
 
-struct Columns {
+pub(super) struct Columns {
+    /// As the file spells them.
+    names: Vec<String>,
     /// Indexed by [`Field`].
-    positions: [Option<usize>; 6],
-    unit: Option<TimeUnit>,
-    /// Set if the day and the time of day stand apart.
+    positions: [Option<usize>; NAMES.len()],
+    pub unit: Option<TimeUnit>,
+    /// Every column that is named like a time, best first.
+    times: Vec<(usize, Option<TimeUnit>)>,
+    /// The day, which may stand apart from the time of day.
     date: Option<usize>,
 }
 
 impl Columns {
     fn find<'a>(names: impl Iterator<Item = &'a str>) -> Self {
-        let plain = |name: &str| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
-        let names: Vec<_> = names.map(plain).collect();
-        let position = |wanted: &str| names.iter().position(|name| name == wanted);
+        let plain = |name: &String| name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
+        let names: Vec<_> = names.map(String::from).collect();
+        let plain: Vec<_> = names.iter().map(plain).collect();
+        let position = |wanted: &str| plain.iter().position(|name| name == wanted);
         let mut positions = NAMES.map(|wanted| wanted.split(' ').find_map(position));
-        // Mooncake's traces count milliseconds, and do not say so.
-        let is_mooncake = position("timestamp").and(position("inputlength")).is_some();
-        let mut unit = is_mooncake.then_some(TimeUnit::Ms);
-        if positions[0].is_none() {
-            let with_unit = |(suffix, unit): (&str, _)| {
-                Some((NAMES[0].split(' ').find_map(|name| position(&format!("{name}{suffix}")))?, unit))
-            };
-            (positions[0], unit) = UNIT_SUFFIXES.into_iter().find_map(with_unit).unzip();
-        } else if positions[0] == position("seconds") {
-            unit = Some(TimeUnit::S);
+        let unit_of = |name: &str, suffix: &str| match (name, suffix) {
+            // Mooncake's traces count milliseconds, and do not say so.
+            ("timestamp", "") => Some(position("inputlength").map(|_| TimeUnit::Ms)),
+            (_, "") => Some((name == "seconds").then_some(TimeUnit::S)),
+            _ => UNIT_SUFFIXES.into_iter().find(|unit| unit.0 == suffix).map(|unit| Some(unit.1)),
+        };
+        let mut times = Vec::new();
+        for name in NAMES[0].split(' ') {
+            let named =
+                |(at, column): (usize, &String)| Some((at, unit_of(name, column.strip_prefix(name)?)?));
+            for time in plain.iter().enumerate().filter_map(named) {
+                // "ts" is also "t" in seconds.
+                if times.iter().all(|&(at, _)| at != time.0) {
+                    times.push(time);
+                }
+            }
         }
-        Self { positions, unit, date: position("date").filter(|&date| Some(date) != positions[0]) }
+        positions[0] = times.first().map(|time| time.0);
+        Self { positions, unit: None, times, date: position("date"), names }
+    }
+
+    /// By a row's values, since a column called "time" may hold a latency.
+    fn choose_time(&mut self, value: impl Fn(usize) -> Option<String>) -> Result<()> {
+        let holding = |is_right: fn(&str) -> bool| {
+            let holds =
+                |(at, _): &&(usize, _)| self.time(*at, &value).is_some_and(|time| is_right(time.trim()));
+            self.times.iter().filter(holds).copied().collect::<Vec<_>>()
+        };
+        let mut chosen = self.times[0];
+        if self.times.len() > 1 {
+            match (&holding(is_clock_time)[..], &holding(|time| numbers::readings(time) != [None; 2])[..]) {
+                (&[best, ..], _) | (_, &[best]) => chosen = best,
+                (_, [one, other, ..]) => bail!(
+                    "either of the columns {} and {} may say when a call was made; rename the one that does not",
+                    quoted(&self.names[one.0]),
+                    quoted(&self.names[other.0])
+                ),
+                _ => {}
+            }
+        }
+        (self.positions[0], self.unit) = (Some(chosen.0), chosen.1);
+        Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        let roles = [
+            "time",
+            "input",
+            "output",
+            "cache reads",
+            "cache writes",
+            "5-minute writes",
+            "1-hour writes",
+            "model",
+        ];
+        let used = |(role, position): (_, Option<usize>)| {
+            Some(format!("{role} from {}", quoted(&self.names[position?])))
+        };
+        format!(
+            "Columns used: {}.",
+            Vec::from_iter(roles.into_iter().zip(self.positions).filter_map(used)).join(", ")
+        )
     }
 
     fn missing(&self) -> Vec<&'static str> {
@@ -96,21 +155,26 @@ impl Columns {
             .collect()
     }
 
+    fn time(&self, position: usize, value: impl Fn(usize) -> Option<String>) -> Option<String> {
+        let time = value(position)?;
+        let is_time_of_day = time.trim().find(':').is_some_and(|colon| colon <= 2);
+        let date = self.date.filter(|&date| is_time_of_day && date != position).and_then(value);
+        Some(date.map(|date| format!("{} {}", date.trim(), time.trim())).unwrap_or(time))
+    }
+
     fn row(&self, value: impl Fn(usize) -> Option<String>) -> Row {
-        let mut values = self.positions.map(|position| value(position?));
-        let is_time_of_day = |time: &&mut String| time.trim().find(':').is_some_and(|colon| colon <= 2);
-        if let Some((time, date)) = values[0].as_mut().filter(is_time_of_day).zip(self.date.and_then(value)) {
-            *time = format!("{} {}", date.trim(), time.trim());
-        }
-        Row(values)
+        Row(std::array::from_fn(|field| {
+            let position = self.positions[field]?;
+            if field == Field::Time as usize { self.time(position, &value) } else { value(position) }
+        }))
     }
 }
 
 type Visit<'a> = &'a mut dyn FnMut(u64, Row) -> Result<()>;
 
-/// Visits each row with its line number, and gives the unit that the columns name. Every line of `text`
-/// ends with a line feed.
-pub(super) fn for_each(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
+/// Visits each row with its line number, and gives the columns of the first. Every line of `text` ends with a
+/// line feed.
+pub(super) fn for_each(text: &str, visit: Visit) -> Result<Option<Columns>> {
     if first_json_line(text).is_some() { json_lines(text, visit) } else { table(text, visit) }
 }
 
@@ -124,8 +188,8 @@ fn is_blank(letter: char) -> bool {
     letter.is_whitespace() || letter == '\u{feff}'
 }
 
-fn json_lines(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
-    let mut first_unit = None;
+fn json_lines(text: &str, visit: Visit) -> Result<Option<Columns>> {
+    let mut first: Option<Columns> = None;
     let lines = (1..).zip(text.lines().map(|line| line.trim_matches(is_blank)));
     for (number, line) in lines.filter(|(_, line)| !line.is_empty()) {
         let mut object: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
@@ -138,25 +202,27 @@ fn json_lines(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
         if let Some(Value::Object(usage)) = object.remove("usage") {
             object.extend(usage);
         }
-        let (columns, values) =
+        let (mut columns, values) =
             (Columns::find(object.keys().map(String::as_str)), Vec::from_iter(object.values()));
         ensure!(
             columns.missing().is_empty(),
             "line {number}: it has no {}",
             columns.missing().join(" and no ")
         );
-        ensure!(
-            *first_unit.get_or_insert(columns.unit) == columns.unit,
-            "line {number}: its time is in another unit than the first line's"
-        );
         let value = |position: usize| match values[position] {
             Value::Null => None,
             Value::String(text) => Some(text.clone()),
             other => Some(other.to_string()),
         };
+        columns.choose_time(value).with_context(|| format!("line {number}"))?;
+        ensure!(
+            first.as_ref().is_none_or(|first| first.unit == columns.unit),
+            "line {number}: its time is in another unit than the first line's"
+        );
         visit(number, columns.row(value))?;
+        first.get_or_insert(columns);
     }
-    Ok(first_unit.flatten())
+    Ok(first)
 }
 
 fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
@@ -164,7 +230,7 @@ fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
     builder.delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes())
 }
 
-fn table(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
+fn table(text: &str, visit: Visit) -> Result<Option<Columns>> {
     let lines = text.split_inclusive('\n').enumerate().filter(|(_, line)| !line.trim().is_empty());
     let headers = lines.take(HEADER_WITHIN_LINES).flat_map(|(index, line)| {
         SEPARATORS.into_iter().filter_map(move |separator| {
@@ -175,7 +241,7 @@ fn table(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
     });
     // Words of a title can pass for names that spaces separate.
     let best = headers.min_by_key(|(_, separator, columns, _)| (columns.missing().len(), *separator == b' '));
-    let Some((index, separator, columns, header)) = best else { return Ok(None) };
+    let Some((index, separator, mut columns, header)) = best else { return Ok(None) };
     if let missing @ [_, ..] = &columns.missing()[..] {
         bail!(
             "line {}: the header has no column for {}; a trace needs time, input_tokens and output_tokens",
@@ -186,6 +252,7 @@ fn table(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
 
     let start: usize = text.split_inclusive('\n').take(index + 1).map(str::len).sum();
     let (mut rows, mut record) = (reader(&text[start..], separator), StringRecord::new());
+    let mut has_rows = false;
     while rows.read_record(&mut record)? {
         let inner_lines = record.as_slice().matches('\n').count() as u64;
         let number = index as u64 + rows.position().line() - inner_lines;
@@ -204,7 +271,11 @@ fn table(text: &str, visit: Visit) -> Result<Option<TimeUnit>> {
             record.len(),
             header.len()
         );
-        visit(number, columns.row(|position| record.get(position).map(String::from)))?;
+        let value = |position| record.get(position).map(String::from);
+        if !std::mem::replace(&mut has_rows, true) {
+            columns.choose_time(value).with_context(|| format!("line {number}"))?;
+        }
+        visit(number, columns.row(value))?;
     }
-    Ok(columns.unit)
+    Ok(has_rows.then_some(columns))
 }

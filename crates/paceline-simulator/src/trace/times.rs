@@ -22,6 +22,8 @@ pub enum DateOrder {
 }
 
 const LONGEST_DAYS: f64 = 400.0;
+/// Rounding to this many milliseconds makes bursts that never were.
+const COARSE_MS: u64 = 5_000;
 /// Spreadsheets count days from 1900. These are the years 2020 to 2060.
 const SPREADSHEET_DAYS: std::ops::Range<f64> = 43_831.0..58_441.0;
 
@@ -65,7 +67,10 @@ impl Times {
     }
 
     pub fn add(&mut self, line: u64, text: &str) -> Result<()> {
-        let (mut kind, mut values) = (Kind::Number, numbers::readings(text));
+        let may_be_date = self.hints.time_unit.is_none() && self.kind != Some(Kind::Number);
+        let is_date = may_be_date && compact_date(text).is_some();
+        let (mut kind, mut values) =
+            (Kind::Number, if is_date { [None; 2] } else { numbers::readings(text) });
         let mut is_doubtful = values[0] != values[1];
         if values == [None; 2] {
             let orders = [DateOrder::Dmy, DateOrder::Mdy].map(|order| self.hints.date_order.unwrap_or(order));
@@ -136,8 +141,49 @@ impl Times {
             seconds.iter().all(|seconds| *seconds <= LONGEST_DAYS * 86_400.0),
             "its times span over {LONGEST_DAYS} days; look for a stray value, or add --time-unit"
         );
+        // Numbers that count from the start were made for a trace, and may well be round.
+        let is_from_clock = !is_number || least >= SPREADSHEET_DAYS.start;
+        if let Some(loss) =
+            lost_precision(&seconds).filter(|_| is_from_clock && !self.hints.takes_rounded_times)
+        {
+            bail!(
+                "its times have lost their precision: {loss}. A spreadsheet does that when it shows no seconds, or a \
+                 number as 1.77348E+12. Export them again in full, or add --keep-times if they are right"
+            );
+        }
         Ok((seconds, assumption))
     }
+}
+
+/// What is wrong, if calls share times that all fall on a coarse grid.
+fn lost_precision(seconds: &[f64]) -> Option<String> {
+    let mut times: Vec<_> = seconds.iter().map(|seconds| (1e3 * seconds).round() as u64).collect();
+    times.sort_unstable();
+    times.dedup();
+    match times.iter().copied().fold(0, common_divisor) {
+        _ if times.len() == seconds.len() => None,
+        0 => Some("all are the same".into()),
+        step => (step >= COARSE_MS).then(|| format!("they come in steps of {} s", step as f64 / 1e3)),
+    }
+}
+
+fn common_divisor(one: u64, other: u64) -> u64 {
+    if other == 0 { one } else { common_divisor(other, one % other) }
+}
+
+/// A date or a Unix time, which no duration would be.
+pub(super) fn is_clock_time(text: &str) -> bool {
+    numbers::readings(text).into_iter().flatten().any(|number| epoch_unit(number).is_some())
+        || [DateOrder::Dmy, DateOrder::Mdy].into_iter().any(|order| date(text, order).is_some())
+}
+
+/// Digits alone, as in 20260314090001: to the day, the minute, the second or a part of it.
+fn compact_date(text: &str) -> Option<DateTime> {
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    let is_compact =
+        whole.starts_with("20") && matches!((whole.len(), fraction), (8 | 12 | 17, "") | (14, _));
+    let digits = is_compact.then(|| format!("{:0<23}", [whole, fraction].concat()))?;
+    format!("{}T{}.{}", digits.get(..8)?, digits.get(8..14)?, digits.get(14..)?).parse().ok()
 }
 
 /// The unit in which a count from 1970 falls between 2001 and 2096.
@@ -148,6 +194,9 @@ fn epoch_unit(value: f64) -> Option<TimeUnit> {
 
 /// In UTC, if it has a zone.
 fn date(text: &str, order: DateOrder) -> Option<(DateTime, Kind)> {
+    if let Some(date) = compact_date(text) {
+        return Some((date, Kind::LocalDate));
+    }
     let text = text.replace(", ", " ").replace(['\u{a0}', '\u{202f}'], " ").replace(',', ".");
     let after_weekday = ["%A ", "%a "].into_iter().find_map(|format| prefix(format, &text));
     let text = after_weekday.map_or(&*text, |(_, rest)| rest);

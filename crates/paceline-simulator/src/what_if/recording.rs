@@ -13,7 +13,7 @@ use paceline_core::{Attempt, Cause, Digest, Fate, Priority, Record};
 use super::{
     Call, Outcome, Program, Traffic, Waits,
     outcome::binding,
-    workers::{self, Life},
+    workers::{self, Callers, Life},
 };
 
 /// Seconds with nothing under way, after which a caller's calls count as a new run.
@@ -178,11 +178,13 @@ fn traffic(pool: &str, mut calls: Vec<Seen>, tallies: Vec<Tally>, first_second: 
         seconds: calls.iter().map(|seen| seen.life.ended - start).fold(0.0, f64::max),
         wait_seconds: Waits::of(finished().map(|seen| seen.sent - seen.life.began)),
         binding: binding(all.held, all.refused, calls.len()),
-        sent: Vec::new(),
+        ..Outcome::default()
     };
     let mut traffic = all.evidence.into_traffic();
     traffic.hidden.start_second = (first_second + start).rem_euclid(60.0);
-    Traffic { pool: pool.into(), programs: programs(&calls, start), recorded: Some(recorded), ..traffic }
+    traffic.programs = programs(&calls, start);
+    traffic.is_batch = traffic.programs.iter().all(|program| program.keeps_line);
+    Traffic { pool: pool.into(), recorded: Some(recorded), ..traffic }
 }
 
 /// Each caller's calls, cut into runs.
@@ -202,14 +204,27 @@ fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
             .iter()
             .map(|seen| Life { began: seen.life.began - start, ended: seen.life.ended - start })
             .collect();
-        let mut calls: Vec<_> =
-            run.iter().zip(&lives).map(|(seen, life)| Call { at: life.began, ..seen.call }).collect();
-        let workers = workers::detect(&lives).map(|(workers, pauses)| {
-            calls[workers..].iter_mut().zip(pauses).for_each(|(call, pause)| call.pause = Some(pause));
-            workers
-        });
+        let waits: Vec<_> =
+            run.iter().zip(&lives).map(|(seen, life)| Life { ended: seen.sent - start, ..*life }).collect();
+        let calls = run.iter().zip(&lives).map(|(seen, life)| Call { at: life.began, ..seen.call }).collect();
         let ((account, priority), next) = (run[0].caller, accounts.len() as u64);
-        Program { calls, workers, account: *accounts.entry(account).or_insert(next), priority }
+        let account = *accounts.entry(account).or_insert(next);
+        let mut program = Program { calls, account, priority, ..Program::default() };
+        match workers::detect(&lives, &waits) {
+            Callers::Workers(workers, pauses) => {
+                program.workers = Some(workers);
+                program.calls[workers..]
+                    .iter_mut()
+                    .zip(pauses)
+                    .for_each(|(call, pause)| call.pause = Some(pause));
+            }
+            Callers::Line(length) => {
+                program.set_workers(Some(length));
+                program.keeps_line = true;
+            }
+            Callers::Arrivals => {}
+        }
+        program
     };
     runs.into_iter().map(program).collect()
 }

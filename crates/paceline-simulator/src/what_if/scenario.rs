@@ -3,10 +3,10 @@
 use std::{rc::Rc, time::Duration};
 
 use fastrand::Rng;
-use paceline_core::{Content, Policy};
+use paceline_core::{Cause, Content, Policy};
 use paceline_emulator::{RampWindow, Settings};
 
-use super::{Call, Outcome, Program, Traffic};
+use super::{Call, Outcome, Program, Traffic, buckets::deepest_draw};
 use crate::{
     Fleet, Job, Lane, Piece, Sender, Setup, engine::MEAN_ROUND_TRIP, reading::MODEL, scenarios::ROUND_TRIP,
     simulate,
@@ -21,6 +21,8 @@ pub(super) const AMPLE: u64 = 100_000_000_000;
 const CONNECTIONS: u32 = 1_000;
 /// The emulator varies speed by ±20%, which makes the mean reply this much longer.
 const SLOWING: f64 = 1.0137;
+/// Seconds of quota. Paceline leaves the last of a budget unused.
+const NEARLY_A_MINUTE: f64 = 56.0;
 
 #[derive(Clone, Copy)]
 pub struct Scenario<'a> {
@@ -45,7 +47,20 @@ impl Scenario<'_> {
             start: Duration::from_secs_f64(traffic.hidden.start_second),
             ..Setup::new(self.api(), lanes)
         };
-        Outcome::of(simulate(&setup, sender), sender)
+        let outcome = Outcome::of(simulate(&setup, sender), sender);
+        Outcome { is_held_by_spacing: sender == Sender::Paceline && self.is_spacing(&outcome), ..outcome }
+    }
+
+    /// Calls waited for their turn among the requests, though every limit on those had room throughout.
+    fn is_spacing(&self, outcome: &Outcome) -> bool {
+        let policy = self.policy;
+        let mut ceilings = policy.pool_ceilings.get(&self.traffic.pool).into_iter().chain([&policy.ceilings]);
+        let per_minute = self.limits[0].unwrap_or(AMPLE) as f64;
+        let drawn = deepest_draw(outcome.sent.iter().map(|call| (call.at, 1.0)), per_minute);
+        outcome.binding == Some(Cause::Requests)
+            && drawn < NEARLY_A_MINUTE
+            && ceilings.all(|it| it.requests_per_minute.is_none() && it.share.is_none())
+            && self.traffic.hidden.burst_seconds[0].is_none()
     }
 
     fn lane(&self, program: &Program, sender: Sender, random: &mut Rng) -> Lane {
@@ -66,12 +81,13 @@ impl Scenario<'_> {
         };
         let lane = Lane {
             pauses: program.calls.iter().map(|call| call.pause.unwrap_or(0.0)).collect(),
+            keeps_line: program.keeps_line,
             // Even keys share a workspace.
             key: 2 * program.account,
             priority: program.priority,
             ..Lane::new(program.calls.iter().map(job).collect(), program.workers.unwrap_or(usize::MAX))
         };
-        match (self.traffic.is_batch, sender) {
+        match (self.traffic.is_batch || program.keeps_line, sender) {
             (true, Sender::Paceline) => Lane { patience: None, ..lane },
             (true, _) => Lane { connection_pool: Some(CONNECTIONS), ..lane },
             (false, _) => lane,

@@ -28,6 +28,8 @@ pub struct Program {
     pub calls: Vec<Call>,
     /// Each takes the next call when its last has ended. With none, calls come whatever became of earlier ones.
     pub workers: Option<usize>,
+    /// Its workers are places in a line: each takes the next call when its last has left for the API.
+    pub keeps_line: bool,
     /// Programs with the same number have one share of the quota.
     pub account: u64,
     pub priority: Priority,
@@ -37,7 +39,7 @@ impl Program {
     /// Hands all its calls to workers that never rest or, with none, makes each at its own time.
     pub fn set_workers(&mut self, workers: Option<usize>) {
         self.calls.iter_mut().for_each(|call| call.pause = workers.map(|_| 0.0));
-        self.workers = workers;
+        (self.workers, self.keeps_line) = (workers, false);
     }
 
     /// So many times the calls in the same time, from so many times the workers. `owed` carries parts of a

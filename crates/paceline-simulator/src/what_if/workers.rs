@@ -1,4 +1,4 @@
-//! Tells workers, which make a call when their last has ended, from calls that come whatever happens.
+//! Tells callers that make a call when another has ended or left from calls that come whatever happens.
 //!
 //! Under higher limits workers speed up and arrivals do not. Only the link between ends and starts shows
 //! which it was, so the record is compared with itself after neighbouring calls have swapped durations.
@@ -22,6 +22,18 @@ const OVERRUN_OCCASIONS: [f64; 2] = [6.0, 3.0];
 const OVERRUN_SHARE: f64 = 0.1;
 /// Or they rest for a steady time, which swapped durations would make this many times as uneven.
 const STEADIER: f64 = 2.0;
+/// Fewer calls than this wait by chance.
+const SHORTEST_LINE: usize = 4;
+/// The share by which a kept line's length varies, as it does when it is measured in bytes.
+const LINE_WOBBLE: f64 = 0.1;
+
+pub(super) enum Callers {
+    /// So many, and the pause before each call after their first.
+    Workers(usize, Vec<f64>),
+    /// One that keeps so many calls waiting, as `paceline batch` does.
+    Line(usize),
+    Arrivals,
+}
 
 /// When a call was made, and when its caller was done with it.
 #[derive(Clone, Copy)]
@@ -30,13 +42,35 @@ pub(super) struct Life {
     pub ended: f64,
 }
 
-/// The number of workers, and the pause before each call after their first. `lives` are in order of beginning.
-pub(super) fn detect(lives: &[Life]) -> Option<(usize, Vec<f64>)> {
+/// Both are in order of beginning. `waits` end when their calls left for the API.
+pub(super) fn detect(lives: &[Life], waits: &[Life]) -> Callers {
+    // Workers that a limit holds have a steady line too, but their own number is as steady.
+    let is_steadier = |wobble: f64| steady_count(lives).is_none_or(|(_, open)| STEADIER * wobble < open);
+    match (steady_count(waits).filter(|&(length, _)| length >= SHORTEST_LINE), workers(lives)) {
+        (Some((length, wobble)), workers) if workers.is_none() || is_steadier(wobble) => {
+            Callers::Line(length)
+        }
+        (_, workers) => workers.unwrap_or(Callers::Arrivals),
+    }
+}
+
+/// The usual number under way and its mean deviation, if that number neither grows nor drains once reached.
+fn steady_count(lives: &[Life]) -> Option<(usize, f64)> {
+    let mut counts = under_way(lives);
+    let mut later = counts.split_off(*counts.iter().max()?);
+    later.sort_unstable();
+    let usual = *later.get(later.len() / 2)?;
+    let wobble = later.iter().map(|count| count.abs_diff(usual)).sum::<usize>() as f64 / later.len() as f64;
+    let is_steady = later.len() >= FEWEST_FOLLOWERS && wobble <= LINE_WOBBLE * usual.min(later.len()) as f64;
+    is_steady.then_some((usual, wobble))
+}
+
+fn workers(lives: &[Life]) -> Option<Callers> {
     let workers = under_way(lives).into_iter().max()?;
     let rests = pauses(lives, workers);
     let is_linked = |&neighbours: &(usize, f64)| swapping_shows_link(lives, workers, neighbours);
     let is_closed = rests.len() >= FEWEST_FOLLOWERS && NEIGHBOURS.iter().any(is_linked);
-    is_closed.then(|| (workers, rests.iter().map(|rest| rest.max(0.0)).collect()))
+    is_closed.then(|| Callers::Workers(workers, rests.iter().map(|rest| rest.max(0.0)).collect()))
 }
 
 fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usize, f64)) -> bool {

@@ -44,7 +44,7 @@ pub struct Simulate {
     /// Hand the calls to this many workers, each of which takes the next when its last has ended
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = WHAT_IF)]
     workers: Option<u32>,
-    /// Make each of a journal's calls at its recorded time, even where it looks like the work of workers
+    /// Make each call at its recorded time, even where a journal shows workers or a trace's times look rounded
     #[arg(long, conflicts_with = "workers", help_heading = WHAT_IF)]
     keep_times: bool,
     /// Time to a reply's first token [default: as in the journal, or 0.9]
@@ -103,6 +103,8 @@ struct Finding {
     cache_hit_rate: f64,
     /// The number in each run that workers make.
     workers: Vec<usize>,
+    /// The calls that wait in each run that keeps a line, as `batch` does.
+    lines: Vec<usize>,
     /// The calls that come at their own times.
     open_arrivals: usize,
     recorded: Option<Outcome>,
@@ -133,7 +135,8 @@ impl Simulate {
         let config = self.target.config()?;
         let models = config.models();
         let policy = config.policy(&models, &Hasher::new([0; 32]))?;
-        let (source, pools) = self.input.read(&self.target, &models)?;
+        let (source, pools) =
+            self.input.read(&self.target, &models, self.keep_times || self.workers.is_some())?;
         let calls = self.scale * pools.iter().flat_map(Traffic::calls).count() as f64;
         ensure!(
             calls <= MOST_CALLS as f64,
@@ -210,6 +213,11 @@ impl Simulate {
         }
         let [calls, input_tokens, output_tokens] = traffic.totals();
         let open = traffic.programs.iter().filter(|program| program.workers.is_none());
+        let sizes = |keeps_line: bool| {
+            let programs = traffic.programs.iter().filter(|program| program.keeps_line == keeps_line);
+            programs.filter_map(|program| program.workers).collect()
+        };
+        let with_paceline = scenario.run(Sender::Paceline);
         Finding {
             pool: traffic.pool.clone(),
             limits: scenario.limits,
@@ -219,12 +227,13 @@ impl Simulate {
             input_tokens,
             output_tokens,
             cache_hit_rate: traffic.cache_hit_rate(),
-            workers: traffic.programs.iter().filter_map(|program| program.workers).collect(),
+            workers: sizes(false),
+            lines: sizes(true),
             open_arrivals: open.map(|program| program.calls.len()).sum(),
-            with_paceline: scenario.run(Sender::Paceline),
             without_paceline: scenario.run(Sender::SdkDefaults),
             smallest_limits: smallest,
-            notes: text::assumptions(&traffic, scenario.limits),
+            notes: text::assumptions(&traffic, scenario.limits, &with_paceline),
+            with_paceline,
             recorded: traffic.recorded,
         }
     }

@@ -155,6 +155,14 @@ fn the_drill_fails_against_workers_that_ignore_retry_after() {
 }
 
 #[test]
+fn a_worker_that_cannot_start_ends_the_drill_and_is_heard_once() {
+    let (home, (_listener, upstream)) = (Home::new(""), unused_upstream());
+    let output = probe(&home, &upstream, &["--only", "drill", "--", "sh", "mistyped.sh"]);
+    assert_says(&errors(&output), "worker failed before it made a call");
+    assert_eq!((output.status.code(), errors(&output).matches("mistyped.sh").count()), (Some(1), 1));
+}
+
+#[test]
 fn the_drill_fails_on_given_gateways_that_share_nothing() {
     let (mock, homes) = (mock_address(61), [Home::new(""), Home::new("")]);
     let gateways = homes.each_ref().map(|home| Gateway::start(&mut home.serve(&format!("http://{mock}"))));

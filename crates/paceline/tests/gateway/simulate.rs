@@ -102,6 +102,16 @@ fn a_batch_waits_as_long_as_it_takes_and_pays_once_for_a_cached_prefix() {
 }
 
 #[test]
+fn spacing_is_named_only_where_no_limit_held_the_calls() {
+    let spaced = on_file(batch(0..100), "--tier start").unwrap();
+    assert_says(&spaced, "held up by Paceline's own spacing");
+    assert_says(&spaced, "spaces a cold pool's calls");
+    for flags in ["--rpm 50", "--tier start --otpm 5000"] {
+        assert!(!on_file(batch(0..100), flags).unwrap().contains("spac"), "{flags}");
+    }
+}
+
+#[test]
 fn the_journal_is_the_default_and_brings_its_limits() {
     let (home, api) = (Home::new(""), Api::start());
     assert_says(&run(&home, "--state-dir state").unwrap_err(), "Name a trace or a batch file");

@@ -1,11 +1,16 @@
 //! What a journal shows of the API: its limits, stated or not, and the pace of its replies.
 
-use paceline_core::{Attempt, Cause, Dimension, Fate, RampFigures, Record};
+use paceline_core::{Attempt, Cause, Dimension, Fate, RampFigures, Reading, Record};
 
-use crate::what_if::{Call, Hidden, Limits, Pace, Traffic};
+use crate::what_if::{
+    Call, Hidden, Limits, Pace, Traffic,
+    buckets::{deepest_draw, median, shallow_depth},
+};
 
 /// A smaller share is within the error of the gateway's estimate.
 const LEAST_OUTSIDE_SHARE: f64 = 0.05;
+/// A `reset` this many seconds away is as good as now.
+const FULL_WITHIN: f64 = 2.0;
 
 /// An attempt that finished.
 struct Served {
@@ -14,6 +19,7 @@ struct Served {
     cost: [f64; 3],
     in_flight: u32,
     outside: [f64; 3],
+    readings: [Reading; 4],
 }
 
 #[derive(Default)]
@@ -50,6 +56,7 @@ impl Evidence {
                     cost,
                     in_flight,
                     outside,
+                    readings,
                 });
             }
             Fate::Failed(Cause::Concurrency) => {
@@ -91,15 +98,21 @@ impl Evidence {
     pub fn into_traffic(mut self) -> Traffic {
         self.served.sort_by(|a, b| a.sent.total_cmp(&b.sent));
         let limits = self.limits.map(|(_, limit)| limit);
-        let deepest = |index: usize| limits[index].map(|limit| self.deepest_draw(index, limit as f64));
+        let served = || self.served.iter();
+        let draws = |index: usize| served().map(move |call| (call.sent, call.cost[index]));
+        let deepest = |index: usize| limits[index].map(|limit| deepest_draw(draws(index), limit as f64));
+        let shallow =
+            [0, 1, 2].map(|index| shallow_depth(served().map(|call| (call.readings[index], call.seconds))));
+        let on_tokens =
+            deepest(1).into_iter().chain(deepest(2)).reduce(f64::max).filter(|_| self.has_bursts[1]);
         let hidden = Hidden {
             concurrency: self.refused_at_concurrency.map(|refused| self.concurrency(refused)),
             burst_seconds: [
-                deepest(0).filter(|_| self.has_bursts[0]),
-                deepest(1).into_iter().chain(deepest(2)).reduce(f64::max).filter(|_| self.has_bursts[1]),
+                shallow[0].or(deepest(0).filter(|_| self.has_bursts[0])),
+                shallow[1].or(shallow[2]).or(on_tokens),
             ],
             ramps: self.ramps,
-            outside: self.outside(limits),
+            outside: self.outside(limits, shallow),
             ..Hidden::default()
         };
         let left_out = [
@@ -128,23 +141,15 @@ impl Evidence {
         often.max(refused.saturating_sub(1)).max(1).into()
     }
 
-    /// The most seconds of quota that the API was seen to give at once.
-    fn deepest_draw(&self, index: usize, per_minute: f64) -> f64 {
-        let (mut drawn, mut deepest, mut at) = (0.0, 0.0, f64::NEG_INFINITY);
-        for call in &self.served {
-            drawn = f64::max(drawn - (call.sent - at), 0.0) + 60.0 * call.cost[index] / per_minute.max(1.0);
-            (deepest, at) = (drawn.max(deepest), call.sent);
-        }
-        deepest.min(60.0)
-    }
-
     /// The median of the later half, since the gateway's estimate takes a while to form.
-    fn outside(&self, limits: Limits) -> [f64; 3] {
+    fn outside(&self, limits: Limits, shallow: [Option<f64>; 3]) -> [f64; 3] {
+        let later = || self.served[self.served.len() / 2..].iter();
         std::array::from_fn(|index| {
-            let mut shares: Vec<_> =
-                self.served[self.served.len() / 2..].iter().map(|call| call.outside[index]).collect();
-            shares.sort_by(f64::total_cmp);
-            let share = shares.get(shares.len() / 2).filter(|&&share| share >= LEAST_OUTSIDE_SHARE);
+            // What a shallow bucket cannot hold was taken by nobody.
+            let full_in = median(later().filter_map(|call| call.readings[index].full_in));
+            let is_spilling = shallow[index].and(full_in).is_some_and(|seconds| seconds <= FULL_WITHIN);
+            let share = median(later().map(|call| call.outside[index]));
+            let share = share.filter(|&share| share >= LEAST_OUTSIDE_SHARE && !is_spilling);
             share.zip(limits[index]).map_or(0.0, |(share, limit)| share * limit as f64)
         })
     }

@@ -27,6 +27,7 @@ const GRACE: f64 = 0.5;
 /// Restarts are staggered if at most half fall within this many seconds.
 const TOGETHER: f64 = 0.05;
 const PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_CALL_WITHIN: Duration = Duration::from_mins(2);
 
 #[derive(Args)]
 #[command(next_help_heading = "The drill")]
@@ -114,10 +115,11 @@ impl<'a> Stage<'a> {
             }
         }
         let workers = workers.max(doors.len());
-        let crew = doors.iter().cycle().take(workers).map(async |door| match command[..] {
-            [] => crew::impatient_worker(door, &self.key, model).await,
-            _ => crew::own_worker(door, &self.key, command).await,
-        });
+        let crew =
+            doors.iter().cycle().take(workers).enumerate().map(async |(index, door)| match command[..] {
+                [] => crew::impatient_worker(door, &self.key, model).await,
+                _ => crew::own_worker(door, &self.key, command, (index == 0).then_some(&self.mock)).await,
+            });
         let rounds = tokio::select! {
             Err(error) = try_join_all(crew) => Err(error),
             rounds = self.rounds(workers) => rounds,
@@ -130,25 +132,30 @@ impl<'a> Stage<'a> {
     }
 
     async fn rounds(&self, workers: usize) -> Result<Vec<Round>> {
-        // By then every gateway has had a reply, and knows whose budget the key spends.
-        self.until(|log| log.arrivals.len() >= 2 * workers).await;
+        let began = Instant::now();
+        self.until(FIRST_CALL_WITHIN, Log::has_had_call).await;
         ensure!(
-            !self.mock.log().arrivals.is_empty(),
-            "the drill's workers made no call to ANTHROPIC_BASE_URL"
+            self.mock.log().has_had_call(),
+            "the drill's workers made no call to ANTHROPIC_BASE_URL within {} s",
+            FIRST_CALL_WITHIN.as_secs()
         );
+        // A worker that ends is as slow to start again.
+        let patience = PATIENCE + 2 * began.elapsed();
+        // By then every gateway has had a reply, and knows whose budget the key spends.
+        self.until(patience, |log| log.arrivals.len() >= 2 * workers).await;
         let mut rounds = Vec::new();
         // The second shows whether those that were not refused wait too.
         for (name, refused) in [("Every worker refused", workers), ("One worker refused", 1)] {
             self.mock.refuse(refused);
-            self.until(|log| Round::of(name, log, workers).restarts.len() == workers).await;
+            self.until(patience, |log| Round::of(name, log, workers).restarts.len() == workers).await;
             rounds.push(Round::of(name, &self.mock.log(), workers));
         }
         Ok(rounds)
     }
 
-    async fn until(&self, is_done: impl Fn(&Log) -> bool) {
+    async fn until(&self, patience: Duration, is_done: impl Fn(&Log) -> bool) {
         let began = Instant::now();
-        while began.elapsed() < PATIENCE && !is_done(&self.mock.log()) {
+        while began.elapsed() < patience && !is_done(&self.mock.log()) {
             sleep(Duration::from_millis(20)).await;
         }
     }
@@ -175,7 +182,7 @@ impl Round {
             faults.push(format!("{calls} resumed before the shared deadline, the first by {ahead:.1} s"));
         }
         if restarts.len() < 2 {
-            faults.push(format!("the workers had not resumed after {} s", PATIENCE.as_secs()));
+            faults.push("the workers did not resume".into());
         } else if together > restarts.len().div_ceil(2) {
             faults.push(format!(
                 "{together} of {} restarted within {TOGETHER} s of each other",
@@ -199,6 +206,25 @@ mod tests {
             "1 resumed before the shared deadline, the first by 0.1 s"
         );
         assert_eq!(faults(&[2.0, 2.01, 2.02, 2.4]), "3 of 4 restarted within 0.05 s of each other");
-        assert_eq!(faults(&[0.01]), "the workers had not resumed after 15 s");
+        assert_eq!(faults(&[0.01]), "the workers did not resume");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn workers_may_be_slow_to_start_and_to_start_again() {
+        let flags = DrillFlags { workers: 2, gateway: Vec::new(), mock: None, command: Vec::new() };
+        let stage = Stage::set(&flags).await.unwrap();
+        let silence = stage.rounds(2).await.err().unwrap();
+        assert!(silence.to_string().ends_with("within 120 s"), "{silence}");
+
+        let worker = async |start: u64| loop {
+            sleep(Duration::from_secs(start)).await;
+            stage.mock.on_call().await;
+        };
+        let rounds = tokio::select! {
+            _ = worker(40) => unreachable!(),
+            _ = worker(41) => unreachable!(),
+            rounds = stage.rounds(2) => rounds.unwrap(),
+        };
+        assert!(rounds.iter().all(|round| round.restarts.len() == 2));
     }
 }

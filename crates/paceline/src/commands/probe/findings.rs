@@ -56,6 +56,7 @@ pub struct Outcome {
 pub struct Row {
     /// `None` for the baseline.
     pub factor: Option<Factor>,
+    /// An input size is what the replies counted.
     pub setting: f64,
     pub served: usize,
     pub refused: usize,
@@ -189,6 +190,8 @@ fn row<T>(course: &Course<T>, step: usize, limits: &[Limit]) -> Option<Row> {
     let least =
         |limit: &Limit| Some((limit.name, calls().filter_map(|it| limit.headroom(it)).reduce(f64::min)?));
     let (Step { factor, setting, per_minute }, mean) = (course.steps[step], Profile::of(calls()));
+    let is_counted = factor == Some(Factor::Input) && calls().any(Call::is_served);
+    let setting = if is_counted { mean.input_tokens.round() } else { setting };
     let per_minute = per_minute.min(if factor.is_none_or(|it| it == Factor::Concurrency) {
         60.0 * setting / mean.seconds
     } else {

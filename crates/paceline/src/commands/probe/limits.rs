@@ -1,6 +1,7 @@
 //! The limits that a probe's calls show: those that replies state, and those that only a refusal gives away.
 
 use paceline_core::{Cause, Dimension, Refusal};
+use paceline_simulator::what_if::shallow_depth;
 use serde::Serialize;
 
 use super::call::Call;
@@ -10,6 +11,8 @@ const ROUNDING: f64 = 1_000.0;
 /// A smaller share of the refill cannot be told from the error of its measurement.
 const LEAST_OUTSIDE_SHARE: f64 = 0.1;
 const MOST_OUTSIDE_SHARE: f64 = 0.95;
+/// A bucket of fewer seconds is nearly empty after any call, so its level says nothing.
+const LEAST_TELLING_DEPTH: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,16 +36,33 @@ pub struct Limit {
     pub source: Source,
     /// The part of `value` that other traffic took, where it could be measured.
     pub taken_by_others: Option<f64>,
-    /// The seconds of quota that may go at once, if a refusal showed that to be under a minute.
+    /// The seconds of quota that may go at once, if that was seen to be under a minute.
     pub burst_seconds: Option<f64>,
+    /// The same, if `remaining` is the level of that shallow bucket.
+    #[serde(skip)]
+    shown_seconds: Option<f64>,
     /// What a ramp adds each minute.
     pub ramp_step: Option<u64>,
 }
 
 impl Limit {
     pub fn new(name: Cause, counts: Option<Dimension>, value: f64, source: Source) -> Self {
-        let value = value.round();
-        Self { name, counts, value, source, taken_by_others: None, burst_seconds: None, ramp_step: None }
+        let (taken_by_others, burst_seconds, shown_seconds, ramp_step) = Default::default();
+        Self {
+            name,
+            counts,
+            value: value.round(),
+            source,
+            taken_by_others,
+            burst_seconds,
+            shown_seconds,
+            ramp_step,
+        }
+    }
+
+    /// What `remaining` shows when the budget is full.
+    pub fn capacity(&self) -> f64 {
+        self.shown_seconds.map_or(self.value, |seconds| self.value * seconds / 60.0)
     }
 
     pub fn available(&self) -> f64 {
@@ -52,7 +72,8 @@ impl Limit {
     /// The share of this budget that the call's reply shows to be left.
     pub fn headroom(&self, call: &Call) -> Option<f64> {
         let dimension = self.counts.filter(|&dimension| self.name == dimension.into())?;
-        Some((call.readings[dimension as usize].remaining? as f64 / self.value).min(1.0))
+        let left = call.readings[dimension as usize].remaining? as f64 / self.capacity();
+        self.shown_seconds.is_none_or(|seconds| seconds >= LEAST_TELLING_DEPTH).then_some(left.min(1.0))
     }
 }
 
@@ -78,8 +99,8 @@ pub fn find(calls: &[Call]) -> Vec<Limit> {
         let refused = calls.iter().find(|call| call.refusal().is_some_and(|it| it.cause == limit.name));
         let left =
             refused.filter(|call| call.retry_after() < Some(30.0)).and_then(|call| limit.headroom(call));
-        limit.burst_seconds =
-            left.filter(|&left| left > 0.4).map(|left| (60.0 * (1.0 - left)).round().max(1.0));
+        let hidden = left.filter(|&left| left > 0.4).map(|left| 60.0 * (1.0 - left));
+        limit.burst_seconds = limit.shown_seconds.or(hidden).map(|seconds| seconds.round().max(1.0));
     }
     limits
 }
@@ -89,7 +110,8 @@ fn in_headers(calls: &[Call], dimension: Dimension) -> Option<Limit> {
     let readings = || served().map(|call| call.readings[dimension as usize]);
     let limit = |value, source| Limit::new(dimension.into(), Some(dimension), value, source);
     if let Some(stated) = readings().filter_map(|reading| reading.limit).next_back() {
-        return Some(limit(stated as f64, Source::Header));
+        let shown_seconds = shallow_depth(readings().zip(served().map(|call| call.ended - call.sent)));
+        return Some(Limit { shown_seconds, ..limit(stated as f64, Source::Header) });
     }
     let first = served().next()?;
     let before_first =
@@ -148,13 +170,13 @@ fn taken_by_others(calls: &[Call], limit: &Limit) -> Option<f64> {
     let served = calls.iter().filter(|call| call.is_served());
     let mut levels: Vec<(f64, f64)> = served
         .filter_map(|call| Some((if is_from_start { call.sent } else { call.ended }, limit.headroom(call)?)))
-        .map(|(time, headroom)| (time, headroom * limit.value))
+        .map(|(time, headroom)| (time, headroom * limit.capacity()))
         .collect();
     levels.sort_by(|a, b| a.0.total_cmp(&b.0));
     let refill = limit.value / 60.0;
     // An empty bucket hides debt, and one that may have filled between two readings hides refill.
     let is_unbroken = |a: &(f64, f64), b: &(f64, f64)| {
-        a.1.min(b.1) > 0.0 && a.1 + refill * (b.0 - a.0) + grain / 2.0 < limit.value
+        a.1.min(b.1) > 0.0 && a.1 + refill * (b.0 - a.0) + grain / 2.0 < limit.capacity()
     };
     let span = |run: &[(f64, f64)]| run[run.len() - 1].0 - run[0].0;
     let run = levels.chunk_by(is_unbroken).max_by(|a, b| span(a).total_cmp(&span(b)))?;

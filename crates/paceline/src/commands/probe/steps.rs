@@ -177,7 +177,10 @@ impl<'a, T: Transport> Course<'a, T> {
         let (first_step, first_call) = (self.steps.len(), self.sender.calls.len());
         let (mut setting, mut reached, mut tokens_a_byte) = (start.min(top).round(), 0.0, 1.0);
         for step in first_step..first_step + MOST_STEPS {
-            (self.progress)(&format!("{}: {setting} {}", factor.name(), factor.unit()));
+            // Until a reply has counted the filler, each of its bytes is taken for a token.
+            let is_guess = factor == Factor::Input && step == first_step;
+            let at_most = if is_guess { "at most " } else { "" };
+            (self.progress)(&format!("{}: {at_most}{setting} {}", factor.name(), factor.unit()));
             let filler = ((setting - sample.input_tokens).max(1.0) / tokens_a_byte) as u64;
             let load = self.load(factor, setting, per_minute, filler);
             self.steps.push(Step { factor: Some(factor), setting, per_minute: load.per_minute });
@@ -196,7 +199,7 @@ impl<'a, T: Transport> Course<'a, T> {
                 [factor as usize];
             // The rate goes on at its top, since a ramp shows only once a minute's worth has been sent.
             if factor != Factor::Rate {
-                if reached >= SAFE_SHARE * ceiling || setting >= top.round() {
+                if reached >= SAFE_SHARE * ceiling || (setting >= top.round() && !is_guess) {
                     break;
                 } else if reached < (setting / 2.0).max(1.1 * before) && factor != Factor::Input {
                     return Ending::NoGrowth;
@@ -297,7 +300,7 @@ impl<'a, T: Transport> Course<'a, T> {
             .chain(served.clone().next_back());
         let refilled = latest.flat_map(|call| {
             limits.iter().filter_map(move |limit| {
-                let minutes = (RESTED - limit.headroom(call)?) * limit.value / limit.available();
+                let minutes = (RESTED - limit.headroom(call)?) * limit.capacity() / limit.available();
                 Some(call.ended + 60.0 * minutes.max(limit.burst_seconds.unwrap_or(0.0) / 60.0))
             })
         });

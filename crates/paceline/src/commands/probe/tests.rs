@@ -10,7 +10,7 @@ use http::{HeaderMap, Response};
 use http_body_util::{BodyExt, Full};
 use paceline_claude::{Hasher, Models};
 use paceline_core::{Cause, Policy, Priority};
-use paceline_emulator::{Api, Block, Call, ORGANIZATION_ID, Settings, count_tokens};
+use paceline_emulator::{Api, Block, Call, Gauges, ORGANIZATION_ID, Settings, count_tokens};
 use paceline_governor::{Answer, Failure, Governor, Options};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -37,6 +37,9 @@ struct World {
     network: Duration,
     /// Charges the worst that the cap allows for: a token a byte, all of `max_tokens`, and lost replies.
     is_costly: bool,
+    count_tokens: fn(&str) -> u64,
+    /// `remaining` is the level of the shallow buckets, and not of the minute's.
+    shows_bursts: bool,
 }
 
 impl World {
@@ -59,7 +62,24 @@ impl World {
             random: RefCell::new(random),
             settings,
             is_costly: false,
+            count_tokens,
+            shows_bursts: false,
         }
+    }
+
+    fn shown(&self, mut gauges: Gauges) -> Gauges {
+        let Settings { request_burst_seconds: requests, token_burst_seconds: tokens, .. } = self.settings;
+        let Gauges { requests: calls, input, output, tokens: both, .. } = &mut gauges;
+        for (gauge, seconds) in [(calls, requests), (&mut *input, tokens), (&mut *output, tokens)] {
+            let unseen = gauge.limit.unwrap_or(0) as f64 * (1.0 - seconds / 60.0);
+            gauge.remaining = gauge.remaining.saturating_sub(unseen.round() as u64);
+        }
+        both.remaining = input.remaining + output.remaining;
+        gauges
+    }
+
+    fn headers(&self, gauges: Option<Gauges>) -> HeaderMap {
+        gauges.map(|it| if self.shows_bursts { self.shown(it) } else { it }.headers()).unwrap_or_default()
     }
 
     async fn answer(
@@ -69,8 +89,9 @@ impl World {
     ) -> Result<Response<Full<Bytes>>, Failure<Infallible>> {
         let texts =
             body["messages"][0]["content"].as_array().unwrap().iter().map(|it| it["text"].as_str().unwrap());
-        let tokens =
-            texts.map(|text| if self.is_costly { text.len() as u64 } else { count_tokens(text) }).sum();
+        let tokens = texts
+            .map(|text| if self.is_costly { text.len() as u64 } else { (self.count_tokens)(text) })
+            .sum();
         let usual = self.settings.reply_tokens as f64 * (1.0 + 4.0 * self.random.borrow_mut().f64()) / 3.0;
         let call = Call {
             model: "claude-sonnet-5",
@@ -83,11 +104,15 @@ impl World {
         sleep(self.network).await;
         let arrival = self.api.borrow_mut().arrive(self.began.elapsed(), &call);
         let (status, mut headers, body) = match arrival {
-            Err(refused) => (refused.status(), refused.headers(), refused.body()),
+            Err(refused) => {
+                let mut headers = refused.headers();
+                headers.extend(self.headers(refused.gauges.as_deref().copied()));
+                (refused.status(), headers, refused.body())
+            }
             Ok(accepted) => {
                 sleep_until(self.began + accepted.ends_at).await;
                 let (mut api, now) = (self.api.borrow_mut(), self.began.elapsed());
-                let headers = api.gauges(now, accepted.id).map(|it| it.headers()).unwrap_or_default();
+                let headers = self.headers(api.gauges(now, accepted.id));
                 api.finish(now, accepted.id);
                 let usage = json!({ "input_tokens": tokens, "output_tokens": accepted.usage.output_tokens });
                 (http::StatusCode::OK, headers, json!({ "type": "message", "usage": usage }).to_string())
@@ -305,4 +330,31 @@ async fn a_neighbour_a_shallow_bucket_and_a_spend_cap_are_told_apart() {
     let shallow = first("rpm=120 request-burst-seconds=10").await;
     assert!(shallow.burst_seconds.is_some_and(|seconds| (9.0..=11.0).contains(&seconds)), "{shallow:?}");
     assert_eq!(first("spend-cap-tokens=20000").await.name, Cause::SpendCap);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shallow_bucket_that_the_headers_show_is_no_neighbour() {
+    for (flags, name, value, seconds) in [
+        ("rpm=130 request-burst-seconds=1", Cause::Requests, 130.0, 1.0),
+        ("rpm=120 request-burst-seconds=20", Cause::Requests, 120.0, 20.0),
+        ("itpm=80000 token-burst-seconds=5", Cause::InputTokens, 80_000.0, 5.0),
+    ] {
+        let (findings, _) = World { shows_bursts: true, ..World::new(flags) }.probe(own_sample(), CAP).await;
+        let first = findings.first_limit.unwrap();
+        assert_eq!((first.name, first.available()), (name, value), "{flags}");
+        assert!((first.burst_seconds.unwrap() - seconds).abs() <= 1.0, "{first:?}");
+        assert!(findings.limits.iter().all(|it| it.taken_by_others.is_none()), "{:?}", findings.limits);
+        assert!(findings.factors.iter().all(|it| it.safe_setting.is_some()), "{flags}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn input_sizes_follow_what_replies_count() {
+    let world = World { count_tokens: |text| text.len() as u64 / 4, ..World::new("itpm=60000") };
+    let (findings, _) = world.probe(own_sample(), CAP).await;
+    let rows: Vec<_> = findings.steps.iter().filter(|row| row.factor == Some(Factor::Input)).collect();
+    assert!(rows.iter().all(|row| row.setting == row.mean.input_tokens.round()));
+    let (last, ceiling) =
+        (rows[rows.len() - 1].setting, findings.factors[Factor::Input as usize].ceiling.unwrap());
+    assert!((last / ceiling - 1.0).abs() < 0.05, "{last} of {ceiling}");
 }

@@ -58,11 +58,18 @@ pub struct Input {
 
 impl Input {
     /// The kind of input, and its traffic by pool.
-    pub(super) fn read(&self, target: &Target, models: &Models) -> Result<(&'static str, Vec<Traffic>)> {
+    pub(super) fn read(
+        &self,
+        target: &Target,
+        models: &Models,
+        takes_rounded_times: bool,
+    ) -> Result<(&'static str, Vec<Traffic>)> {
         let (source, pools) = match &self.files[..] {
             [path] if !is_journal(path) => {
                 ensure!(self.since.is_none(), "--since is for journals only");
-                self.read_file(path, models)?
+                let hints =
+                    Hints { time_unit: self.time_unit, date_order: self.date_order, takes_rounded_times };
+                self.read_file(path, models, hints)?
             }
             _ => ("journal", self.read_journals(target)?),
         };
@@ -110,7 +117,7 @@ impl Input {
         Ok(pools)
     }
 
-    fn read_file(&self, path: &Path, models: &Models) -> Result<(&'static str, Vec<Traffic>)> {
+    fn read_file(&self, path: &Path, models: &Models, hints: Hints) -> Result<(&'static str, Vec<Traffic>)> {
         let name = name_of(path);
         let open = || {
             let mut input =
@@ -122,12 +129,12 @@ impl Input {
         let unreadable = || format!("cannot read {name}");
         match open().with_context(unreadable)? {
             (true, input) => Ok(("batch", self.read_batch(Lines::new(&name, Box::new(input)), models)?)),
-            (false, input) => Ok(("trace", self.read_trace(input, models).with_context(unreadable)?)),
+            (false, input) => Ok(("trace", self.read_trace(input, models, hints).with_context(unreadable)?)),
         }
     }
 
-    fn read_trace(&self, input: impl BufRead, models: &Models) -> Result<Vec<Traffic>> {
-        let trace = trace::read(input, Hints { time_unit: self.time_unit, date_order: self.date_order })?;
+    fn read_trace(&self, input: impl BufRead, models: &Models, hints: Hints) -> Result<Vec<Traffic>> {
+        let trace = trace::read(input, hints)?;
         let mut pools: BTreeMap<_, Vec<Call>> = BTreeMap::new();
         for arrival in &trace.arrivals {
             let model = models.model(arrival.model.as_deref().unwrap_or(&self.model), false);
@@ -141,7 +148,7 @@ impl Input {
             });
         }
         let with_note = |(pool, calls)| Traffic {
-            notes: Vec::from_iter(trace.assumption.clone()),
+            notes: [trace.columns.clone()].into_iter().chain(trace.assumption.clone()).collect(),
             ..traffic(pool, calls)
         };
         Ok(pools.into_iter().map(with_note).collect())

@@ -23,9 +23,13 @@ pub(super) fn describe(finding: &Finding) -> String {
 pub(super) fn verdict(
     Finding { with_paceline: with, without_paceline: without, calls, .. }: &Finding,
 ) -> String {
-    let binding = with
-        .binding
-        .map_or("No limit binds".into(), |cause| format!("Calls are held up by {}", limit_name(cause)));
+    let binding = match with.binding {
+        _ if with.is_held_by_spacing => {
+            "Calls are held up by Paceline's own spacing, not by a stated limit".into()
+        }
+        Some(cause) => format!("Calls are held up by {}", limit_name(cause)),
+        None => "No limit binds".into(),
+    };
     format!(
         "{binding}. With Paceline {} of {} finish, and without it {}.",
         number(with.finished as f64),
@@ -43,6 +47,10 @@ pub(super) fn conditions(finding: &Finding) -> Vec<String> {
         1 => most,
         runs => format!("{runs} runs of up to {most}"),
     });
+    let lines = finding.lines.iter().max().map(|&most| match finding.lines.len() {
+        1 => format!("a batch that keeps {} waiting", count(most as u64, "call")),
+        runs => format!("{runs} batches that keep up to {} waiting", count(most as u64, "call")),
+    });
     let open = (finding.open_arrivals > 0).then(|| {
         format!("{}, whatever became of earlier ones", count(finding.open_arrivals as u64, "arrival"))
     });
@@ -55,7 +63,7 @@ pub(super) fn conditions(finding: &Finding) -> Vec<String> {
             number(finding.output_tokens as f64),
             cached.unwrap_or_default()
         ),
-        format!("Callers: {}.", Vec::from_iter(workers.into_iter().chain(open)).join(", and ")),
+        format!("Callers: {}.", Vec::from_iter(workers.into_iter().chain(lines).chain(open)).join(", and ")),
     ];
     lines.into_iter().chain(nodes).collect()
 }
@@ -87,8 +95,9 @@ pub(super) fn figures(finding: &Finding) -> (Vec<String>, Vec<Vec<String>>) {
         wait("Median wait", |waits| waits.p50),
         wait("p95 wait", |waits| waits.p95),
         wait("Longest wait", |waits| waits.longest),
-        row("Binding limit", &|run| {
-            run.binding.map_or("none".into(), |cause| cause.name().replace('_', " "))
+        row("Binding limit", &|run| match run.is_held_by_spacing {
+            true => "spacing".into(),
+            false => run.binding.map_or("none".into(), |cause| cause.name().replace('_', " ")),
         }),
     ];
     ([""].into_iter().chain(columns.iter().map(|(head, _)| *head)).map(String::from).collect(), rows)
@@ -111,8 +120,16 @@ pub(super) fn smallest(found: &Smallest) -> String {
 }
 
 /// What the result rests on, beyond the flags.
-pub(super) fn assumptions(traffic: &Traffic, limits: Limits) -> Vec<String> {
+pub(super) fn assumptions(traffic: &Traffic, limits: Limits, with_paceline: &Outcome) -> Vec<String> {
     let (hidden, mut notes) = (&traffic.hidden, traffic.notes.clone());
+    if with_paceline.is_held_by_spacing {
+        notes.push(
+            "The API may enforce its request limit second by second, and shows that only by refusing. So Paceline \
+             spaces a cold pool's calls, and speeds up once 200 have been held. The simulated API allows a \
+             minute's requests at once, which favours \"Without\"."
+                .into(),
+        );
+    }
     let oversize = traffic.calls().filter(|call| limits[1].is_some_and(|limit| call.input > limit)).count();
     if oversize > 0 {
         notes.push(format!(

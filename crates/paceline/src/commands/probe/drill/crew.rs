@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, process::Stdio, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::HeaderValue;
 use paceline_claude::Hasher;
@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Map, Value, json};
 use tokio::{process::Command, time::sleep};
 
+use super::mock::Mock;
 use crate::{
     commands::probe::call::{Http, Transport},
     config::Config,
@@ -46,18 +47,24 @@ impl Drop for Group {
     }
 }
 
-/// Runs the user's command, and again whenever it ends.
-pub async fn own_worker(base_url: &Origin, key: &str, words: &[OsString]) -> Result<()> {
+/// Runs the user's command, and again whenever it ends. The one copy that is given the mock speaks for all:
+/// its errors are shown, and end the drill if no call has been made.
+pub async fn own_worker(base_url: &Origin, key: &str, words: &[OsString], mock: Option<&Mock>) -> Result<()> {
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).env("ANTHROPIC_BASE_URL", base_url.to_string()).env("ANTHROPIC_API_KEY", key);
     command.env_remove("ANTHROPIC_AUTH_TOKEN").env_remove("PACELINE_UPSTREAM");
     command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null());
+    command.stderr(if mock.is_some() { Stdio::inherit() } else { Stdio::null() });
     loop {
         let mut child = command.spawn().with_context(|| format!("cannot run {:?}", words[0]))?;
         let group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let status = child.wait().await?;
         drop(group);
-        // One that cannot work at all should not flood the terminal.
+        ensure!(
+            status.success() || mock.is_none_or(|mock| mock.log().has_had_call()),
+            "the drill's worker failed before it made a call ({status})"
+        );
+        // One that keeps failing should not flood the terminal.
         sleep(if status.success() { PAUSE } else { 10 * PAUSE }).await;
     }
 }

@@ -42,6 +42,13 @@ pub struct Log {
     refuses_all: bool,
 }
 
+impl Log {
+    pub fn has_had_call(&self) -> bool {
+        // A round, which clears the arrivals, begins only after a call.
+        !self.arrivals.is_empty() || self.wanted > 0
+    }
+}
+
 pub struct Mock {
     /// New for each drill, so that its holds apply to nobody else, even in a shared Redis.
     pub organization: HeaderValue,
@@ -110,7 +117,7 @@ impl Mock {
     }
 
     /// How long the call is told to wait, if it is refused.
-    async fn on_call(&self) -> Option<Duration> {
+    pub async fn on_call(&self) -> Option<Duration> {
         let now = Instant::now();
         {
             let mut log = self.log();
