@@ -65,7 +65,7 @@ fn clockwork(world: &mut World, clump: usize) -> Lane {
 
 type Program = (&'static str, Option<usize>, fn(&mut World) -> Lane);
 
-const PROGRAMS: [Program; 11] = [
+const PROGRAMS: [Program; 12] = [
     ("many workers", Some(48), |world| workers(world, 48, [0.0, 0.02])),
     ("few workers", Some(6), |world| workers(world, 6, [0.0, 0.02])),
     ("one agent", Some(1), |world| workers(world, 1, [0.0, 1.0])),
@@ -77,6 +77,11 @@ const PROGRAMS: [Program; 11] = [
     ("clumps", None, |world| clockwork(world, 20)),
     ("a long line", Some(256), |world| line(world, 256)),
     ("a short line", Some(16), |world| line(world, 16)),
+    ("a late line", Some(64), |world| {
+        let mut lane = line(world, 64);
+        (0..).zip(&mut lane.jobs).for_each(|(index, job)| job.at = f64::from(index.min(200)));
+        lane
+    }),
 ];
 
 #[test]

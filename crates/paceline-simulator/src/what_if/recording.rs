@@ -218,9 +218,9 @@ fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
                     .zip(pauses)
                     .for_each(|(call, pause)| call.pause = Some(pause));
             }
-            Callers::Line(length) => {
-                program.set_workers(Some(length));
-                program.keeps_line = true;
+            Callers::Line { length, from } => {
+                (program.workers, program.keeps_line) = (Some(length), true);
+                program.calls[from..].iter_mut().for_each(|call| call.pause = Some(0.0));
             }
             Callers::Arrivals => {}
         }

@@ -30,8 +30,11 @@ const LINE_WOBBLE: f64 = 0.1;
 pub(super) enum Callers {
     /// So many, and the pause before each call after their first.
     Workers(usize, Vec<f64>),
-    /// One that keeps so many calls waiting, as `paceline batch` does.
-    Line(usize),
+    /// One that keeps so many calls waiting, as `paceline batch` does. The calls before `from` set their own pace.
+    Line {
+        length: usize,
+        from: usize,
+    },
     Arrivals,
 }
 
@@ -45,24 +48,36 @@ pub(super) struct Life {
 /// Both are in order of beginning. `waits` end when their calls left for the API.
 pub(super) fn detect(lives: &[Life], waits: &[Life]) -> Callers {
     // Workers that a limit holds have a steady line too, but their own number is as steady.
-    let is_steadier = |wobble: f64| steady_count(lives).is_none_or(|(_, open)| STEADIER * wobble < open);
-    match (steady_count(waits).filter(|&(length, _)| length >= SHORTEST_LINE), workers(lives)) {
-        (Some((length, wobble)), workers) if workers.is_none() || is_steadier(wobble) => {
-            Callers::Line(length)
+    let is_steadier = |line: &Plateau| plateau(lives).is_none_or(|open| STEADIER * line.wobble < open.wobble);
+    match (plateau(waits).filter(|line| line.level >= SHORTEST_LINE), workers(lives)) {
+        (Some(line), workers) if workers.is_none() || is_steadier(&line) => {
+            Callers::Line { length: line.level, from: line.from }
         }
         (_, workers) => workers.unwrap_or(Callers::Arrivals),
     }
 }
 
-/// The usual number under way and its mean deviation, if that number neither grows nor drains once reached.
-fn steady_count(lives: &[Life]) -> Option<(usize, f64)> {
+/// The usual number under way, and its mean deviation, from some call on.
+struct Plateau {
+    from: usize,
+    level: usize,
+    wobble: f64,
+}
+
+/// There is one if the number climbs at once, and then neither grows nor drains until the last call is made.
+fn plateau(lives: &[Life]) -> Option<Plateau> {
     let mut counts = under_way(lives);
-    let mut later = counts.split_off(*counts.iter().max()?);
+    let peak = *counts.iter().max()?;
+    let top = counts.iter().position(|&count| count == peak)?;
+    let low = counts[..=top].iter().rposition(|&count| count <= peak.div_ceil(10))?;
+    let foot = low + 1 - counts[low];
+    let later =
+        counts.get_mut(foot + peak..).filter(|later| later.len() >= FEWEST_FOLLOWERS.max(foot / 10))?;
     later.sort_unstable();
-    let usual = *later.get(later.len() / 2)?;
-    let wobble = later.iter().map(|count| count.abs_diff(usual)).sum::<usize>() as f64 / later.len() as f64;
-    let is_steady = later.len() >= FEWEST_FOLLOWERS && wobble <= LINE_WOBBLE * usual.min(later.len()) as f64;
-    is_steady.then_some((usual, wobble))
+    let level = later[later.len() / 2];
+    let wobble = later.iter().map(|count| count.abs_diff(level)).sum::<usize>() as f64 / later.len() as f64;
+    let is_steady = wobble <= LINE_WOBBLE * level.min(later.len()) as f64;
+    is_steady.then_some(Plateau { from: foot + peak, level, wobble })
 }
 
 fn workers(lives: &[Life]) -> Option<Callers> {
