@@ -6,6 +6,7 @@ mod input;
 mod marker;
 mod message;
 mod object;
+mod outage;
 mod progress;
 mod results;
 mod run;
@@ -17,7 +18,7 @@ use std::{
     path::{Path, PathBuf},
     process::ExitCode,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -27,6 +28,7 @@ use paceline_core::Priority;
 use paceline_governor::{parse_deadline, parse_tenant};
 use signal_hook::consts::SIGXFSZ;
 
+pub(super) use self::input::id_of;
 use self::{caller::Caller, forecast::Forecast, input::Input, results::Results, run::Run, summary::Summary};
 use super::{
     Target,
@@ -56,6 +58,9 @@ pub struct Batch {
     /// Also send again the requests whose result is an error
     #[arg(long)]
     retry_failed: bool,
+    /// Stop, resumably, once nothing has succeeded for so long. With 0, every failure is an error at once
+    #[arg(long, value_name = "SECONDS", default_value_t = 3_600)]
+    max_outage: u64,
     /// The class of its calls: interactive, normal or background
     #[arg(long, value_name = "CLASS", default_value = "background")]
     priority: Priority,
@@ -93,11 +98,15 @@ impl Batch {
         };
         ensure!(
             !self.limits.is_given(),
-            "--tier, --rpm, --itpm and --otpm are for --dry-run; a run learns its limits, and keeps to any [ceilings] in --config"
+            "--tier, --rpm, --itpm and --otpm are for --dry-run; a run learns its limits, and keeps to any ceilings under [limits] in --config"
+        );
+        ensure!(
+            !output.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz")),
+            "results are plain text, since a run resumes from them; name the output without .gz, and compress it afterwards"
         );
         // Caught, a limit on the size of files fails the write and does not end the process.
         signal_hook::flag::register(SIGXFSZ, Arc::default())?;
-        let input = Input::check(&self.file, &config.models(), |_| {})?;
+        let input = Input::check(&self.file, &config.models(), |_, _| {})?;
         let (began, headers) = (Instant::now(), self.call_headers()?);
         let mut results = Results::open(output, &input, self.emulate.emulate.is_some(), self.retry_failed)?;
         let mut summary = Summary::new(&input, &results);
@@ -113,7 +122,10 @@ impl Batch {
             let following = session.follow(&absolute_name(&self.file)).await.context(
                 "the running gateway is of an older version; restart it, or choose another --state-dir",
             )?;
-            Run::new(&input, &mut results, &mut summary, caller, following)?.finish(state).await?;
+            let max_outage = Duration::from_secs(self.max_outage);
+            Run::new(&input, &mut results, &mut summary, caller, following, max_outage)?
+                .finish(state)
+                .await?;
         }
         summary.close(&results, began.elapsed());
         let report = if self.json { serde_json::to_string(&summary)? } else { summary.to_string() };
@@ -123,13 +135,13 @@ impl Batch {
     }
 
     fn forecast(&self, config: &Config) -> Result<()> {
-        let (mut forecast, mut limits) = (Forecast::new(self.reply_tokens), self.limits);
-        let models = config.models();
-        Input::check(&self.file, &models, |request| forecast.add(request))?;
+        let (models, mut limits) = (config.models(), self.limits);
         if let Some(emulator) = self.emulate.emulate.as_ref().filter(|_| !limits.is_given()) {
             [limits.rpm, limits.itpm, limits.otpm] = [emulator.rpm, emulator.itpm, emulator.otpm].map(Some);
         }
-        let report = forecast.report(|pool| limits.of(&models, pool));
+        let mut forecast = Forecast::new(self.reply_tokens, limits, &models);
+        Input::check(&self.file, &models, |line, request| forecast.add(line, request))?;
+        let report = forecast.report();
         let report = if self.json { serde_json::to_string(&report)? } else { report.to_string() };
         Ok(writeln!(io::stdout(), "{report}")?)
     }

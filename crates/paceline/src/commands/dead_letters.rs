@@ -1,7 +1,7 @@
 //! The calls that ran out of attempts or time: look at them, run them again, or forget them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashMap},
     fs::{OpenOptions, Permissions},
     io::{self, BufWriter, Write},
     os::unix::fs::{OpenOptionsExt, PermissionsExt},
@@ -14,9 +14,10 @@ use comfy_table::{Table, presets::NOTHING};
 use jiff::Timestamp;
 use paceline_journal::{Error, Letter, Reader, diagnosis::printable, purge_letters};
 use serde::Serialize;
-use serde_json::value::RawValue;
+use serde_json::{Map, Value, value::RawValue};
 
-use super::Target;
+use super::{Target, batch::id_of};
+use crate::lines::Lines;
 
 #[derive(Args)]
 pub struct DeadLetters {
@@ -196,7 +197,9 @@ fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
         params: BTreeMap<String, &'a RawValue>,
     }
     let (mut exported, mut left_out) = (0, BTreeMap::new());
-    for letter in open_letters(reader, usize::MAX)?.iter().rev() {
+    let letters = open_letters(reader, usize::MAX)?;
+    let rows = batch_rows(&letters);
+    for letter in letters.iter().rev() {
         // One at a time, as bodies may be large. One that has closed meanwhile is gone.
         let Some((_, body)) = reader.map(|reader| reader.letter(letter.id)).transpose()?.flatten() else {
             continue;
@@ -205,8 +208,12 @@ fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
         let body = body.unwrap_or_default().replace(['\n', '\r', '\t'], " ");
         match (obstacle(letter), serde_json::from_str(&body)) {
             (None, Ok(params)) => {
-                let mut line =
-                    Line { custom_id: format!("letter-{}-{}", letter.id, letter.body_hash), params };
+                let custom_id = match (rows.get(&letter.id), &letter.source) {
+                    (Some((id, request)), _) if Some(*request) == digest(&body) => id.clone(),
+                    (_, Some(source)) => format!("letter-{}-line-{}", letter.id, source.line),
+                    _ => format!("letter-{}-{}", letter.id, letter.body_hash),
+                };
+                let mut line = Line { custom_id, params };
                 line.params.remove("stream");
                 write_json(out, &line)?;
                 exported += 1;
@@ -221,7 +228,48 @@ fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
             if reason.contains("kept") { "; to keep them, set keep_bodies under [journal]" } else { "" };
         say!("paceline: left out {}: {reason}{hint}", counted(count, "letter"));
     }
+    if let from_batches @ 1.. = letters.iter().filter(|letter| letter.source.is_some()).count() {
+        say!(
+            "paceline: {} came from `batch`. Only its --retry-failed updates its results; use that or this export, since both would pay twice",
+            counted(from_batches as u64, "letter")
+        );
+    }
     Ok(())
+}
+
+/// By letter, the id and the digest of the request that is now on its line, if no other has that id.
+fn batch_rows(letters: &[Letter]) -> HashMap<i64, (String, blake3::Hash)> {
+    let mut files: HashMap<&str, HashMap<u64, i64>> = HashMap::new();
+    // Newest first, and the newest is the likeliest to match a line that has been edited.
+    for letter in letters.iter().filter(|letter| obstacle(letter).is_none()) {
+        if let Some(source) = &letter.source {
+            files.entry(&source.file).or_default().entry(source.line).or_insert(letter.id);
+        }
+    }
+    let mut by_id = HashMap::new();
+    for (file, wanted) in files.into_iter().filter(|(file, _)| Path::new(file).is_file()) {
+        for (row, line) in Lines::open(Path::new(file)).into_iter().flatten().flatten().enumerate() {
+            if let Some(&letter) = wanted.get(&line.number)
+                && let Ok(id) = id_of(&line, row)
+            {
+                by_id
+                    .entry(id)
+                    .and_modify(|found| *found = None)
+                    .or_insert(digest(&line.body).zip(Some(letter)));
+            }
+        }
+    }
+    by_id
+        .into_iter()
+        .filter_map(|(id, found)| found.map(|(request, letter)| (letter, (id, request))))
+        .collect()
+}
+
+/// Of a request, less what `batch` changes in it.
+fn digest(body: &str) -> Option<blake3::Hash> {
+    let mut request: Map<String, Value> = serde_json::from_str(body).ok()?;
+    request.retain(|name, _| name != "stream" && name != "custom_id");
+    Some(blake3::hash(Value::from(request).to_string().as_bytes()))
 }
 
 fn create_private(path: &Path) -> Result<impl Write + use<>> {

@@ -2,6 +2,7 @@
 
 mod failures;
 mod files;
+mod outages;
 mod resuming;
 
 use std::{
@@ -228,7 +229,25 @@ fn a_dry_run_names_the_binding_budget_and_the_time() {
     assert_eq!(pool["most"], json!({ "binding": "output_tokens", "seconds": 540.0 }));
     assert_eq!(forecast(&["--otpm", "640", "--reply-tokens", "32"])["least_seconds"], 240.0);
     assert_eq!(forecast(&["--tier", "start"])["pools"][0]["most"]["binding"], "requests");
-    site.write("in.jsonl", lines(2).replacen("64", "\"64\"", 1));
-    assert_eq!(forecast(&[])["pools"][0]["without_max_tokens"], 1);
     assert!(!site.home.path("out.jsonl").exists());
+}
+
+#[test]
+fn a_dry_run_names_the_lines_and_models_that_will_not_work() {
+    let site = Site::new("", 0);
+    let (quoted, long) = (lines(12).replace("64", "\"64\""), body(&"word ".repeat(5_000)));
+    let misspelt = body("Hi").to_string().replace("sonnet", "sonet");
+    site.write("in.jsonl", format!("\n{quoted}{long}\n{misspelt}"));
+    let report = |flags: &[&str]| {
+        let output = site.home.command(&["batch", "in.jsonl", "--dry-run"]).args(flags).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let limited = report(&["--itpm", "1000"]);
+    assert_says(&limited, "Lines 2, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 2 more: max_tokens is missing");
+    assert_says(&limited, "Line 14: the prompt is over a minute's input limit");
+    assert_says(&limited, "The batch needs 0.0 s");
+    assert_says(
+        &report(&["--tier", "start"]),
+        "No limits are published for claude-sonet-5: check the spelling",
+    );
 }

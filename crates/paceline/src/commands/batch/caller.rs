@@ -1,10 +1,6 @@
 //! Makes one request's call through the gateway, and does for it what an SDK would.
 
-use std::{
-    net::SocketAddr,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -21,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     message::{Assembler, Streamed},
     object::Object,
+    outage::Doubt,
     summary::Stop,
 };
 use crate::gateway::{LINE_HEADER, Origin, Upstream};
@@ -35,8 +32,6 @@ const LAST_PAUSE: Duration = Duration::from_secs(2);
 pub struct Caller {
     /// Once cancelled, no call is tried again.
     pub stop: CancellationToken,
-    /// Some request of this batch has succeeded, so its key and its upstream are right.
-    pub is_proven: AtomicBool,
     gateway: Upstream,
     head: Parts,
 }
@@ -51,6 +46,12 @@ pub enum Ending {
         error: String,
         is_exhausted: bool,
     },
+    /// It may be the upstream that fails, and not the request.
+    InDoubt {
+        error: String,
+        doubt: Doubt,
+        body: String,
+    },
     /// No other request would fare better.
     Stopped(Stop),
     /// The run is ending, and the request is left for the next.
@@ -61,7 +62,16 @@ pub enum Ending {
 enum Visit {
     Over(Ending),
     TurnedAway(Duration),
-    Retryable { error: String, wait: Option<Duration> },
+    /// With no doubt if its reply had begun, for then the upstream works and each try is billed.
+    Retryable {
+        error: String,
+        wait: Option<Duration>,
+        doubt: Option<Doubt>,
+    },
+    InDoubt {
+        error: String,
+        doubt: Doubt,
+    },
 }
 
 impl Caller {
@@ -69,16 +79,22 @@ impl Caller {
         let (mut head, ()) = Request::post("/v1/messages").body(())?.into_parts();
         head.headers = headers;
         let gateway = Upstream::new(Origin::parse(&format!("http://{gateway}"), "")?)?;
-        Ok(Self { stop: CancellationToken::new(), is_proven: false.into(), gateway, head })
+        Ok(Self { stop: CancellationToken::new(), gateway, head })
     }
 
     /// Also gives how often the call was sent again after a failure.
     pub async fn call(&self, line: u64, body: String) -> (Ending, u32) {
         let (body, mut visits, mut retries) = (Bytes::from(as_sent(body)), 0, 0);
+        let in_doubt =
+            |error, doubt| Ending::InDoubt { error, doubt, body: String::from_utf8_lossy(&body).into() };
         loop {
             let (wait, is_retry) = match self.visit(line, &body, visits).await {
                 Visit::Over(ending) => return (ending, retries),
                 Visit::TurnedAway(wait) => (wait, false),
+                Visit::InDoubt { error, doubt } => return (in_doubt(error, doubt), retries),
+                Visit::Retryable { error, doubt: Some(doubt), .. } if retries == RETRIES => {
+                    return (in_doubt(error, doubt), retries);
+                }
                 Visit::Retryable { error, .. } if retries == RETRIES => {
                     return (Ending::Errored { error, is_exhausted: true }, retries);
                 }
@@ -102,7 +118,7 @@ impl Caller {
         let (reply, mut body) = match self.gateway.send(&head, Either::Right(Full::new(body.clone()))).await {
             Ok(reply) => reply.into_parts(),
             Err(Failure::Unreachable(_)) => return Visit::Over(Ending::Stopped(Stop::gateway_gone())),
-            Err(Failure::Interrupted(_)) => return interrupted(),
+            Err(Failure::Interrupted(_)) => return interrupted(Some(Doubt::Exhausted)),
         };
         if reply.status.is_success() && text(&reply.headers, "content-type").starts_with("text/event-stream")
         {
@@ -117,11 +133,11 @@ impl Caller {
         };
         let text = String::from_utf8_lossy(&whole).into_owned();
         if !reply.status.is_success() {
-            self.judge(reply.status.as_u16(), &reply.headers, &text)
+            self.judge(reply.status.as_u16(), &reply.headers, &text, false)
         } else if is_whole && Object::parse(&text).is_some() {
             Visit::Over(Ending::Succeeded { message: text, has_unapplied_deltas: false })
         } else {
-            interrupted()
+            interrupted(None)
         }
     }
 
@@ -133,6 +149,7 @@ impl Caller {
         {
             assembler.feed(&chunk);
         }
+        let has_begun = assembler.has_begun();
         match assembler.finish() {
             Streamed::Message { json, has_unapplied_deltas } => {
                 Visit::Over(Ending::Succeeded { message: json, has_unapplied_deltas })
@@ -140,13 +157,13 @@ impl Caller {
             Streamed::Error(event) => {
                 let error: Value = serde_json::from_str(&event).unwrap_or_default();
                 let status = error["error"]["type"].as_str().and_then(status_of_error_type);
-                self.judge(status.unwrap_or(500), headers, &event)
+                self.judge(status.unwrap_or(500), headers, &event, has_begun)
             }
-            Streamed::Broken => interrupted(),
+            Streamed::Broken => interrupted((!has_begun).then_some(Doubt::Exhausted)),
         }
     }
 
-    fn judge(&self, status: u16, headers: &HeaderMap, body: &str) -> Visit {
+    fn judge(&self, status: u16, headers: &HeaderMap, body: &str, has_begun: bool) -> Visit {
         let refusal =
             status.try_into().ok().and_then(|status| read_refusal(status, headers, body.as_bytes()));
         let (cause, wait) =
@@ -154,26 +171,26 @@ impl Caller {
         let envelope = envelope(status, headers, body);
         let reason = envelope["error"]["message"].as_str().unwrap_or_default();
         let code = envelope["error"]["details"]["error_code"].as_str().unwrap_or_default();
-        let is_proven = self.is_proven.load(Relaxed);
+        let error = self.without_key(&envelope.to_string());
         let stop = |cause| Visit::Over(Ending::Stopped(Stop::new(cause, &self.without_key(reason))));
         match (code, status, cause) {
             ("paceline_shutting_down", ..) => return Visit::Over(Ending::Stopped(Stop::gateway_gone())),
             ("paceline_deadline" | "paceline_queue_full", ..) => {
                 return Visit::TurnedAway(wait.unwrap_or_default().max(FIRST_BACKOFF));
             }
-            ("paceline_unreachable", ..) if !is_proven => return stop(Cause::Unreachable.name()),
+            ("paceline_unreachable", ..) => return Visit::InDoubt { error, doubt: Doubt::Unreachable },
             (.., Some(cause @ (Cause::SpendCap | Cause::Subscription))) => return stop(cause.name()),
             (_, 401, _) => return stop("bad_key"),
-            // With a key that works, it is about this request's model or features.
-            (_, 403, _) if !is_proven => return stop("bad_key"),
+            (_, 403, _) => return Visit::InDoubt { error, doubt: Doubt::Forbidden },
             _ => {}
         }
         let is_passing = matches!(status, 408 | 409 | 429 | 500..)
             && !matches!(text(headers, "paceline-cause"), "oversize" | "not_entitled");
-        let error = self.without_key(&envelope.to_string());
-        match text(headers, "x-should-retry") {
-            "true" => Visit::Retryable { error, wait },
-            "" if is_passing => Visit::Retryable { error, wait },
+        let doubt = (!has_begun).then_some(Doubt::Exhausted);
+        match (text(headers, "x-should-retry"), doubt) {
+            ("true", _) => Visit::Retryable { error, wait, doubt },
+            ("", _) if is_passing => Visit::Retryable { error, wait, doubt },
+            (_, Some(doubt)) if is_passing => Visit::InDoubt { error, doubt },
             _ => Visit::Over(Ending::Errored { error, is_exhausted: is_passing }),
         }
     }
@@ -220,9 +237,9 @@ fn envelope(status: u16, headers: &HeaderMap, body: &str) -> Value {
     envelope
 }
 
-fn interrupted() -> Visit {
+fn interrupted(doubt: Option<Doubt>) -> Visit {
     let error = own_error("the reply broke off, and the call may have run", Cause::Interrupted.name());
-    Visit::Retryable { error: error.to_string(), wait: None }
+    Visit::Retryable { error: error.to_string(), wait: None, doubt }
 }
 
 fn own_error(message: &str, code: &str) -> Value {

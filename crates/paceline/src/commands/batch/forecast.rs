@@ -7,19 +7,27 @@ use std::{
 };
 
 use comfy_table::{CellAlignment, Table, presets};
+use paceline_claude::Models;
 use paceline_core::{Cause, Digest, Request};
 use paceline_journal::diagnosis::{number, span};
 use serde::Serialize;
 
-use crate::lines::{input_tokens, printable};
+use crate::{
+    commands::limits::LimitFlags,
+    lines::{input_tokens, printable},
+};
 
 /// A prefix that has not come up for so many others will have left the cache.
 const MOST_PREFIXES: usize = 100_000;
 /// The gateway lets this many calls go at once, and spaces the rest by up to `LONGEST_GAP` seconds.
 const FIRST_CALLS: f64 = 10.0;
 const LONGEST_GAP: f64 = 0.1;
+const MOST_LINES: usize = 10;
 
-pub struct Forecast {
+pub struct Forecast<'a> {
+    limits: LimitFlags,
+    models: &'a Models,
+    warnings: Warnings,
     reply_tokens: Option<u64>,
     cached: HashSet<Digest>,
     pools: BTreeMap<Arc<str>, Work>,
@@ -33,8 +41,37 @@ struct Work {
     counted_input_tokens: u64,
     least_output_tokens: u64,
     most_output_tokens: u64,
+}
+
+#[derive(Default, Serialize)]
+struct Warnings {
     /// Their `max_tokens` is missing or not a number, so they add no output.
-    without_max_tokens: u64,
+    without_max_tokens: Flagged,
+    /// They can never be sent, so they add no time.
+    over_input_limit: Flagged,
+}
+
+#[derive(Default, Serialize)]
+struct Flagged {
+    count: usize,
+    first_lines: Vec<u64>,
+}
+
+impl Flagged {
+    fn add(&mut self, line: u64) {
+        self.count += 1;
+        self.first_lines.extend((self.count <= MOST_LINES).then_some(line));
+    }
+
+    fn warn(&self, f: &mut fmt::Formatter<'_>, fault: &str) -> fmt::Result {
+        let lines = self.first_lines.iter().map(u64::to_string).collect::<Vec<_>>().join(", ");
+        match self.count {
+            0 => Ok(()),
+            1 => writeln!(f, "Line {lines}: {fault}."),
+            2..=MOST_LINES => writeln!(f, "Lines {lines}: {fault}."),
+            count => writeln!(f, "Lines {lines} and {} more: {fault}.", count - MOST_LINES),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -45,6 +82,10 @@ pub struct Report {
     least_seconds: Option<f64>,
     most_seconds: Option<f64>,
     pools: Vec<Pool>,
+    #[serde(flatten)]
+    warnings: Warnings,
+    #[serde(skip)]
+    has_tier: bool,
 }
 
 #[derive(Serialize)]
@@ -63,21 +104,31 @@ struct Pace {
     seconds: f64,
 }
 
-impl Forecast {
-    pub fn new(reply_tokens: Option<u64>) -> Self {
-        Self { reply_tokens, cached: HashSet::new(), pools: BTreeMap::new() }
+impl<'a> Forecast<'a> {
+    pub fn new(reply_tokens: Option<u64>, limits: LimitFlags, models: &'a Models) -> Self {
+        let (warnings, cached, pools) = Default::default();
+        Self { limits, models, warnings, reply_tokens, cached, pools }
     }
 
-    pub fn add(&mut self, request: &Request) {
+    pub fn add(&mut self, line: u64, request: &Request) {
         let (tokens, free) = (input_tokens(request), self.read_from_cache(request));
         let longest = request.max_tokens.unwrap_or(0);
         let expected = self.reply_tokens.map(|mean| mean.min(longest));
         let work = self.pools.entry(request.model.pool.clone()).or_default();
         work.requests += 1;
-        work.without_max_tokens += u64::from(request.max_tokens.is_none());
         work.input_tokens += tokens;
-        work.counted_input_tokens +=
-            tokens.saturating_sub(if request.model.cache_reads_count { 0 } else { free });
+        if request.max_tokens.is_none() {
+            self.warnings.without_max_tokens.add(line);
+        }
+        let counted = tokens.saturating_sub(if request.model.cache_reads_count { 0 } else { free });
+        let [_, input_limit, _] = self.limits.of(self.models, &request.model.pool);
+        if input_limit.is_some_and(|limit| counted > limit) {
+            // What is never sent is never cached.
+            let written = request.prompt.prefixes.iter().filter(|prefix| prefix.size.total() as u64 > free);
+            written.for_each(|prefix| _ = self.cached.remove(&prefix.digest));
+            return self.warnings.over_input_limit.add(line);
+        }
+        work.counted_input_tokens += counted;
         work.least_output_tokens = work.least_output_tokens.saturating_add(expected.unwrap_or(0));
         work.most_output_tokens = work.most_output_tokens.saturating_add(expected.unwrap_or(longest));
     }
@@ -95,11 +146,11 @@ impl Forecast {
         read.map_or(0, |prefix| prefix.size.total() as u64)
     }
 
-    /// `limits_of` gives a pool's requests, input tokens and output tokens a minute.
-    pub fn report(self, limits_of: impl Fn(&str) -> [Option<u64>; 3]) -> Report {
+    pub fn report(self) -> Report {
         let pool = |(pool, work): (Arc<str>, Work)| {
-            let [least, most] = [work.least_output_tokens, work.most_output_tokens]
-                .map(|output| pace([work.requests, work.counted_input_tokens, output], limits_of(&pool)));
+            let [least, most] = [work.least_output_tokens, work.most_output_tokens].map(|output| {
+                pace([work.requests, work.counted_input_tokens, output], self.limits.of(self.models, &pool))
+            });
             Pool { pool, work, least, most }
         };
         let pools: Vec<_> = self.pools.into_iter().map(pool).collect();
@@ -112,6 +163,8 @@ impl Forecast {
             least_seconds: slowest(|pool| pool.least),
             most_seconds: slowest(|pool| pool.most),
             pools,
+            warnings: self.warnings,
+            has_tier: self.limits.tier.is_some(),
         }
     }
 }
@@ -151,14 +204,22 @@ impl fmt::Display for Report {
         }
         table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
         write!(f, "{}\n\n", table.trim_fmt())?;
-        if let lacking @ 1.. = self.pools.iter().map(|pool| pool.work.without_max_tokens).sum::<u64>() {
-            writeln!(f, "Requests with no number for max_tokens, which the API will reject: {lacking}.")?;
-        }
+        self.warnings
+            .without_max_tokens
+            .warn(f, "max_tokens is missing or not a number, which the API rejects")?;
+        self.warnings
+            .over_input_limit
+            .warn(f, "the prompt is over a minute's input limit, so it can never run")?;
         write!(f, "Nothing was sent. ")?;
         let Some((least, most)) = self.least_seconds.zip(self.most_seconds) else {
+            if !self.has_tier {
+                return write!(f, "For the time, give --tier, or --rpm, --itpm or --otpm.");
+            }
+            let unknown = self.pools.iter().filter(|pool| pool.least.is_none());
+            let names = unknown.map(|pool| printable(&pool.pool)).collect::<Vec<_>>().join(", ");
             return write!(
                 f,
-                "For the time, give --tier or, for a model without published limits, --rpm, --itpm or --otpm."
+                "No limits are published for {names}: check the spelling, or give --rpm, --itpm or --otpm."
             );
         };
         write!(f, "The batch needs {}, plus its last reply.", range([least, most].map(span), "to"))?;

@@ -51,7 +51,7 @@ pub struct Job {
 }
 
 impl Input {
-    pub fn check(path: &Path, models: &Models, mut visit: impl FnMut(&Request)) -> Result<Self> {
+    pub fn check(path: &Path, models: &Models, mut visit: impl FnMut(u64, &Request)) -> Result<Self> {
         let name = name_of(path);
         ensure!(
             path != Path::new("-") && fs::metadata(path).map_or(true, |file| file.is_file()),
@@ -61,8 +61,8 @@ impl Input {
         let (mut input, mut problems) =
             (Self { path: path.into(), name, digest: 0, pools, rows, by_id }, vec![]);
         for line in Lines::open(path)? {
-            match line.and_then(|line| input.add(&line, models)) {
-                Ok(request) => visit(&request),
+            match line.and_then(|line| Ok((line.number, input.add(&line, models)?))) {
+                Ok((line, request)) => visit(line, &request),
                 Err(problem) if problems.len() < MOST_PROBLEMS => problems.push(format!("{problem:#}")),
                 Err(_) => {
                     problems.push("and more".into());
@@ -163,7 +163,7 @@ impl Reader<'_> {
 }
 
 /// One without an id is named for its place among the requests, which blank lines do not move.
-fn id_of(line: &Line, row: usize) -> Result<String> {
+pub fn id_of(line: &Line, row: usize) -> Result<String> {
     match &line.custom_id {
         Value::Null => Ok(format!("request-{}", row + 1)),
         Value::String(id) if (1..=LONGEST_ID).contains(&id.len()) => Ok(id.clone()),

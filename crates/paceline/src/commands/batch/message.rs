@@ -60,6 +60,10 @@ impl Assembler {
         }
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.message.is_some()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.ending.is_some()
     }

@@ -4,7 +4,7 @@ use std::{
     borrow::Cow,
     collections::VecDeque,
     fs::{self, File, OpenOptions},
-    io::{self, BufRead, BufReader, BufWriter, Write},
+    io::{self, BufRead, BufReader, BufWriter, Seek, Write},
     os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
@@ -30,6 +30,10 @@ pub struct Results {
     pub errored: usize,
     /// Calls that the last run had sent, and whose results it did not write.
     pub lost: usize,
+    /// Errors that were removed, to be sent again.
+    pub retried: usize,
+    /// Results that another program erased during the run.
+    pub vanished: usize,
     path: PathBuf,
     file: File,
     /// Of the lines that are whole.
@@ -73,16 +77,13 @@ impl Results {
             path != Path::new("-") && found.as_ref().is_none_or(|found| found.is_file()),
             "the output must be a regular file, since a run resumes from it"
         );
-        let identity = |file: &fs::Metadata| (file.dev(), file.ino());
         ensure!(
             found.as_ref().map(identity) != Some(identity(&fs::metadata(&input.path)?)),
             "{name} is the input; choose another output"
         );
         let cannot_write = format!("cannot write {name}");
-        let open =
-            || OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
         // A link has the marker of its target, which must exist for that.
-        let path = open().and_then(|_| fs::canonicalize(path)).context(cannot_write.clone())?;
+        let path = open(path).and_then(|_| fs::canonicalize(path)).context(cannot_write.clone())?;
         let is_empty = || fs::metadata(&path).map_or(true, |file| file.len() == 0);
         let unrelated = || {
             let marker = name_of(&Marker::path(&path));
@@ -104,8 +105,10 @@ impl Results {
             succeeded: 0,
             errored: 0,
             lost: 0,
+            retried: 0,
+            vanished: 0,
+            file: open(&path).context(cannot_write.clone())?,
             path,
-            file: open().context(cannot_write.clone())?,
             length: 0,
             has_result: vec![false; input.count()],
             unwritten: VecDeque::new(),
@@ -180,7 +183,7 @@ impl Results {
         writer.into_inner()?.set_permissions(self.file.metadata()?.permissions())?;
         copy.as_file().sync_all()?;
         self.file = copy.persist(&self.path)?;
-        (self.length, self.errored) = (self.file.metadata()?.len(), 0);
+        (self.length, self.retried, self.errored) = (self.file.metadata()?.len(), self.errored, 0);
         File::open(folder)?.sync_all()
     }
 
@@ -197,7 +200,7 @@ impl Results {
         self.unwritten.len()
     }
 
-    /// Takes the JSON of a message or of an error. If the write fails, the line is kept for `flush`.
+    /// Takes the JSON of a message or of an error. If the write fails, the line is kept for later.
     pub fn add(&mut self, row: usize, id: &str, outcome: Result<String, String>) -> io::Result<()> {
         let (kind, member, json) = match &outcome {
             Ok(message) => ("succeeded", "message", message),
@@ -211,7 +214,11 @@ impl Results {
         self.flush()
     }
 
-    pub fn flush(&mut self) -> io::Result<()> {
+    fn flush(&mut self) -> io::Result<()> {
+        // Another program has written to it, so the lines wait for `keep`.
+        if self.file.metadata()?.len() != self.length {
+            return Ok(());
+        }
         while let Some((line, is_success)) = self.unwritten.front() {
             let written = self.file.write_all_at(line.as_bytes(), self.length);
             written.inspect_err(|_| _ = self.file.set_len(self.length))?;
@@ -222,29 +229,89 @@ impl Results {
         Ok(())
     }
 
-    /// Against a power cut. It also notices that the file is no longer where it was.
-    pub fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()?;
-        let is_there = self.file.metadata()?.nlink() > 0;
-        if is_there { Ok(()) } else { Err(io::Error::other("it was removed or replaced during the run")) }
+    /// Syncs against a power cut. If another program has changed the file, it mends that and gives an error.
+    pub fn keep(&mut self, input: &Input) -> io::Result<()> {
+        let ours = self.file.metadata()?;
+        let is_ours = |found: fs::Metadata| identity(&found) == identity(&ours) && found.len() == self.length;
+        if fs::metadata(&self.path).is_ok_and(is_ours) {
+            return self.flush().and_then(|()| self.file.sync_data());
+        }
+        let finished = self.succeeded + self.errored + self.unwritten.len();
+        let restored = self.restore(input);
+        self.vanished += finished.saturating_sub(self.succeeded + self.errored + self.unwritten.len());
+        restored.and(Err(io::Error::other("another program changed it during the run")))
+    }
+
+    /// Goes on in the file that now has the name, and adds the results that it lacks from the one still open.
+    fn restore(&mut self, input: &Input) -> io::Result<()> {
+        let mut old = self.file.try_clone()?;
+        if open(&self.path).map_err(Into::into).and_then(|file| self.adopt(file, input)).is_err() {
+            let prefix = self.path.with_added_extension("rescued-");
+            let folder = prefix.parent().unwrap_or(Path::new("."));
+            let (file, path) =
+                NamedTempFile::with_prefix_in(prefix.file_name().unwrap_or_default(), folder)?.keep()?;
+            say!(
+                "paceline: the results are now in {}; rename it to {} before you resume",
+                name_of(&path),
+                self.name
+            );
+            self.path = path;
+            self.adopt(file, input).map_err(io::Error::other)?;
+        }
+        old.rewind()?;
+        let unwritten =
+            std::mem::take(&mut self.unwritten).into_iter().map(|(line, _)| Ok(line.into_bytes()));
+        for line in unwritten.chain(BufReader::new(old).split(b'\n')) {
+            let line = line?;
+            let Some(entry) = Entry::parse(&line) else { continue };
+            if input
+                .row_of(&entry.custom_id)
+                .is_some_and(|row| !std::mem::replace(&mut self.has_result[row], true))
+            {
+                self.unwritten.push_back((
+                    format!("{}\n", String::from_utf8_lossy(content(&line))),
+                    entry.is_success(),
+                ));
+                // A line that fails stays in memory, and the last flush reports it.
+                _ = self.flush();
+            }
+        }
+        self.flush().and_then(|()| self.file.sync_data())
+    }
+
+    fn adopt(&mut self, file: File, input: &Input) -> Result<()> {
+        (self.file, self.length, self.succeeded, self.errored) = (file, 0, 0, 0);
+        self.has_result.fill(false);
+        self.read(input)
     }
 
     /// The count is only for the next run's information, so a failure stops nothing.
     pub fn note_in_flight(&mut self, calls: usize) {
-        let calls = calls + self.unwritten.len();
+        let calls = calls + self.unwritten.len() + self.vanished;
         if std::mem::replace(&mut self.note.in_flight, calls) != calls {
             _ = self.marker.write(&self.note);
         }
     }
 }
 
+fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+fn identity(file: &fs::Metadata) -> (u64, u64) {
+    (file.dev(), file.ino())
+}
+
 fn check_origin(earlier: &Note, now: &Note, name: &str, input: &Input) -> Result<()> {
+    let change = if earlier.requests == now.requests {
+        "an id or a body differs".into()
+    } else {
+        format!("the number of requests was {}, and is {}", earlier.requests, now.requests)
+    };
     ensure!(
         earlier.input_digest == now.input_digest,
-        "{} has changed since {name} was begun, or is another file ({} requests then, {} now); restore it, or choose another output",
-        input.name,
-        earlier.requests,
-        now.requests
+        "{} has changed since {name} was begun, or is another file: {change}; restore it, or choose another output",
+        input.name
     );
     let kind = if earlier.emulated { "with" } else { "without" };
     ensure!(earlier.emulated == now.emulated, "{name} was begun {kind} --emulate; choose another output");

@@ -92,6 +92,30 @@ fn running_an_export_closes_the_letters_that_succeed() {
 }
 
 #[test]
+fn an_exported_letter_has_its_rows_id_while_that_is_unique_and_the_line_unchanged() {
+    let site = Site::new("max_attempts = 2\n[journal]\nkeep_bodies = true", 1);
+    let exported_ids = || {
+        let id = |line| serde_json::from_str::<Value>(line).unwrap()["custom_id"].clone();
+        site.dead_letters(&["export"]).lines().map(id).collect::<Vec<_>>()
+    };
+    site.run(&[], &[overloaded(), overloaded()]).assert_is(3, [0, 1, 0]);
+    assert_eq!(exported_ids(), ["id-1"]);
+    let export = site.home.command(&["dead-letters", "--state-dir", "state", "export"]).output().unwrap();
+    assert_says(&String::from_utf8_lossy(&export.stderr), "Only its --retry-failed updates its results");
+
+    let other = lines(1).replace("Prompt", "Other");
+    site.write("in.jsonl", &other);
+    assert_eq!(exported_ids(), ["letter-1-line-1"]);
+
+    site.write("in.jsonl", lines(1));
+    site.write("other.jsonl", other);
+    let process = Process::start(&mut site.command(&site.api.url(), &["other.jsonl", "-o", "second.jsonl"]));
+    (0..2).for_each(|_| _ = site.api.answer(&overloaded()));
+    finish(process).assert_is(3, [0, 1, 0]);
+    assert_eq!(exported_ids(), ["letter-1-line-1", "letter-2-line-1"]);
+}
+
+#[test]
 fn a_call_that_is_turned_away_comes_back_with_no_retry_spent() {
     let site = Site::new("max_in_flight = 1\nmax_queued_calls = 1", 4);
     let mut gateway = Gateway::start(&mut site.home.serve(&site.api.url()));

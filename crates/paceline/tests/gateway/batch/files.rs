@@ -53,7 +53,9 @@ fn what_is_not_this_batchs_results_is_never_changed() {
     assert_kept(&results.replace("id-2", "other"), r#"is for "other", which is not in in.jsonl"#);
     assert_kept(&results.repeat(2), "line 3 of out.jsonl is a second result");
     site.write("in.jsonl", lines(2).replace("Prompt 2", "Prompt two"));
-    assert_kept(&results, "in.jsonl has changed");
+    assert_kept(&results, "is another file: an id or a body differs;");
+    site.write("in.jsonl", lines(3));
+    assert_kept(&results, "the number of requests was 2, and is 3");
 }
 
 #[test]
@@ -90,4 +92,62 @@ fn an_edit_during_the_run_stops_it_before_the_line_is_sent() {
     let ran = finish(process);
     ran.assert_is(4, [2, 0, 1]);
     assert_says(&ran.log, "line 3 of in.jsonl has changed");
+}
+
+/// Changes the output after the first of three results, while the second is in flight.
+fn disturb(site: &Site, change: impl Fn(&Site)) -> Ran {
+    let mut process = site.start(&[]);
+    site.api.answer(&success());
+    let mut held = site.api.hold();
+    eventually(|| site.read("out.jsonl").ends_with('\n'));
+    change(site);
+    process.wait_for("another program changed it");
+    site.await_empty_line();
+    held.send(&success());
+    finish(process)
+}
+
+fn replace_output(site: &Site, content: &str) {
+    site.write("new", content);
+    fs::rename(site.home.path("new"), site.home.path("out.jsonl")).unwrap();
+}
+
+#[test]
+fn an_output_that_is_replaced_moved_or_removed_during_the_run_loses_no_result() {
+    let changes: [fn(&Site); 3] = [
+        |site| replace_output(site, &site.read("out.jsonl")),
+        |site| fs::rename(site.home.path("out.jsonl"), site.home.path("moved")).unwrap(),
+        |site| fs::remove_file(site.home.path("out.jsonl")).unwrap(),
+    ];
+    for change in changes {
+        let site = Site::new("max_in_flight = 1", 3);
+        disturb(&site, change).assert_is(4, [2, 0, 1]);
+        assert_eq!(site.results().len(), 2);
+        site.run(&[], &[success()]).assert_is(0, [3, 0, 0]);
+    }
+}
+
+#[test]
+fn results_that_are_erased_during_the_run_are_counted_as_sent_again() {
+    let site = Site::new("max_in_flight = 1", 3);
+    disturb(&site, |site| site.write("out.jsonl", "")).assert_is(4, [1, 0, 2]);
+    assert_eq!(site.run(&[], &[success(), success()]).summary["sent_again"], 1);
+}
+
+#[test]
+fn another_file_put_in_the_outputs_place_is_kept_and_so_are_the_results() {
+    let site = Site::new("max_in_flight = 1", 3);
+    let ran = disturb(&site, |site| replace_output(site, "my notes"));
+    assert_eq!(site.read("out.jsonl"), "my notes");
+    let rescued = ran.log.split("are now in ").nth(1).unwrap().split(';').next().unwrap();
+    fs::rename(rescued, site.home.path("out.jsonl")).unwrap();
+    site.run(&[], &[success()]).assert_is(0, [3, 0, 0]);
+}
+
+#[test]
+fn an_output_named_as_gzip_is_refused() {
+    let site = Site::new("", 1);
+    let mut command = site.command(&site.api.url(), &["in.jsonl", "-o", "out.jsonl.gz"]);
+    finish(Process::start(&mut command)).assert_refused("results are plain text");
+    assert!(!site.home.path("out.jsonl.gz").exists());
 }
