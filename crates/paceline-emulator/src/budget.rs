@@ -1,4 +1,4 @@
-//! One per-minute limit: the bucket that headers show, and a shallower one that they hide.
+//! One per-minute limit: a bucket of a minute, and a shallower one. Headers show one of the two.
 //!
 //! Between events a level moves in a straight line, at the refill rate less the speed of all the replies
 //! being generated. Live charging is therefore exact, and costs the same however many calls are in flight.
@@ -16,8 +16,9 @@ pub(crate) struct Budget {
     burst_seconds: f64,
     minute: Bucket,
     burst: Bucket,
+    shows_burst: bool,
     header_lag: Duration,
-    /// The minute bucket after each change, back to the last one that is at least `header_lag` old.
+    /// The bucket that is shown, after each change, back to the last one that is at least `header_lag` old.
     history: VecDeque<Bucket>,
     deepest_debt: f64,
 }
@@ -40,7 +41,13 @@ struct Bucket {
 }
 
 impl Budget {
-    pub fn full(now: Duration, limit: u64, burst_seconds: f64, header_lag: Duration) -> Self {
+    pub fn full(
+        now: Duration,
+        limit: u64,
+        burst_seconds: f64,
+        shows_burst: bool,
+        header_lag: Duration,
+    ) -> Self {
         let bottomless =
             Bucket { at: now, level: f64::MAX, capacity: 0.0, refill_per_second: 0.0, drain_per_second: 0.0 };
         let mut budget = Self {
@@ -48,6 +55,7 @@ impl Budget {
             burst_seconds,
             minute: bottomless,
             burst: bottomless,
+            shows_burst,
             header_lag,
             history: VecDeque::new(),
             deepest_debt: 0.0,
@@ -78,7 +86,7 @@ impl Budget {
     pub fn reading(&self) -> Reading {
         let shown = self.history[0].advanced(self.minute.at.saturating_sub(self.header_lag));
         Reading {
-            limit: shown.capacity as u64,
+            limit: (60.0 * shown.refill_per_second).round() as u64,
             level: shown.level,
             full_at_seconds: shown.at.as_secs_f64()
                 + (shown.capacity - shown.level) / shown.refill_per_second,
@@ -116,7 +124,7 @@ impl Budget {
             change(bucket);
             bucket.level = bucket.level.min(bucket.capacity);
         }
-        self.history.push_back(self.minute);
+        self.history.push_back(if self.shows_burst { self.burst } else { self.minute });
         self.advance(self.minute.at);
     }
 }

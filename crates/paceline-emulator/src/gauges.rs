@@ -22,8 +22,8 @@ pub struct Gauge {
     pub limit: Option<u64>,
     /// Never negative. Tokens are rounded to the nearest 1,000.
     pub remaining: u64,
-    /// When the bucket is full again; the only figure that shows debt.
-    pub reset: u64,
+    /// When the bucket is full again; the only figure that shows debt. Absent under [`HeaderMode::NoReset`].
+    pub reset: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,9 +38,10 @@ impl Gauges {
     /// `epoch` is the Unix time at which the readings' clock shows zero.
     pub(crate) fn show(readings: Readings, mode: HeaderMode, epoch: u64, date: u64) -> Option<Self> {
         let gauge = |reading: Reading, remaining: f64| Gauge {
-            limit: (mode == HeaderMode::Full).then_some(reading.limit),
+            limit: (mode != HeaderMode::NoLimit).then_some(reading.limit),
             remaining: (remaining as u64).min(reading.limit),
-            reset: epoch.saturating_add(reading.full_at_seconds as u64),
+            reset: (mode != HeaderMode::NoReset)
+                .then_some(epoch.saturating_add(reading.full_at_seconds as u64)),
         };
         let rounded = |reading: Reading| gauge(reading, (reading.level / 1_000.0).round() * 1_000.0);
         let (input, output) = (rounded(readings.input), rounded(readings.output));
@@ -73,7 +74,9 @@ impl Gauges {
                 headers.insert(name("limit"), limit.into());
             }
             headers.insert(name("remaining"), gauge.remaining.into());
-            headers.insert(name("reset"), time_value(gauge.reset, "%Y-%m-%dT%H:%M:%SZ"));
+            if let Some(reset) = gauge.reset {
+                headers.insert(name("reset"), time_value(reset, "%Y-%m-%dT%H:%M:%SZ"));
+            }
         }
         headers
     }

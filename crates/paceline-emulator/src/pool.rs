@@ -159,5 +159,11 @@ impl Pool {
 }
 
 fn full_budget(now: Duration, limit: u64, burst_seconds: f64, settings: &Settings) -> Budget {
-    Budget::full(now, limit, burst_seconds, Duration::from_secs_f64(settings.header_lag_seconds))
+    Budget::full(
+        now,
+        limit,
+        burst_seconds,
+        settings.show_bursts,
+        Duration::from_secs_f64(settings.header_lag_seconds),
+    )
 }

@@ -24,12 +24,15 @@ pub struct Settings {
     /// Output tokens per minute, for each model
     #[arg(long, value_name = "N", default_value_t = 400_000, help_heading = LIMITS)]
     pub otpm: u64,
-    /// Seconds of the request limit that can be spent at once; 1 enforces it per second. Headers do not show it
+    /// Seconds of the request limit that can be spent at once; 1 enforces it per second
     #[arg(long, value_name = "SECONDS", default_value_t = 60.0, help_heading = LIMITS)]
     pub request_burst_seconds: f64,
-    /// Seconds of the input and output limits that can be spent at once. Headers do not show it
+    /// Seconds of the input and output limits that can be spent at once
     #[arg(long, value_name = "SECONDS", default_value_t = 60.0, help_heading = LIMITS)]
     pub token_burst_seconds: f64,
+    /// Count `remaining` down from what can be spent at once, and not from the minute's limit
+    #[arg(long, help_heading = LIMITS)]
+    pub show_bursts: bool,
     /// What a call needs in the input bucket to get in
     #[arg(long, value_enum, default_value_t = Admission::Strict, help_heading = LIMITS)]
     pub admission: Admission,
@@ -126,6 +129,8 @@ pub enum HeaderMode {
     Full,
     /// -remaining and -reset only
     NoLimit,
+    /// -limit and -remaining only
+    NoReset,
     /// No rate-limit headers; refusals keep retry-after
     None,
 }

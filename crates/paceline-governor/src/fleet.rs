@@ -124,9 +124,11 @@ impl Courier {
                 if self.trouble.is_none()
                     || (error.is_fatal() && self.trouble != Some(error.to_string())) =>
             {
-                tracing::warn!(
-                    "degraded: {error}; calls go on within this node's share until the store is back"
-                );
+                let is_alone = governor
+                    .act(|state, now| state.pacer.fleet_status(now))
+                    .is_none_or(|fleet| fleet.nodes.len() == 1);
+                let how = if is_alone { "as if this node were alone" } else { "within this node's share" };
+                tracing::warn!("degraded: {error}; calls go on {how} until the store is back");
                 self.trouble = Some(error.to_string());
             }
             Ok(()) if self.trouble.is_some() && !governor.act(|state, _| state.pacer.is_degraded()) => {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use comfy_table::{Table, presets};
 use paceline_core::Dimension;
-use paceline_simulator::{Fleet, Sender, scenarios, scorecard::Row, simulate};
+use paceline_simulator::{Fleet, Sender, Setup, scenarios, scorecard::Row, simulate};
 use serde_json::json;
 
 /// Prints the scorecard: Paceline beside three baselines, in virtual time. Fails if a target is missed.
@@ -24,6 +24,9 @@ struct Scorecard {
     /// Spread the calls over this many gateways, which share a store
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1_000))]
     nodes: Option<u16>,
+    /// Have `remaining` count down from what can be spent at once, and not from the minute's limit
+    #[arg(long)]
+    show_bursts: bool,
     /// Run Paceline alone
     #[arg(long)]
     no_baselines: bool,
@@ -48,12 +51,14 @@ fn main() -> Result<ExitCode> {
     }
     rows.retain(|row| row.name.to_lowercase().contains(&options.rows.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", options.rows);
-    if let Some(nodes) = options.nodes {
-        rows = rows
-            .into_iter()
-            .map(|row| scenarios::on_fleet(row, Fleet::even(nodes.into(), scenarios::ROUND_TRIP)))
-            .collect();
-    }
+    let (nodes, show_bursts) = (options.nodes, options.show_bursts);
+    let vary = move |setup: &mut Setup| {
+        setup.api.show_bursts = show_bursts;
+        if let Some(nodes) = nodes {
+            setup.fleet = Fleet::even(nodes.into(), scenarios::ROUND_TRIP);
+        }
+    };
+    let rows: Vec<_> = rows.into_iter().map(|row| row.varied(vary)).collect();
     let (first, minutes) = (u64::from(options.first_seed), f64::from(options.minutes));
     if options.log {
         rows.iter().for_each(|row| print_log(row, first, minutes));

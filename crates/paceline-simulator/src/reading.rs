@@ -73,7 +73,7 @@ impl Reader {
     pub fn head(&self, key: u64, gauges: Option<Gauges>) -> Head {
         let readings = gauges.map(|Gauges { date, requests, input, output, tokens }| {
             let read = |gauge: Gauge| {
-                let full_in = Some(gauge.reset as f64 - date as f64);
+                let full_in = gauge.reset.map(|reset| reset as f64 - date as f64);
                 Reading { limit: gauge.limit, remaining: Some(gauge.remaining), full_in }
             };
             let is_sum = tokens.limit == input.limit.zip(output.limit).map(|(input, output)| input + output);

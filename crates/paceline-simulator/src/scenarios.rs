@@ -9,7 +9,7 @@ use paceline_core::{Content, Priority};
 use paceline_emulator::{Admission, RampWindow, Settings};
 
 use crate::{
-    Fleet, Job, Lane, Piece, Setup,
+    Job, Lane, Piece, Setup,
     scorecard::{Row, Target},
     trace::{self, Arrival},
 };
@@ -232,11 +232,6 @@ fn row(
 ) -> Row {
     let setup = Box::new(move |seed, minutes| make(World::new(seed, minutes, tier)));
     Row { name: name.into(), refusals, targets: targets.into(), setup }
-}
-
-pub fn on_fleet(Row { setup, name, refusals, targets }: Row, fleet: Fleet) -> Row {
-    let setup = Box::new(move |seed, minutes| Setup { fleet: fleet.clone(), ..setup(seed, minutes) });
-    Row { name, refusals, targets, setup }
 }
 
 pub fn synthetic() -> Vec<Row> {

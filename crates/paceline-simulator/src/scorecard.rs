@@ -143,6 +143,17 @@ impl fmt::Display for Score {
 }
 
 impl Row {
+    /// The same traffic and targets, with a change to each run.
+    pub fn varied(self, change: impl Fn(&mut Setup) + Sync + 'static) -> Self {
+        let plain = self.setup;
+        let setup = Box::new(move |seed, minutes| {
+            let mut setup = plain(seed, minutes);
+            change(&mut setup);
+            setup
+        });
+        Self { setup, ..self }
+    }
+
     pub fn score(&self, setup: &Setup, report: &Report) -> Score {
         let api = &setup.api;
         let is_hidden = |kind: &&RefusalKind| match kind {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use paceline_core::{Notice, Priority};
 use paceline_simulator::{
     Fleet, Lane, Outage, Report, Sender, Setup,
-    scenarios::{self, INPUT_BOUND, ROUND_TRIP, World, on_fleet},
+    scenarios::{self, INPUT_BOUND, ROUND_TRIP, World},
     scorecard::Row,
     simulate,
 };
@@ -15,7 +15,10 @@ fn row(name: &str) -> Row {
 }
 
 fn missed(name: &str, fleet: Fleet, minutes: f64) -> Option<String> {
-    let score = on_fleet(row(name), fleet).worst(Sender::Paceline, 0..2, minutes).unwrap();
+    let score = row(name)
+        .varied(move |setup| setup.fleet = fleet.clone())
+        .worst(Sender::Paceline, 0..2, minutes)
+        .unwrap();
     (!score.missed_seeds.is_empty()).then(|| format!("{name}: {score}"))
 }
 
@@ -173,6 +176,21 @@ fn traffic_goes_on_through_an_outage_and_comes_back_with_no_burst() {
             let report = run(slot_bound(seed), change);
             assert!(refusals_per_100(&report) < 2.0, "{seed}: {:?}", report.api.refusals);
         }
+    }
+}
+
+#[test]
+fn in_an_outage_a_node_takes_up_the_share_of_one_that_has_died() {
+    for seed in 0..5 {
+        let setup = World::new(seed, 6.0, INPUT_BOUND).saturated(2_000.0, 100.0);
+        // The two shares come to 35,000. Of a shallow bucket, each holds only a call or two at a time.
+        let least = if setup.api.token_burst_seconds < 30.0 { 80_000.0 } else { 160_000.0 };
+        let report = run(setup, |fleet| {
+            fleet.outage = Some(Outage { seconds: 60.0..300.0, is_crash: true });
+            (fleet.loads, fleet.death) = (vec![0.98, 0.01, 0.01], Some((0, 70.0)));
+        });
+        let used = input_per_minute(&report, 160.0..290.0);
+        assert!(used > least && refusals_per_100(&report) < 0.5, "{seed}: {used}, {:?}", report.api.refusals);
     }
 }
 

@@ -150,3 +150,23 @@ fn max_tokens_is_not_reserved_and_an_api_that_reserves_it_is_followed() {
         assert!(report.admissions[49].at < most_seconds, "{:?}", report.notices);
     }
 }
+
+#[test]
+fn a_shallow_bucket_that_headers_count_down_from_is_no_neighbour() {
+    let names = ["Input, small tier", "Output, short, small tier", "Neighbour, steady", "Interactive, input"];
+    let rows = scenarios::synthetic().into_iter().filter(|row| names.contains(&row.name.as_str()));
+    for mut row in rows {
+        let target = row.refusals;
+        // These seeds allow a second of requests, and 60, 15 and 30 s of tokens.
+        for (seed, headers) in
+            [1, 4, 7].into_iter().flat_map(|seed| [(seed, HeaderMode::Full), (seed, HeaderMode::NoReset)])
+        {
+            let mut setup = (row.setup)(seed, 60.0);
+            (setup.api.show_bursts, setup.api.headers) = (true, headers);
+            // With no `reset` the depth stays unknown, which costs refusals but must cost no speed.
+            row.refusals = if headers == HeaderMode::Full { target } else { 1.5 };
+            let score = row.score(&setup, &simulate(&setup, Sender::Paceline));
+            assert!(score.missed_seeds.is_empty(), "{}, seed {seed}, {headers:?}: {score}", row.name);
+        }
+    }
+}

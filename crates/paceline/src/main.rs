@@ -17,9 +17,10 @@ mod logs;
 mod sessions;
 mod state;
 
-use std::{io, process::ExitCode};
+use std::{env, io, process::ExitCode};
 
 use clap::Parser;
+use regex::Regex;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -33,7 +34,7 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = Cli::try_parse().unwrap_or_else(|error| without_secrets(&error).exit()).command;
     let logs = command.logs().inspect(|logs| logs.start());
     command.run().unwrap_or_else(|error| {
         // Whoever reads the results, as `head` does, has seen enough.
@@ -47,6 +48,14 @@ fn main() -> ExitCode {
         }
         ExitCode::FAILURE
     })
+}
+
+/// A usage error quotes the argument at fault, so it is made again from arguments that hold no secret.
+fn without_secrets(error: &clap::Error) -> clap::Error {
+    let secret = Regex::new(r"(://).*(@)|(sk-ant-|password=).*").expect("a valid pattern");
+    let hide = |word: &str| secret.replace_all(word, "$1$3...$2").into_owned();
+    let arguments = env::args_os().map(|word| hide(&word.to_string_lossy()));
+    Cli::try_parse_from(arguments).err().unwrap_or_else(|| clap::Error::new(error.kind()))
 }
 
 #[cfg(test)]

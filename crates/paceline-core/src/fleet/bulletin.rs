@@ -9,7 +9,6 @@ use crate::{
     Cause, Digest, Ending, Head, Priority, Refusal, Request, Tokens,
     amounts::Amounts,
     hidden::{RampLesson, SpacingLesson},
-    ledger::Depth,
 };
 
 /// One entry of the log.
@@ -118,6 +117,6 @@ pub(crate) struct LimitsLesson {
     /// The limit and the level of requests, input and output.
     pub budgets: [Option<(f64, f64)>; 3],
     pub spacing: Option<SpacingLesson>,
-    pub depths: [Option<(Depth, i32)>; 2],
+    pub depths: [Option<(f64, i32)>; 2],
     pub ramps: [Option<RampLesson>; 2],
 }

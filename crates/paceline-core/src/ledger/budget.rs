@@ -3,9 +3,7 @@
 
 use std::collections::VecDeque;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Demand, Stamp, outside::Outside};
+use super::{Demand, Stamp, brim::Brim, outside::Outside};
 use crate::{
     Dimension, Reading, Time,
     bucket::{Bucket, refill_time},
@@ -40,14 +38,6 @@ pub(crate) struct Sample {
     pub doubt: f64,
 }
 
-/// How much of a budget can be spent at once, where that is less than a minute's worth.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Depth {
-    pub seconds: f64,
-    /// Whether `remaining` counts down from this depth, and not from the limit.
-    pub is_shown: bool,
-}
-
 #[derive(Debug)]
 struct Reported {
     level: f64,
@@ -70,6 +60,7 @@ pub(crate) struct Budget {
     /// The debits of about the last `STALENESS` seconds, and when that was worked out.
     recent: (f64, Time),
     outside: Outside,
+    brim: Brim,
     /// Debits up to this one were in no gap, so their errors explain none.
     watched_from: u64,
     /// Until when other nodes may spend without our hearing of it. That is no outside traffic.
@@ -87,6 +78,7 @@ impl Budget {
             logged: 0.0,
             recent: Default::default(),
             outside: Outside::default(),
+            brim: Brim::default(),
             watched_from: 0,
             unseen_until: Time::default(),
         }
@@ -139,26 +131,30 @@ impl Budget {
         if self.dimension == Dimension::Requests { 0.0 } else { ROUNDING.min(0.1 * limit) }
     }
 
-    pub fn wait(&self, now: Time, demand: &Demand, depth: Option<Depth>) -> f64 {
+    /// `depth` is the seconds of refill that can be spent at once, where a refusal has shown it to be under a minute.
+    pub fn wait(&self, now: Time, demand: &Demand, depth: Option<f64>) -> f64 {
         let (Some(own), Some(steady), Some(mean)) = (&self.own, self.steady_rate(now), self.rate(now)) else {
             return 0.0;
         };
         // Over a long line bursts average out, and a neighbour may stop: a forecast must err early.
         let rate = if demand.is_forecast { mean.max(0.5 * own.rate) } else { steady };
-        let (limit, usable) = (own.capacity, depth.map_or(own.capacity, |depth| depth.seconds * own.rate));
+        let depth = depth.map(|seconds| seconds * own.rate);
+        let depth = depth.into_iter().chain(self.brim.capacity(own.capacity)).reduce(f64::min);
+        let (limit, usable) = (own.capacity, depth.unwrap_or(own.capacity));
         // Output is charged by the clock, so even our own count of it is only as good as the headers.
         let inexact = if self.dimension == Dimension::OutputTokens { self.rounding(usable) } else { 0.0 };
         let wanted =
             demand.level(self.dimension, limit, usable, own.rate, NETWORK_SLACK * own.rate + inexact);
         let by_own = own.wait(now, limit - usable + wanted);
         let Some(reported) = self.reported_level(now) else { return by_own };
-        let unusable = if depth.is_some_and(|depth| depth.is_shown) { 0.0 } else { limit - usable };
+        let reach = self.brim.reach(limit);
+        let unusable = (reach - usable).max(0.0);
         // A floor near the top of the bucket would let the refill run over, so in a bucket little
         // deeper than the rounding the headers get the benefit of the doubt.
         let rounding = self.rounding(limit);
         let margin =
-            (rounding + self.outside.floor(now).min(0.5 * limit)).min(0.95 * usable - 3.0 * rounding);
-        let wanted = demand.level(self.dimension, limit, usable - rounding, rate, margin.max(-rounding));
+            (rounding + self.outside.floor(now).min(0.5 * reach)).min(0.95 * usable - 3.0 * rounding);
+        let wanted = demand.level(self.dimension, reach, usable - rounding, rate, margin.max(-rounding));
         // A shallow bucket can be emptied unseen. Then it is worth letting it run over to be sure.
         let unseen = match &self.reported {
             Some(last)
@@ -199,7 +195,9 @@ impl Budget {
             }
             Some(_) if self.log.len() > LOG_LENGTH => {
                 let oldest = self.log[0].0;
-                if let ((Some(level), _), Some(reported)) = (self.predict(oldest), &mut self.reported) {
+                if let ((Some(level), _), Some(reported)) =
+                    (self.predict(oldest, f64::MAX), &mut self.reported)
+                {
                     (reported.level, reported.taken) = (level, oldest);
                 }
             }
@@ -289,27 +287,52 @@ impl Budget {
         if let Some(limit) = limit.filter(|&limit| Some(limit) != known) {
             self.set_limit(now, limit);
             // A step in the limit moves the level too, and no neighbour did that.
-            self.reported = None;
+            (self.reported, self.brim) = (None, Brim::default());
         }
         if let (Some(remaining), true) = (remaining, is_newest) {
             self.adopt(now, remaining as f64, &sample);
         }
     }
 
+    /// The figure that a header's `remaining` would be, if it counted down from the limit.
+    pub fn counted_from_limit(&self, remaining: f64) -> f64 {
+        self.limit().map_or(remaining, |limit| (remaining + self.brim.shortfall(limit)).min(limit))
+    }
+
+    fn find_brim(&mut self, remaining: f64, full_in: f64, age: f64, limit: f64) {
+        let (rate, rounding, before) = (limit / 60.0, self.rounding(limit), self.counted_from_limit(0.0));
+        // `requests-remaining` already has the call itself taken off, and is cut to a whole number.
+        let own = f64::from(self.dimension == Dimension::Requests);
+        let refill = rate * (full_in - RESET_PRECISION).max(0.0);
+        // A figure of nothing may hide a debt, which the refill has to pay first.
+        let least = if remaining == 0.0 { own } else { remaining - rounding + refill.max(own) };
+        let most = remaining + rounding + own + rate * (full_in + age + RESET_PRECISION).max(0.0);
+        self.brim.observe(least..most, limit);
+        let shift = self.counted_from_limit(0.0) - before;
+        if let Some(reported) = &mut self.reported {
+            reported.level += shift;
+        }
+    }
+
     fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {
         let Some((limit, rate)) = self.own.as_ref().map(|own| (own.capacity, own.rate)) else { return };
         let (rounding, age) = (self.rounding(limit), now.since(sample.taken.at));
+        let is_empty = remaining == 0.0;
+        if let Some(full_in) = sample.reading.full_in.filter(|_| self.limit_is_stated) {
+            self.find_brim(remaining, full_in, age, limit);
+        }
+        let remaining = self.counted_from_limit(remaining);
         let level = match sample.reading.full_in {
             // Only `reset` shows debt. Beyond what we ran up ourselves, one bucket of it is believed;
             // a refusal will state the rest.
-            Some(full_in) if remaining == 0.0 && self.dimension != Dimension::Requests => {
+            Some(full_in) if is_empty && self.dimension != Dimension::Requests => {
                 let by_reset = limit - rate * (full_in + age);
-                let is_debt = by_reset < -rate * RESET_PRECISION;
+                let is_debt = by_reset < remaining - rate * RESET_PRECISION;
                 if is_debt {
                     let grown = DEBT_STALENESS * self.spent_lately(now) / STALENESS;
                     (by_reset - rate * RESET_PRECISION - grown).max(-self.own_deficit(now).max(limit))
                 } else {
-                    0.0
+                    remaining
                 }
             }
             // Under a small limit `reset` is finer than the rounded figure.
@@ -319,7 +342,9 @@ impl Budget {
             _ => remaining,
         };
         let last = self.reported.as_ref().map(|last| (last.taken.at, last.inflation));
-        let (predicted, was_full) = self.predict(sample.taken);
+        self.brim.on_level(level);
+        let brim = self.brim.highest(limit);
+        let (predicted, was_full) = self.predict(sample.taken, brim);
         let mut inflation = 0.0;
         let last = last.filter(|last| last.0 >= self.unseen_until || sample.inflated);
         if sample.inflated || last.is_none() {
@@ -331,9 +356,9 @@ impl Budget {
         } else if let (Some(predicted), Some((last_taken, _))) = (predicted, last) {
             let noise = 2.0 * rounding + sample.doubt + 0.01 * limit + 1.0;
             // A full bucket forgets the errors that would have cancelled this one.
-            let was_full = predicted >= limit || was_full;
+            let was_full = predicted >= brim || was_full;
             let gap = if was_full && predicted - level < noise {
-                (predicted - level).min(0.0)
+                if brim < limit { 0.0 } else { (predicted - level).min(0.0) }
             } else {
                 predicted - level
             };
@@ -345,17 +370,17 @@ impl Budget {
 
         // We may count what the API does not. The own bucket is lifted to what is certainly there.
         let certain = (level - rounding + rate * age).min(limit) - self.logged - 2.0 * self.spent_lately(now);
-        if let Some(own) = self.own.as_mut().filter(|own| remaining > 0.0 && own.level(now) < certain) {
+        if let Some(own) = self.own.as_mut().filter(|own| !is_empty && own.level(now) < certain) {
             own.set_level(now, certain);
         }
     }
 
     /// Drops the debits up to `until` from the log, and says where they should have left the level and
     /// whether the bucket was full on the way.
-    fn predict(&mut self, until: Stamp) -> (Option<f64>, bool) {
+    fn predict(&mut self, until: Stamp, brim: f64) -> (Option<f64>, bool) {
         let mut was_full = false;
         let mut bucket = self.own.as_ref().zip(self.reported.as_ref()).map(|(own, reported)| {
-            let mut bucket = Bucket::full(reported.taken.at, own.capacity, own.rate);
+            let mut bucket = Bucket::full(reported.taken.at, own.capacity.min(brim), own.rate);
             bucket.set_level(reported.taken.at, reported.level);
             bucket
         });

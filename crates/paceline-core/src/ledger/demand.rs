@@ -52,7 +52,7 @@ impl Demand {
         SIGMAS * self.variance.of(dimension).max(0.0).sqrt()
     }
 
-    /// The level wanted of a bucket that holds `capacity` and refills a minute's `limit` at `rate`.
+    /// The level wanted of a bucket that holds `capacity` and refills at `rate`. The spare is a part of `limit`.
     /// `margin` is its own reason for a floor. A call larger than the bucket leaves when that is full.
     pub fn level(&self, dimension: Dimension, limit: f64, capacity: f64, rate: f64, margin: f64) -> f64 {
         let certain = self.cost.of(dimension) + margin + self.spare * limit;

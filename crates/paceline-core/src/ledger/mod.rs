@@ -1,10 +1,11 @@
 //! The budgets of one pool or workspace, and the hold that a refusal puts on them.
 
+mod brim;
 mod budget;
 mod demand;
 mod outside;
 
-pub(crate) use budget::{Budget, Depth, Sample};
+pub(crate) use budget::{Budget, Sample};
 pub(crate) use demand::{Burn, Demand};
 
 use crate::{Cause, Dimension, Time, amounts::Amounts};
@@ -62,7 +63,7 @@ impl Ledger {
             || self.budgets.iter().any(|budget| budget.limit().is_some())
     }
 
-    pub fn wait(&self, now: Time, demand: &Demand, depths: [Option<Depth>; 4]) -> Wait {
+    pub fn wait(&self, now: Time, demand: &Demand, depths: [Option<f64>; 4]) -> Wait {
         let held = self
             .hold
             .map_or(Wait::default(), |(until, cause)| Wait::default().at_least(until.since(now), cause));

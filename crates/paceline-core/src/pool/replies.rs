@@ -110,6 +110,7 @@ impl Pool {
                 );
                 if self.calls[&id].peer.is_none() {
                     self.retry_budget.deposit();
+                    self.limits.forgive_unused(cx.now, flight.readings, spent.unwrap_or_default());
                 }
                 (flight.tokens, elsewhere) = (Some(usage.tokens), usage.elsewhere);
             }

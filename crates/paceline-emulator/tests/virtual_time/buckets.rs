@@ -60,7 +60,7 @@ fn debt_admission_lets_a_large_call_in_and_only_reset_shows_it() {
     let (admitted, refused) = flood(&mut api, 0.0, 90_000);
     assert_eq!((admitted, verdict(&refused)), (1, (InputTokens, Some(121))));
     let gauges = refused.gauges.unwrap();
-    assert_eq!((gauges.input.remaining, gauges.input.reset - gauges.date), (0, 180));
+    assert_eq!((gauges.input.remaining, gauges.input.reset.unwrap() - gauges.date), (0, 180));
     assert_eq!(api.stats().deepest_input_debt, 60_000);
 }
 

@@ -20,8 +20,8 @@ fn a_json_reply_shows_input_from_its_start_and_output_from_its_end() {
     let accepted = api.arrive(at(0.0), &Call { streamed: false, ..call(&[text(10_000)], 4_400) }).unwrap();
     assert_eq!(accepted.first_byte_at, accepted.ends_at);
     let gauges = api.gauges(accepted.ends_at, accepted.id).unwrap();
-    assert_eq!((gauges.input.remaining, gauges.input.reset), (590_000, VIRTUAL_EPOCH + 1));
-    assert!(gauges.input.reset < gauges.date);
+    assert_eq!((gauges.input.remaining, gauges.input.reset), (590_000, Some(VIRTUAL_EPOCH + 1)));
+    assert!(gauges.input.reset < Some(gauges.date));
     assert_eq!(gauges.output.remaining, 2_000);
 }
 
@@ -67,7 +67,9 @@ fn a_refusal_renders_as_the_api_writes_it() {
 
 #[test]
 fn header_modes_leave_figures_out() {
-    for (mode, count) in [(HeaderMode::Full, 12), (HeaderMode::NoLimit, 8), (HeaderMode::None, 0)] {
+    for (mode, count) in
+        [(HeaderMode::Full, 12), (HeaderMode::NoLimit, 8), (HeaderMode::NoReset, 8), (HeaderMode::None, 0)]
+    {
         let headers = flood(&mut api(|s| (s.rpm, s.headers) = (5, mode)), 0.0, 1).1.headers();
         assert_eq!(headers.keys().filter(|name| name.as_str().contains("ratelimit")).count(), count);
         assert_eq!(headers["retry-after"], "12");

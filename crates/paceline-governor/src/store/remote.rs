@@ -56,7 +56,10 @@ impl Remote {
             .arg(entry);
         let reply = match timeout(ANSWER_WITHIN, self.run(&call)).await {
             Ok(reply) => reply.map_err(explain),
-            Err(_) => Err(StoreError::Unavailable(format!("no answer within {ANSWER_WITHIN:?}"))),
+            Err(_) => {
+                let hint = if self.address.is_tls { " (does that port speak TLS?)" } else { "" };
+                Err(StoreError::Unavailable(format!("no answer within {ANSWER_WITHIN:?}{hint}")))
+            }
         };
         let (epoch, ms, sequence, has_more, has_gap, entries) =
             reply.inspect_err(|_| drop(self.link.send_replace(None)))?;

@@ -382,7 +382,7 @@ fn outside(tally: &Tally, binding: Option<Dimension>) -> Option<Remedy> {
     let share = outside_share(tally, dimension);
     let text = format!(
         "Find the clients that bypass this gateway. They took about {} of the limit on {dimension}. Send them through it, or give them a \
-         workspace with a limit of its own.",
+         workspace with a limit of its own. If they are other nodes of a fleet, give `paceline diagnose` all the nodes' journals.",
         percent(share),
     );
     remedy("outside_traffic", text, [("share", share)]).filter(|_| share >= WORTH_SAYING)

@@ -13,7 +13,7 @@ use crate::{
     amounts::Amounts,
     bucket::Bucket,
     hidden::{Burst, Ramp, RampRefusal, Spacing},
-    ledger::{Budget, Demand, Depth, Ledger, Sample, Stamp, Wait},
+    ledger::{Budget, Demand, Ledger, Sample, Stamp, Wait},
 };
 
 const TOKENS: [Dimension; 2] = [Dimension::InputTokens, Dimension::OutputTokens];
@@ -123,7 +123,7 @@ impl Limits {
         }
     }
 
-    fn depths(&self) -> [Option<Depth>; 4] {
+    fn depths(&self) -> [Option<f64>; 4] {
         [None, self.bursts[0].depth, self.bursts[1].depth, None]
     }
 
@@ -317,7 +317,8 @@ impl Limits {
         let limit = budget.limit().unwrap_or(0.0);
         let rate = limit / 60.0;
         let by_reset = reading.full_in.map(|full_in| limit - rate * (full_in + 2.0));
-        let stated_room = reading.remaining.map(|remaining| (remaining as f64).max(by_reset.unwrap_or(0.0)));
+        let remaining = reading.remaining.map(|remaining| budget.counted_from_limit(remaining as f64));
+        let stated_room = remaining.map(|remaining| remaining.max(by_reset.unwrap_or(0.0)));
         let cost = Amounts { output: 0.0, ..call.cost }.of(dimension);
         let asked = refusal.retry_after.map_or(1.0, |wait| wait.as_secs_f64().min(60.0));
         let has_room =
@@ -340,13 +341,7 @@ impl Limits {
                     |full_in: &f64| dimension == Dimension::OutputTokens && *full_in > 0.85 * deficit;
                 let deficit =
                     reading.full_in.filter(is_fresh).map_or(deficit, |full_in| deficit.min(full_in - 1.0));
-                let seconds = deficit - (asked - cost / rate).max(0.5);
-                // Counted down from the depth, `remaining` is far under what our own calls have left.
-                let is_shown = reading.remaining.is_some_and(|remaining| {
-                    !has_room(remaining as f64)
-                        && limit - own_deficit - (remaining as f64) > 0.5 * (limit - rate * seconds)
-                });
-                let drawn = Depth { seconds, is_shown };
+                let drawn = deficit - (asked - cost / rate).max(0.5);
                 is_burst
                     && self.bursts[index].on_refusal(
                         now,

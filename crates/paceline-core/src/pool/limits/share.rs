@@ -3,7 +3,7 @@
 
 use super::{Limits, TOKENS};
 use crate::{
-    Cause, Dimension, Time,
+    Cause, Dimension, Reading, Time,
     amounts::Amounts,
     bucket::Bucket,
     fleet::{LimitsLesson, Occasion},
@@ -15,6 +15,8 @@ use crate::{
 const STRAGGLING: f64 = 3.0;
 /// Seconds of refill that each share leaves in its bucket.
 const FLOOR: f64 = 2.0;
+/// A budget with this much of its limit left has refill that no node is using.
+const UNUSED_ABOVE: f64 = 0.9;
 
 #[derive(Debug)]
 pub(super) struct Share {
@@ -62,13 +64,28 @@ impl Limits {
             let set = self.ceilings[index].as_ref().map(|set| ((set.capacity, set.level(now)), set.rate));
             let lowest = stated.into_iter().chain(set).min_by(|a, b| a.1.total_cmp(&b.1));
             let Some(((limit, level), rate)) = lowest else { continue };
-            let usable = depths[index].map_or(limit, |depth| depth.seconds * limit / 60.0);
+            let usable = depths[index].map_or(limit, |seconds| seconds * limit / 60.0);
             let first = || {
                 let mut bucket = Bucket::full(now, *part * usable, *part * rate);
                 bucket.take(now, *part * (limit - level));
                 bucket
             };
             bucket.get_or_insert_with(first).reshape(now, *part * usable, *part * rate);
+        }
+    }
+
+    /// A call that found a budget nearly full took nothing from the others, so its share pays nothing.
+    /// That lets a node take up the shares of nodes that have died or fallen idle meanwhile.
+    pub fn forgive_unused(&mut self, now: Time, readings: [Reading; 4], spent: Amounts) {
+        let Some(Share { buckets, .. }) = &mut self.share else { return };
+        // Output is not charged on admission, so a header need not include the call's own.
+        let in_header = Amounts { output: 0.0, ..spent };
+        for ((dimension, reading), bucket) in Dimension::ALL.into_iter().zip(readings).zip(buckets) {
+            if let (Some(bucket), Some(limit), Some(left)) = (bucket, reading.limit, reading.remaining)
+                && left as f64 + in_header.of(dimension) >= UNUSED_ABOVE * limit as f64
+            {
+                bucket.take(now, -spent.of(dimension));
+            }
         }
     }
 

@@ -11,7 +11,7 @@ impl Limits {
     pub(super) fn burst_seconds(&self, dimension: Dimension) -> Option<f64> {
         match dimension {
             Dimension::Requests => self.spacing.burst_seconds(),
-            _ => self.depths()[dimension as usize].map(|depth| depth.seconds),
+            _ => self.depths()[dimension as usize],
         }
     }
 

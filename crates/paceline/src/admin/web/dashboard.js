@@ -155,8 +155,8 @@ function notices({ is_observing, journal, fleet }) {
     fleet?.is_degraded &&
       element(
         "p.notice.bad",
-        "The fleet is degraded: Redis does not answer, so this node keeps to its share of the quota until it does. " +
-          "Traffic flows. The other nodes are shown as they last were.",
+        "The fleet is degraded: Redis cannot be used, and the log says why. This node keeps to its share of the quota. " +
+          "Traffic flows. The other nodes are out of sight, so their figures are out of date.",
       ),
     is_observing && element("p.notice.warn", "Observing only: calls are recorded, but neither paced nor retried."),
     journal.problem !== null &&

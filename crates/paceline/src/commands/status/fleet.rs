@@ -11,8 +11,8 @@ pub fn write_state(f: &mut Formatter<'_>, fleet: &FleetView) -> fmt::Result {
     if fleet.is_degraded {
         writeln!(
             f,
-            "Fleet: DEGRADED. Redis does not answer, so this node keeps to its share of the quota until it does.\n\
-             Traffic flows. The other nodes are shown as they last were."
+            "Fleet: DEGRADED. Redis cannot be used, and the log says why. This node keeps to its share of the quota.\n\
+             Traffic flows. The other nodes are out of sight, so their figures are out of date."
         )
     } else {
         writeln!(f, "Fleet: coordinated. Budgets are the fleet's; each pool's queue is this node's own.")
