@@ -175,3 +175,15 @@ fn a_neighbours_share_a_concurrency_cap_and_a_limit_to_ask_for_are_measured() {
     let saturated = diagnose(&run(CASES[6].1(6), false));
     assert!(figure(&saturated, "raise_limit", "ask_for").is_some_and(|limit| limit > 200_000.0));
 }
+
+#[test]
+fn the_refill_that_a_shallow_bucket_spills_is_not_outside_traffic() {
+    for (load, share) in [(0.4, 0.0), (1.0, 0.0), (0.7, 0.4)] {
+        let mut world = World::new(4, 5.0, INPUT_BOUND);
+        (world.api.show_bursts, world.api.outside_share) = (true, share);
+        let lane = world.arrivals(load, 2_000.0, 100.0);
+        let diagnosis = diagnose(&run(Setup::new(world.api, vec![lane]), false));
+        assert_eq!(figure(&diagnosis, "outside_traffic", "share").is_some(), share > 0.0, "{load}");
+        assert_eq!(diagnosis.cause, (load + share >= 1.0).then_some(Cause::InputTokens), "{load}");
+    }
+}

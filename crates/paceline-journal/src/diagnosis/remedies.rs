@@ -66,8 +66,11 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
 fn outside_share(tally: &Tally, dimension: Dimension) -> f64 {
     // Output is counted from a call's start but charged over its life, so its sums are out of step.
     let is_in_step = matches!(dimension, Dimension::Requests | Dimension::InputTokens);
-    let measured = is_in_step.then(|| tally.timeline.unaccounted_share(dimension as usize)).flatten();
-    measured.unwrap_or(tally.budget(dimension).outside.mean()).min(0.9)
+    // A bucket that holds less than a minute spills refill, which nobody took.
+    let budget = tally.budget(dimension);
+    let is_telling = is_in_step && 2 * budget.shallow_readings <= budget.readings;
+    let measured = is_telling.then(|| tally.timeline.unaccounted_share(dimension as usize)).flatten();
+    measured.unwrap_or(budget.outside.mean()).min(0.9)
 }
 
 /// The calls a minute that a budget allows, if they use `scale` times what they did.

@@ -12,6 +12,8 @@ use super::{
 
 /// A budget with less than this share left is running low.
 pub(super) const LOW: f64 = 0.1;
+/// In minutes of quota. A bucket that holds less is no bucket of a minute, however its figures are rounded.
+const SHALLOW: f64 = 0.7;
 /// A shorter wait is the ordinary gap between calls.
 const NOTABLE_WAIT: f64 = 0.25;
 /// A longer pause between calls does not count as time at work.
@@ -49,6 +51,8 @@ pub(super) struct Budget {
     /// Refusals whose own headers showed room in the minute's bucket.
     pub burst_refusals: u64,
     pub outside: Sum,
+    /// Readings that were nearly full by `reset`, yet far under the limit.
+    pub shallow_readings: u64,
 }
 
 #[derive(Debug, Default)]
@@ -160,8 +164,12 @@ impl Tally {
             else {
                 continue;
             };
+            let refill =
+                reading.full_in.map(|seconds| (seconds.max(0.0) + attempt.duration.as_secs_f64()) / 60.0);
+            let is_shallow = refill.is_some_and(|refill| headroom + refill < SHALLOW);
             budget.readings += 1;
-            budget.low_readings += u64::from(headroom < LOW);
+            budget.shallow_readings += u64::from(is_shallow);
+            budget.low_readings += u64::from(headroom < LOW && !is_shallow);
             budget.lowest = Some(budget.lowest.map_or(headroom, |lowest| lowest.min(headroom)));
             let is_refused = attempt.fate == Fate::Failed(Dimension::ALL[index].into());
             budget.burst_refusals += u64::from(is_refused && headroom > 2.0 * LOW);
