@@ -114,6 +114,9 @@ impl Pool {
 
     fn join_line(&mut self, cx: &mut Context, id: CallId, lapses: Option<Time>) {
         let call = self.call(id);
+        // A call that has come back on its SDK's last attempt is lost if it is turned away again.
+        let is_last_try = call.place.arrival != id && call.caller.retry_count >= SDK_RETRIES;
+        let lapses = lapses.into_iter().chain(is_last_try.then_some(call.latest_start)).min();
         let warning = lapses.map(|lapses| lapses.since(cx.now) - LAPSE_WARNING);
         call.place.can_wait &= warning.is_none_or(|seconds| seconds > 0.0);
         // Just after the latest start, so that a call with no time at all can still leave at once.
