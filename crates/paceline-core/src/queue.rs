@@ -160,9 +160,12 @@ impl Queue {
         });
     }
 
-    /// Charges a flow for a call that is about to leave it, here or on another node.
+    /// Charges a flow for a call that is about to leave it, here or on another node. Less than nothing is a refund.
     pub fn serve(&mut self, now: Time, key: FlowKey, weight: f64, service: f64) {
-        let siblings = f64::from(self.siblings(key));
+        let (siblings, clock) = (f64::from(self.siblings(key)), self.classes[key.priority as usize].clock);
+        // A flow that is served on any node is busy, and keeps its credit.
+        self.flows.entry(key).or_insert_with(|| Flow { served: clock, ..Flow::default() }).emptied =
+            Some(now);
         let served = self.change(key, |flow| {
             flow.served += service * siblings / weight;
             flow.served

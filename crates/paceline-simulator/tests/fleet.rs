@@ -71,6 +71,7 @@ fn three_nodes_meet_the_targets_of_one() {
     for name in names {
         assert_eq!(missed(name, Fleet::even(3, ROUND_TRIP), 30.0), None);
     }
+    assert_eq!(missed("Three tenants", Fleet::even(3, ROUND_TRIP), 60.0), None);
     assert_eq!(missed("Input ramp", Fleet::even(3, ROUND_TRIP), 25.0), None);
 }
 

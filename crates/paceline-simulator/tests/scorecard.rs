@@ -170,3 +170,10 @@ fn a_shallow_bucket_that_headers_count_down_from_is_no_neighbour() {
         }
     }
 }
+
+#[test]
+fn a_launch_loses_no_call_whose_last_attempt_was_timed_too_early() {
+    let row = scenarios::synthetic().into_iter().find(|row| row.name == "All at once, Python").unwrap();
+    let score = row.varied(|setup| setup.api.show_bursts = true).worst(Sender::Paceline, 4..5, 60.0).unwrap();
+    assert!(score.missed_seeds.is_empty(), "{score}");
+}

@@ -63,6 +63,7 @@ impl Pool {
         let step = is_caught_up.then(|| self.judge_claim(cx, id));
         let Some(Step::Go(quote, seconds)) = step else {
             self.turns.since[flow.priority as usize] = since;
+            self.refund_turn(cx, id, self.calls[&id].cost);
             self.rejoin(cx, id);
             return false;
         };
@@ -73,6 +74,11 @@ impl Pool {
         }
         self.teach_when_due(cx);
         true
+    }
+
+    fn refund_turn(&mut self, cx: &Context, id: CallId, cost: Amounts) {
+        let Call { flow, weight, .. } = self.calls[&id];
+        self.queue.serve(cx.now, flow, weight, -self.service(cost));
     }
 
     fn judge_claim(&mut self, cx: &Context, id: CallId) -> Step {
@@ -102,6 +108,7 @@ impl Pool {
     pub fn on_withdrawal(&mut self, cx: &mut Context, id: CallId) {
         if let Some(flight) = self.land(cx, id, Some(Amounts::default())) {
             self.limits.on_withdrawal(cx.now);
+            self.refund_turn(cx, id, self.cost(&flight.quote));
             self.gap = self.gap.min(flight.gap_before);
         }
         self.forget(cx, id);

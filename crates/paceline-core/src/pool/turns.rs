@@ -13,6 +13,8 @@ use crate::{
 
 /// Seconds within which nodes hear of each other's backlogs.
 const BACKLOG_NEWS: f64 = 0.5;
+/// How much earlier the turn of a call that cannot wait is taken to have begun.
+const HEAD_START_MS: u64 = 60_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Turns {
@@ -35,6 +37,7 @@ impl Pool {
         let Some(fleet) = cx.shared.linked_fleet() else { return (in_pool, in_workspace) };
         let store_time = fleet.outbox.store_time(now);
         let since = *self.turns.since[flow.priority as usize].get_or_insert(store_time);
+        let since = self.hastened(id, since);
         let rank = |priority: Priority, since: u64, node: u64| {
             let waited = store_time.saturating_sub(since) as f64 / 1e3;
             let is_starved = waited.min(now.since(self.turns.served[priority as usize])) >= STARVED_AFTER;
@@ -61,10 +64,15 @@ impl Pool {
         (in_pool, in_workspace)
     }
 
+    fn hastened(&self, id: CallId, since: u64) -> u64 {
+        if self.calls[&id].place.can_wait { since } else { since.saturating_sub(HEAD_START_MS) }
+    }
+
     /// Notes a head that has to wait, for the other nodes to see.
     pub(super) fn note_line(&mut self, cx: &mut Context, id: CallId, quote: &Quote, held_by: Option<Digest>) {
         let call = &self.calls[&id];
         let Some(since) = self.turns.since[call.flow.priority as usize] else { return };
+        let since = self.hastened(id, since);
         let (backlog, _) =
             self.queue.ahead(call.flow, call.weight, call.cost, queue::Ahead::QueuedAndPromised);
         let (organization, pool, priority) = (cx.organization, self.name.clone(), call.flow.priority);
