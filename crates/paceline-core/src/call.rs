@@ -130,6 +130,9 @@ impl fmt::Display for Notice {
                 let whose = if of_workspace { "a workspace's" } else { "the" };
                 write!(f, "learned {whose} limit of {per_minute} {dimension} a minute")
             }
+            Self::Holding(Cause::Requests) => {
+                write!(f, "holding calls to stay under the requests limit, or a hidden one on bursts")
+            }
             Self::Holding(cause) => {
                 write!(f, "holding calls to stay under the {} limit", cause.name().replace('_', " "))
             }
@@ -145,18 +148,21 @@ impl fmt::Display for Notice {
             }
             Self::RetriesSpent => write!(f, "giving up on calls: too few succeed to pay for more retries"),
             Self::Bursts { dimension, seconds: ..1.0 } => {
-                write!(f, "learned that {dimension} are limited within the minute; sending them evenly")
+                write!(
+                    f,
+                    "learned that {dimension} are limited within the minute, and pass only if evenly spaced"
+                )
             }
             Self::Bursts { dimension, seconds } => {
                 write!(
                     f,
-                    "learned that {dimension} are limited within the minute; sending at most {seconds:.1} s of them at once"
+                    "learned that {dimension} are limited within the minute; at most {seconds:.1} s of them pass at once"
                 )
             }
             Self::Ramp { dimension, per_minute } => {
                 write!(
                     f,
-                    "learned a ramp limit; holding at {per_minute} {dimension} a minute and rising step by step"
+                    "learned a ramp limit of {per_minute} {dimension} a minute, which rises step by step"
                 )
             }
             Self::Concurrency(cap) => write!(f, "learned a limit of {cap} calls in flight"),

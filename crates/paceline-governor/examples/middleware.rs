@@ -13,7 +13,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         Some(redis) => Governor::builder().redis_prefix("example").join(&redis, "example").await?,
         None => Governor::new(),
     };
-    let client = ClientBuilder::new(reqwest::Client::new()).with(governor).build();
+    // A redirect would carry the key to another address.
+    let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
+    let client = ClientBuilder::new(client).with(governor).build();
 
     let call = || client.post(&url).header("x-api-key", "any").header("anthropic-version", "2023-06-01");
     let replies = try_join_all((0..40).map(|_| call().body(emulated::REQUEST).send())).await?;

@@ -32,7 +32,8 @@ async fn call(
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn Error>> {
     let (api, url) = emulated::api().await?;
-    let (governor, client) = (Governor::new(), reqwest::Client::new());
+    let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
+    let governor = Governor::new();
     let statuses = try_join_all((0..40).map(|_| call(&governor, &client, &url))).await?;
 
     let succeeded = statuses.iter().filter(|status| status.is_success()).count();

@@ -70,12 +70,21 @@ impl Builder {
         self
     }
 
-    /// Your own ceilings on each pool's requests, input tokens and output tokens a minute. Where the API
-    /// states a lower limit, that holds.
-    pub fn ceilings(mut self, requests: Option<u64>, input: Option<u64>, output: Option<u64>) -> Self {
-        let ceilings = &mut self.policy.ceilings;
-        [ceilings.requests_per_minute, ceilings.input_tokens_per_minute, ceilings.output_tokens_per_minute] =
-            [requests, input, output].map(|ceiling| NonZeroU64::new(ceiling?.max(1)));
+    /// Your own ceiling for each pool. Where the API states a lower limit, that holds.
+    pub fn requests_per_minute(mut self, most: u64) -> Self {
+        self.policy.ceilings.requests_per_minute = NonZeroU64::new(most.max(1));
+        self
+    }
+
+    /// A ceiling, like [`Builder::requests_per_minute`].
+    pub fn input_tokens_per_minute(mut self, most: u64) -> Self {
+        self.policy.ceilings.input_tokens_per_minute = NonZeroU64::new(most.max(1));
+        self
+    }
+
+    /// A ceiling, like [`Builder::requests_per_minute`].
+    pub fn output_tokens_per_minute(mut self, most: u64) -> Self {
+        self.policy.ceilings.output_tokens_per_minute = NonZeroU64::new(most.max(1));
         self
     }
 
@@ -119,7 +128,7 @@ impl Builder {
     ///
     /// # Errors
     /// If a setting must change, such as the URL or its password. A Redis that does not answer is no error:
-    /// calls go on, and it is tried again until it does.
+    /// calls go on, it is tried again until it does, and [`Governor::is_degraded`] is true meanwhile.
     pub async fn join(self, url: &str, node_name: &str) -> Result<Governor, crate::StoreError> {
         let store = crate::Store::redis(url, &self.prefix)?;
         let hasher = Hasher::for_fleet(&self.prefix, &self.secret);

@@ -52,6 +52,11 @@ impl Governor {
         }
     }
 
+    /// Whether it has joined a fleet whose Redis cannot be used just now.
+    pub fn is_degraded(&self) -> bool {
+        self.0.act(|state, _| state.pacer.is_degraded())
+    }
+
     /// `None` unless it has joined a fleet.
     #[doc(hidden)]
     pub fn fleet(&self) -> Option<FleetStatus> {

@@ -15,7 +15,9 @@
 //! # async fn example(url: &str, key: &str, request: String) -> Result<(), reqwest_middleware::Error> {
 //! use paceline_governor::Governor;
 //!
-//! let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::new()).with(Governor::new()).build();
+//! // A redirect would carry the key to another address.
+//! let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).build()?;
+//! let client = reqwest_middleware::ClientBuilder::new(client).with(Governor::new()).build();
 //! let reply = client.post(url).header("x-api-key", key).body(request).send().await?;
 //! # Ok(()) }
 //! ```

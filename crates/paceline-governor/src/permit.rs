@@ -35,13 +35,14 @@ impl Governor {
     /// # async fn send(_: &http::HeaderMap, _: &[u8]) -> std::io::Result<http::Response<Vec<u8>>> { unimplemented!() }
     /// # async fn example(governor: paceline_governor::Governor, headers: http::HeaderMap, body: &[u8])
     /// # -> Result<(), Box<dyn std::error::Error>> {
-    /// let mut next = Some(governor.permit(&headers, body).await?);
-    /// while let Some(mut permit) = next {
+    /// let mut permit = governor.permit(&headers, body).await?;
+    /// let reply = loop {
     ///     let reply = send(&headers, body).await?;
     ///     permit.on_head(reply.status(), reply.headers());
     ///     permit.on_bytes(reply.body());
-    ///     next = permit.finish().await;
-    /// }
+    ///     let Some(next) = permit.finish().await else { break reply };
+    ///     permit = next;
+    /// };
     /// # Ok(()) }
     /// ```
     pub async fn permit(&self, headers: &HeaderMap, body: &[u8]) -> Result<Permit, TurnedAway> {

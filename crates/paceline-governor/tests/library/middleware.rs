@@ -84,4 +84,8 @@ async fn governors_on_one_redis_share_their_limits() {
     join_all(clients.iter().cycle().take(10).map(|client| text(call(client, &url)))).await;
     assert_eq!(api.stats().peak_in_flight, 1);
     assert!(Governor::builder().redis_secret("other").join(&server.url(), "c").await.is_err());
+    let (url, join) = (server.url(), async |url: &str| Governor::builder().join(url, "d").await.unwrap());
+    assert!(!join(&url).await.is_degraded());
+    drop(server);
+    assert!(join(&url).await.is_degraded());
 }

@@ -52,3 +52,19 @@ async fn a_dropped_permit_frees_its_place() {
     drop(held);
     assert!(governor.permit_with(&headers, REQUEST.as_bytes(), &hurried).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_ceiling_holds_its_own_budget() {
+    // Each allows 20 of these calls a minute, and the first minute's at once.
+    for builder in [
+        Governor::builder().requests_per_minute(20),
+        Governor::builder().input_tokens_per_minute(180),
+        Governor::builder().output_tokens_per_minute(100),
+    ] {
+        let (governor, began) = (builder.build(), Instant::now());
+        for _ in 0..220 {
+            assert!(answer(permit(&governor).await, 200, &[], MESSAGE).await.is_none());
+        }
+        assert!((9.5..11.0).contains(&(began.elapsed().as_secs_f64() / 60.0)), "{:?}", began.elapsed());
+    }
+}

@@ -15,7 +15,11 @@ mod serve;
 mod simulate;
 mod status;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
@@ -168,11 +172,19 @@ fn inherited_base_url() -> Result<Option<Origin>> {
 
 /// Listens from now on, and gives a future for the next SIGTERM or Ctrl-C each time it is called.
 fn stop_signals() -> Result<impl AsyncFnMut()> {
+    /// `timeout` and the like signal a process and then its group, which is one request to stop.
+    const ECHO: Duration = Duration::from_millis(500);
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut last: Option<Instant> = None;
     Ok(async move || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if last.is_none_or(|last| last.elapsed() > ECHO) {
+                return last = Some(Instant::now());
+            }
         }
     })
 }

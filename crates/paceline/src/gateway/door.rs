@@ -74,7 +74,7 @@ impl fmt::Display for Tally {
         if calls == 0 {
             return write!(
                 f,
-                "0 calls were paced. If the command called /v1/messages, it did not use ANTHROPIC_BASE_URL."
+                "0 calls were paced. If the command did call /v1/messages, it did not use ANTHROPIC_BASE_URL."
             );
         }
         write!(f, "{calls} call{}: {succeeded} succeeded, {failed} failed", plural(calls))?;

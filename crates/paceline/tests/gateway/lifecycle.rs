@@ -105,5 +105,17 @@ fn a_second_signal_ends_it_at_once() {
     let _running = (gateway.send(&call()), api.hold());
     gateway.process.signal(Signal::INT);
     gateway.process.wait_for("stopping");
-    assert_says(&gateway.stop(), "told again to stop");
+    gateway.process.insist(Signal::TERM);
+    assert_says(&gateway.process.finish().1, "told again to stop");
+}
+
+#[test]
+fn two_signals_at_once_are_one_request_to_stop() {
+    let (mut gateway, api) = Gateway::with("");
+    let (mut running, mut upstream) = (gateway.send(&call()), api.hold());
+    [Signal::INT, Signal::TERM].into_iter().for_each(|signal| gateway.process.signal(signal));
+    gateway.process.wait_for("stopping");
+    upstream.send(&success());
+    assert_eq!(running.read().status(), 200);
+    assert!(!gateway.process.finish().1.contains("told again"));
 }

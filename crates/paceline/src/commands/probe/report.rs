@@ -149,7 +149,7 @@ fn advice(outcome: &Outcome) -> String {
     });
     let basis = if outcome.is_extrapolated { "Extrapolated" } else { "Reached" };
     format!(
-        "{}: {safe}{at}; the limit is {}, at {}. {basis}: {ended}.",
+        "{}: {safe}{at}; the limit on {} is met at {}. {basis}: {ended}.",
         factor.name(),
         words(limit),
         figure(ceiling)

@@ -93,7 +93,7 @@ fn ctrl_c_lets_calls_in_flight_finish_and_a_second_one_does_not() {
     await_in_flight(&site, 1);
     process.signal(Signal::INT);
     process.wait_for("stopping: signal");
-    process.signal(Signal::INT);
+    process.insist(Signal::INT);
     let ran = finish(process);
     ran.assert_is(4, [1, 0, 299]);
     assert_eq!([&ran.summary["sent_again"], &ran.summary["to_send_again"]], [0, 1]);

@@ -97,6 +97,16 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Repeats the signal until the program ends, since one that follows another at once is passed over.
+    pub fn insist(&mut self, signal: Signal) {
+        let began = std::time::Instant::now();
+        while self.child.try_wait().unwrap().is_none() {
+            assert!(began.elapsed() < PATIENCE, "the program does not end");
+            self.signal(signal);
+            thread::sleep(std::time::Duration::from_millis(50));
+        }
+    }
+
     /// Closes its input and waits for its end. Gives all of standard error.
     #[track_caller]
     pub fn finish(&mut self) -> (ExitStatus, String) {
