@@ -365,6 +365,7 @@ impl Pacer {
             Resident { pool: Pool::new(now, home.1.clone(), policy), wake: None, last_used: now }
         });
         resident.last_used = now;
+        organization.concurrency.advance(now);
         let (shared, concurrency) = (&mut self.shared, &mut organization.concurrency);
         let cx = &mut Context { now, shared, organization: home.0, concurrency };
         if is_new {

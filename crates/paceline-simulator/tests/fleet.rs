@@ -181,6 +181,23 @@ fn traffic_goes_on_through_an_outage_and_comes_back_with_no_burst() {
 }
 
 #[test]
+fn slots_stay_in_use_through_an_outage_and_after_it() {
+    // An idle node keeps one slot while it cannot be heard.
+    for (is_crash, loads, least) in
+        [(true, [0.34, 0.33, 0.33], 5.3), (false, [0.34, 0.33, 0.33], 5.3), (true, [0.9, 0.05, 0.05], 4.0)]
+    {
+        for seed in 0..10 {
+            let with =
+                |outage| run(slot_bound(seed), |fleet| (fleet.outage, fleet.loads) = (outage, loads.into()));
+            let (calm, report) = (with(None), with(Some(Outage { seconds: 60.0..90.0, is_crash })));
+            let (during, after) = (slots_used(&report, 62.0..90.0), slots_used(&report, 90.0..110.0));
+            assert!(during > least && after > 5.3, "{seed} {is_crash} {loads:?}: {during}, {after}");
+            assert!(report.api.rate_limited() <= calm.api.rate_limited() + 2, "{seed} {is_crash} {loads:?}");
+        }
+    }
+}
+
+#[test]
 fn in_an_outage_a_node_takes_up_the_share_of_one_that_has_died() {
     for seed in 0..5 {
         let setup = World::new(seed, 6.0, INPUT_BOUND).saturated(2_000.0, 100.0);

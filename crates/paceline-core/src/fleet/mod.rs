@@ -9,6 +9,7 @@ mod bulletin;
 mod log;
 mod outbox;
 mod peers;
+mod portion;
 mod status;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -19,6 +20,7 @@ use foldhash::HashMap;
 pub use log::{Bounds, Cursor, Log, Page};
 pub(crate) use outbox::Outbox;
 pub(crate) use peers::Peers;
+pub(crate) use portion::{Portion, STRAGGLING};
 pub use status::{FleetStatus, NodeStatus, PoolUse};
 
 use crate::{CallId, Time, Verdict};

@@ -1,7 +1,10 @@
 //! An organization's calls in flight, under a configured cap and one learned from refusals.
 
 use super::probe::Probe;
-use crate::Time;
+use crate::{
+    Time,
+    fleet::{Portion, STRAGGLING},
+};
 
 const LONE_AFTER: u32 = 10;
 
@@ -25,7 +28,12 @@ pub(crate) struct Concurrency {
     unrefused: u32,
     probe: Probe,
     /// This node's part of the cap, while it cannot hear the others.
-    share: f64,
+    share: Option<Portion>,
+    share_ends: Option<Time>,
+    /// Those of the calls in flight that other nodes sent.
+    peers_in_flight: u32,
+    /// The slots that they held when we last heard them, and when those calls should be over.
+    last_held: Option<(u32, Time)>,
 }
 
 impl Concurrency {
@@ -39,7 +47,10 @@ impl Concurrency {
             raise: 0,
             unrefused: 0,
             probe: Probe::new(100.0, 5.0),
-            share: 1.0,
+            share: None,
+            share_ends: None,
+            peers_in_flight: 0,
+            last_held: None,
         }
     }
 
@@ -56,7 +67,10 @@ impl Concurrency {
     }
 
     pub fn free_slots(&self) -> f64 {
-        (f64::from(self.cap()) * self.share).floor().max(1.0) - f64::from(self.in_flight)
+        let own = f64::from(self.in_flight - self.peers_in_flight);
+        let peers = self.peers_in_flight.max(self.last_held.map_or(0, |(slots, _)| slots));
+        let free = f64::from(self.cap().max(1)) - f64::from(peers) - own;
+        self.share.map_or(free, |share| free.min(share.slots(self.cap()) - own))
     }
 
     pub fn is_full(&self) -> bool {
@@ -64,12 +78,25 @@ impl Concurrency {
     }
 
     /// The cap is the organization's, so the pool in which this node has the least decides.
-    pub fn keep_to_share(&mut self, share: f64) {
-        self.share = self.share.min(share);
+    pub fn keep_to_share(&mut self, share: Portion, calls_end_by: Time) {
+        let (slots, until) = self.last_held.unwrap_or_default();
+        self.last_held = Some((slots.max(self.peers_in_flight), until.max(calls_end_by)));
+        let is_new_outage = self.share_ends.take().is_some();
+        if is_new_outage || self.share.is_none_or(|kept| share.part() < kept.part()) {
+            self.share = Some(share);
+        }
     }
 
-    pub fn end_share(&mut self) {
-        self.share = 1.0;
+    /// Nodes come back one by one, and the calls of those still away are not counted here.
+    pub fn end_share(&mut self, now: Time) {
+        self.share_ends = Some(now.after(STRAGGLING));
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        self.last_held.take_if(|(_, until)| *until <= now);
+        if self.share_ends.take_if(|ends| *ends <= now).is_some() {
+            (self.share, self.last_held) = (None, None);
+        }
     }
 
     /// The learned cap, and the refusals that it has cost.
@@ -84,7 +111,8 @@ impl Concurrency {
         }
     }
 
-    pub fn enter(&mut self, now: Time) -> Slot {
+    pub fn enter(&mut self, now: Time, is_peers: bool) -> Slot {
+        self.peers_in_flight += u32::from(is_peers);
         self.in_flight += 1;
         self.unrefused = self.unrefused.saturating_add(1);
         if let Some(cap) = self.learned.filter(|&cap| self.probe.on_admission(now, self.in_flight == cap)) {
@@ -94,7 +122,8 @@ impl Concurrency {
         Slot { in_flight: self.in_flight, ended: self.ended }
     }
 
-    pub fn leave(&mut self, was_accepted: bool) {
+    pub fn leave(&mut self, is_peers: bool, was_accepted: bool) {
+        self.peers_in_flight -= u32::from(is_peers);
         self.in_flight -= 1;
         self.ended += u64::from(was_accepted);
     }
@@ -107,7 +136,13 @@ impl Concurrency {
             return None;
         }
         let is_news = self.probe.on_refusal(now, sent);
-        let running = ((u64::from(self.in_flight) + self.ended - slot.ended) as f64 / self.share) as u32;
+        let seen = (u64::from(self.in_flight) + self.ended - slot.ended) as f64;
+        // Nodes that we cannot hear are taken to fill their shares.
+        let running = match (self.share, self.learned) {
+            (Some(share), Some(_)) => seen + (f64::from(self.cap()) - share.slots(self.cap())),
+            (Some(share), None) => seen / share.part(),
+            (None, _) => seen,
+        } as u32;
         let step_back = std::mem::take(&mut self.raise).max(u32::from(is_news));
         let cap =
             self.learned.map_or(running, |learned| running.min(learned.saturating_sub(step_back))).max(1);

@@ -267,8 +267,9 @@ impl Pool {
 
     /// Reserves all that a call in flight holds. `land` gives it back.
     pub(super) fn take_off(&mut self, cx: &mut Context, id: CallId, mut flight: Flight, is_paid: bool) {
-        flight.slot = cx.concurrency.enter(cx.now);
-        self.peers_flights += usize::from(self.calls[&id].peer.is_some());
+        let is_peers = self.calls[&id].peer.is_some();
+        flight.slot = cx.concurrency.enter(cx.now, is_peers);
+        self.peers_flights += usize::from(is_peers);
         if !is_paid {
             self.limits.debit(cx.now, flight.sent, flight.workspace, flight.charged);
         }

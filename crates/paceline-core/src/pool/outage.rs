@@ -7,13 +7,11 @@ use super::{Context, Pool};
 use crate::{
     Cause, Dimension, Time,
     amounts::Amounts,
-    fleet::{Event, Lesson, Occasion, Progress},
+    fleet::{Event, Lesson, Occasion, Portion, Progress},
 };
 
 /// Seconds over which a node's use is averaged.
 const USE_MEMORY: f64 = 20.0;
-/// The part of the quota that is split evenly, so that a node that was idle can still send.
-const EVEN_PART: f64 = 0.25;
 /// Seconds between lessons, so that the log always begins with one.
 const TEACH_EVERY: f64 = 30.0;
 
@@ -41,28 +39,27 @@ impl Pool {
         self.uses.per_minute(now, node)
     }
 
-    /// Every node divides the quota by the same figures, so the shares add up to the whole.
     pub fn keep_to_share(&mut self, cx: &mut Context) {
         let peers = &cx.shared.nodes_when_lost;
         (self.turns.since, self.turns.has_shown_lines) = Default::default();
-        if peers.is_empty() {
-            return;
-        }
+        let Some(fleet) = cx.shared.fleet.as_ref().filter(|_| !peers.is_empty()) else { return };
         let weight = |node| {
             let spent = self.use_by(cx.now, node).unwrap_or_default();
             let part = |dimension| Some(spent.of(dimension) / self.limits.limit(dimension)?);
             Dimension::ALL.into_iter().filter_map(part).fold(1e-3, f64::max)
         };
         let all = weight(None) + peers.iter().map(|&node| weight(Some(node))).sum::<f64>();
-        let even = 1.0 / (peers.len() + 1) as f64;
-        let share = EVEN_PART * even + (1.0 - EVEN_PART) * weight(None) / all;
-        self.limits.keep_to_share(cx.now, share);
-        cx.concurrency.keep_to_share(share);
+        let before: f64 =
+            peers.iter().filter(|&&node| node < fleet.node).map(|&node| weight(Some(node))).sum();
+        let portion =
+            Portion { nodes: peers.len() as u32 + 1, used: weight(None) / all, used_before: before / all };
+        self.limits.keep_to_share(cx.now, portion.part());
+        cx.concurrency.keep_to_share(portion, cx.now.after(2.0 * self.pricing.pace.mean_duration()));
     }
 
     pub fn rejoin_fleet(&mut self, cx: &mut Context) {
         self.limits.end_share(cx.now);
-        cx.concurrency.end_share();
+        cx.concurrency.end_share(cx.now);
         self.teach(cx, Occasion::Return);
         let Some(fleet) = &mut cx.shared.fleet else { return };
         for (id, flight) in self.flights.iter().filter(|(id, _)| self.calls[id].peer.is_none()) {

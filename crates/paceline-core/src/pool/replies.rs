@@ -138,8 +138,8 @@ impl Pool {
             ..flight.charged
         });
         self.limits.settle(flight.sent, cx.stamp(cx.now), flight.workspace, spent - flight.charged);
-        cx.concurrency.leave(spent.requests > 0.0);
         let peer = self.calls[&id].peer;
+        cx.concurrency.leave(peer.is_some(), spent.requests > 0.0);
         self.peers_flights -= usize::from(peer.is_some());
         if cx.shared.fleet.is_some() {
             self.uses.add(cx.now, peer, spent);

@@ -6,13 +6,11 @@ use crate::{
     Cause, Dimension, Reading, Time,
     amounts::Amounts,
     bucket::Bucket,
-    fleet::{LimitsLesson, Occasion},
+    fleet::{LimitsLesson, Occasion, STRAGGLING},
     hidden::Burst,
     ledger::{Demand, Wait},
 };
 
-/// Seconds after our return in which the other nodes may still be spending unseen.
-const STRAGGLING: f64 = 3.0;
 /// Seconds of refill that each share leaves in its bucket.
 const FLOOR: f64 = 2.0;
 /// A budget with this much of its limit left has refill that no node is using.
