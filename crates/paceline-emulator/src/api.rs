@@ -8,21 +8,23 @@ use std::{
 };
 
 use fastrand::Rng;
-use http::StatusCode;
 
 use crate::{
-    cache::{Cache, Entry, Lookup},
+    cache::{Cache, Lookup},
     call::{Accepted, Call, CallId, Usage},
+    flight::{Flight, Phase, Scope, Speed},
     gauges::{Gauges, Readings},
     hash,
     pool::{Cost, Pool},
     refusal::{RefusalKind, Refused},
-    settings::{Admission, InvalidSetting, Limits, Settings},
+    script::Script,
+    settings::{Admission, InvalidSetting, Limits, RetryAfter, Settings},
     stats::Stats,
 };
 
 /// The Unix time that headers show at virtual time zero: 2027-01-01T00:00:00Z, a whole minute.
 pub const VIRTUAL_EPOCH: u64 = 1_798_761_600;
+const THROTTLED_KEY_WAIT: Duration = Duration::from_mins(1);
 
 /// One organization's view of the API.
 ///
@@ -41,6 +43,7 @@ pub struct Api {
     flights: HashMap<CallId, Flight>,
     /// When each flight next changes phase.
     agenda: BinaryHeap<Reverse<(Duration, CallId)>>,
+    script: Script,
     stats: Stats,
 }
 
@@ -51,31 +54,18 @@ pub enum Failure {
     BrokenStream,
 }
 
-/// Whose budgets a call draws on.
-#[derive(Clone, Copy, Debug)]
-struct Scope {
-    pool: usize,
-    workspace: u64,
+/// Why a call is about to be refused.
+#[derive(Clone, Copy)]
+struct Obstacle {
+    kind: RefusalKind,
+    wait_seconds: f64,
+    is_fault: bool,
 }
 
-#[derive(Debug)]
-struct Flight {
-    scope: Scope,
-    phase: Phase,
-    accepted: Accepted,
-    streamed: bool,
-    first_token_at: Duration,
-    tokens_per_second: f64,
-    reserved_output: u64,
-    at_admission: Readings,
-    cache_writes: Vec<Entry>,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-enum Phase {
-    Reading,
-    Generating,
-    Stopped,
+impl Obstacle {
+    fn fault(kind: RefusalKind) -> Self {
+        Self { kind, wait_seconds: 1.0, is_fault: true }
+    }
 }
 
 impl Api {
@@ -96,6 +86,7 @@ impl Api {
             cache: Cache::default(),
             flights: HashMap::new(),
             agenda: BinaryHeap::new(),
+            script: Script::default(),
             stats: Stats::default(),
         })
     }
@@ -129,11 +120,10 @@ impl Api {
 
     /// Changes the limits of every model. Buckets keep their levels, up to the new limits.
     pub fn set_limits(&mut self, now: Duration, limits: Limits) -> Result<(), InvalidSetting> {
-        let settings = Settings { rpm: limits.rpm, itpm: limits.itpm, otpm: limits.otpm, ..self.settings };
-        settings.validate()?;
-        self.advance(now);
-        self.settings = settings;
-        self.pools.iter_mut().for_each(|pool| pool.set_limits(limits));
+        Settings { rpm: limits.rpm, itpm: limits.itpm, otpm: limits.otpm, ..self.settings.clone() }
+            .validate()?;
+        self.run_agenda(now);
+        self.apply_limits(limits);
         Ok(())
     }
 
@@ -147,6 +137,10 @@ impl Api {
         let mut stats = Stats { in_flight: self.flights.len() as u64, ..self.stats.clone() };
         self.pools.iter().for_each(|pool| pool.add_to(&mut stats));
         stats
+    }
+
+    pub(crate) fn is_unreachable(&self, now: Duration) -> bool {
+        self.script.outage(now) == Some(RefusalKind::Unreachable)
     }
 
     /// A number for a request's id.
@@ -163,21 +157,29 @@ impl Api {
         failure: Option<Failure>,
     ) -> Result<Accepted, Refused> {
         self.run_agenda(now);
-        self.stats.first_arrival_seconds.get_or_insert(self.now.as_secs_f64());
+        if self.stats.first_arrival_seconds.is_none() {
+            self.stats.first_arrival_seconds = Some(self.now.as_secs_f64());
+            self.script = Script::starting(self.now, &self.settings);
+        }
         let scope = self.scope(call);
         let minimum = self.pool(scope).cache_minimum;
         let cache_scope = hash::chain(scope.workspace, scope.pool as u64);
         let lookup = self.cache.look_up(self.now, cache_scope, call.prompt, minimum);
         let reserved_output =
             if self.settings.reserve_max_tokens { call.max_tokens.min(self.settings.otpm) } else { 0 };
-        let cost = Cost { input: lookup.usage.charged_input(), reserved_output };
+        let input = lookup.usage.charged_input();
+        let estimated_input = (input as f64 * self.settings.input_estimate).round() as u64;
+        let cost = Cost { input, estimated_input, reserved_output };
 
         let obstacle = match failure {
-            Some(Failure::Refusal(kind)) => Some((kind, 1.0)),
-            _ => self.obstacle(call, scope, cost),
+            Some(Failure::Refusal(kind)) => Some(Obstacle::fault(kind)),
+            _ => self
+                .scripted_fault(call)
+                .or_else(|| self.limit_met(scope, cost))
+                .or_else(|| self.chance_fault(call)),
         };
-        if let Some((kind, wait_seconds)) = obstacle {
-            return Err(self.refuse(call, scope, kind, wait_seconds));
+        if let Some(obstacle) = obstacle {
+            return Err(self.refuse(call, scope, obstacle));
         }
         let broken = failure == Some(Failure::BrokenStream)
             || call.streamed && self.rng.f64() < self.settings.broken_stream_chance;
@@ -200,29 +202,68 @@ impl Api {
         pool
     }
 
-    fn obstacle(&mut self, call: &Call, scope: Scope, cost: Cost) -> Option<(RefusalKind, f64)> {
+    fn scripted_fault(&mut self, call: &Call) -> Option<Obstacle> {
+        let kind = if let Some(kind) = self.script.outage(self.now) {
+            kind
+        } else if self.settings.failing_key.as_deref() == Some(call.key) {
+            RefusalKind::ServerError
+        } else if self.settings.throttled_key.as_deref() == Some(call.key) {
+            RefusalKind::Key
+        } else {
+            self.script.take_stray(self.now)?
+        };
+        Some(Obstacle::fault(kind))
+    }
+
+    fn limit_met(&self, scope: Scope, cost: Cost) -> Option<Obstacle> {
         let settings = &self.settings;
         let spent = self.stats.charged_input() + self.stats.output_tokens;
-        let kind = if settings.spend_cap_tokens.is_some_and(|cap| spent >= cap) {
-            RefusalKind::SpendCap
+        let (kind, wait_seconds) = if settings.spend_cap_tokens.is_some_and(|cap| spent >= cap) {
+            (RefusalKind::SpendCap, 0.0)
         } else if settings.admission == Admission::Strict && cost.input > settings.itpm {
-            RefusalKind::Oversize
+            (RefusalKind::Oversize, 0.0)
         } else if let Some(limit) = self.pools[scope.pool].obstacle(scope.workspace, cost, settings.admission)
         {
-            return Some(limit);
+            limit
         } else if settings.concurrency.is_some_and(|cap| self.flights.len() as u64 >= cap) {
-            RefusalKind::Concurrency
-        } else if self.rng.f64() < settings.overload_chance {
-            RefusalKind::Overloaded
-        } else if call.streamed && self.rng.f64() < settings.stream_error_chance {
-            RefusalKind::StreamError
+            (RefusalKind::Concurrency, 0.0)
         } else {
             return None;
         };
-        Some((kind, 0.0))
+        Some(Obstacle { kind, wait_seconds, is_fault: false })
     }
 
-    fn refuse(&mut self, call: &Call, scope: Scope, kind: RefusalKind, wait_seconds: f64) -> Refused {
+    fn chance_fault(&mut self, call: &Call) -> Option<Obstacle> {
+        let settings = &self.settings;
+        let kind = if self.rng.f64() < settings.overload_chance {
+            RefusalKind::Overloaded
+        } else if call.streamed && self.rng.f64() < settings.stream_error_chance {
+            RefusalKind::StreamError
+        } else if settings.server_error_chance > 0.0 && self.rng.f64() < settings.server_error_chance {
+            RefusalKind::ServerError
+        } else {
+            return None;
+        };
+        Some(Obstacle::fault(kind))
+    }
+
+    fn stated_wait(&mut self, obstacle: Obstacle) -> Option<Duration> {
+        let style = match obstacle.kind {
+            RefusalKind::Key => return Some(THROTTLED_KEY_WAIT),
+            RefusalKind::InputRamp | RefusalKind::OutputRamp => self.settings.ramp_retry_after,
+            kind if kind.is_timed() => self.settings.retry_after,
+            _ => RetryAfter::None,
+        };
+        match style {
+            RetryAfter::True => Some(Duration::from_secs(obstacle.wait_seconds.ceil() as u64)),
+            RetryAfter::Short => Some(Duration::from_secs(self.rng.u64(1..=2))),
+            RetryAfter::None => None,
+        }
+    }
+
+    fn refuse(&mut self, call: &Call, scope: Scope, obstacle: Obstacle) -> Refused {
+        let kind = obstacle.kind;
+        let retry_after = self.stated_wait(obstacle);
         *self.stats.refusals.entry(kind).or_default() += 1;
         let pool = &self.pools[scope.pool];
         let mut readings = pool.readings(scope.workspace);
@@ -231,13 +272,15 @@ impl Api {
             readings.input.level = readings.input.limit as f64;
             readings.input.full_at_seconds = self.now.as_secs_f64();
         }
-        let has_gauges = kind.status() == StatusCode::TOO_MANY_REQUESTS && kind != RefusalKind::SpendCap;
+        let has_gauges = kind.is_pacing_limit() || kind == RefusalKind::Oversize;
         Refused {
             kind,
-            retry_after: kind.is_timed().then(|| Duration::from_secs(wait_seconds.ceil() as u64)),
+            is_fault: obstacle.is_fault,
+            retry_after,
             gauges: self.show(readings).filter(|_| has_gauges).map(Box::new),
             message: kind.message(call.model, &self.settings, pool.ramp_figures(kind)),
-            workspace: call.workspace.into(),
+            workspace: (!self.settings.hide_organization).then(|| call.workspace.into()),
+            is_vague: self.settings.vague_refusals,
             serial: self.next_serial(),
         }
     }
@@ -247,11 +290,14 @@ impl Api {
         if broken {
             output_tokens = (output_tokens as f64 * self.rng.f64()).ceil() as u64;
         }
-        let first_token_at =
-            self.now + Duration::from_secs_f64(vary(self.settings.first_token_seconds, &mut self.rng));
-        // Multiples of 1/1024 add and subtract exactly, so a pool's total speed returns to zero.
-        let tokens_per_second =
-            (vary(self.settings.tokens_per_second, &mut self.rng) * 1024.0).round() / 1024.0;
+        let Speed { first_token, tokens_per_second } = if self.settings.speed_by_prompt {
+            let seed =
+                call.prompt.iter().fold(!self.settings.seed, |seed, block| hash::chain(seed, block.hash));
+            Speed::draw(&self.settings, &mut Rng::with_seed(seed))
+        } else {
+            Speed::draw(&self.settings, &mut self.rng)
+        };
+        let first_token_at = self.now + first_token;
         let ends_at = first_token_at + Duration::from_secs_f64(output_tokens as f64 / tokens_per_second);
         let accepted = Accepted {
             id: CallId(self.next_serial()),
@@ -270,7 +316,8 @@ impl Api {
             streamed: call.streamed,
             first_token_at,
             tokens_per_second,
-            reserved_output: cost.reserved_output,
+            admitted_at: self.now,
+            cost,
             at_admission: pool.readings(scope.workspace),
             cache_writes: lookup.writes,
         };
@@ -282,6 +329,24 @@ impl Api {
     }
 
     fn run_agenda(&mut self, now: Duration) {
+        while let Some((at, limits)) = self.script.take_limit_change(now) {
+            self.run_flights(at);
+            self.apply_limits(limits);
+        }
+        self.run_flights(now);
+    }
+
+    fn apply_limits(&mut self, limits: Limits) {
+        self.settings.rpm = limits.rpm;
+        self.settings.itpm = limits.itpm;
+        self.settings.otpm = limits.otpm;
+        for pool in &mut self.pools {
+            pool.advance(self.now);
+            pool.set_limits(limits);
+        }
+    }
+
+    fn run_flights(&mut self, now: Duration) {
         let until = now.max(self.now);
         while let Some(&Reverse((at, id))) = self.agenda.peek().filter(|Reverse((at, _))| *at <= until) {
             self.agenda.pop();
@@ -299,7 +364,8 @@ impl Api {
         flight.phase = Phase::Generating;
         self.cache.store(self.now, mem::take(&mut flight.cache_writes));
         self.agenda.push(Reverse((flight.accepted.ends_at, id)));
-        let &mut Flight { scope, tokens_per_second, .. } = flight;
+        let &mut Flight { scope, tokens_per_second, admitted_at, cost, .. } = flight;
+        self.pool(scope).correct_input(scope.workspace, admitted_at, cost);
         if !self.settings.reserve_max_tokens {
             self.pool(scope).add_generation(scope.workspace, tokens_per_second);
         }
@@ -311,10 +377,13 @@ impl Api {
         };
         let was = mem::replace(&mut flight.phase, Phase::Stopped);
         let generated = flight.generated_by(self.now);
-        let &mut Flight { scope, tokens_per_second, reserved_output, .. } = flight;
+        let &mut Flight { scope, tokens_per_second, admitted_at, cost, .. } = flight;
+        if was == Phase::Reading {
+            self.pool(scope).correct_input(scope.workspace, admitted_at, cost);
+        }
         self.stats.output_tokens += generated;
         if self.settings.reserve_max_tokens {
-            self.pool(scope).settle(scope.workspace, reserved_output, generated);
+            self.pool(scope).settle(scope.workspace, admitted_at, cost.reserved_output, generated);
         } else if was == Phase::Generating {
             self.pool(scope).add_generation(scope.workspace, -tokens_per_second);
         }
@@ -329,16 +398,4 @@ impl Api {
     fn show(&self, readings: Readings) -> Option<Gauges> {
         Gauges::show(readings, self.settings.headers, self.epoch, self.epoch + self.now.as_secs())
     }
-}
-
-impl Flight {
-    fn generated_by(&self, now: Duration) -> u64 {
-        let tokens = now.saturating_sub(self.first_token_at).as_secs_f64() * self.tokens_per_second;
-        (tokens.round() as u64).min(self.accepted.usage.output_tokens)
-    }
-}
-
-/// Up to 20% either side of `value`.
-pub(crate) fn vary(value: f64, rng: &mut Rng) -> f64 {
-    value * (0.8 + 0.4 * rng.f64())
 }

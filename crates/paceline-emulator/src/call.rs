@@ -5,6 +5,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
     pub model: &'a str,
+    pub key: &'a str,
     pub workspace: &'a str,
     /// Tools, system prompt and messages, in that order.
     pub prompt: &'a [Block],

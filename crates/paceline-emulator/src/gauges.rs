@@ -14,6 +14,10 @@ pub struct Gauges {
     pub output: Gauge,
     /// The workspace's budget when that is the tighter one, otherwise input plus output.
     pub tokens: Gauge,
+    /// Whether the headers carry `requests`.
+    pub shows_requests: bool,
+    /// Whether they carry the other three.
+    pub shows_tokens: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -53,7 +57,15 @@ impl Gauges {
         let tokens =
             readings.workspace.map(rounded).filter(|it| it.remaining <= sum.remaining).unwrap_or(sum);
         let requests = gauge(readings.requests, readings.requests.level);
-        (mode != HeaderMode::None).then_some(Self { date, requests, input, output, tokens })
+        (mode != HeaderMode::None).then_some(Self {
+            date,
+            requests,
+            input,
+            output,
+            tokens,
+            shows_requests: mode != HeaderMode::TokensOnly,
+            shows_tokens: mode != HeaderMode::RequestsOnly,
+        })
     }
 
     /// The rate-limit headers, with the `date` that their resets are read against.
@@ -61,12 +73,12 @@ impl Gauges {
         let mut headers = HeaderMap::new();
         headers.insert(DATE, time_value(self.date, "%a, %d %b %Y %H:%M:%S GMT"));
         let families = [
-            ("requests", self.requests),
-            ("input-tokens", self.input),
-            ("output-tokens", self.output),
-            ("tokens", self.tokens),
+            ("requests", self.requests, self.shows_requests),
+            ("input-tokens", self.input, self.shows_tokens),
+            ("output-tokens", self.output, self.shows_tokens),
+            ("tokens", self.tokens, self.shows_tokens),
         ];
-        for (family, gauge) in families {
+        for (family, gauge, _) in families.into_iter().filter(|&(.., is_shown)| is_shown) {
             let name = |figure: &str| {
                 HeaderName::try_from(format!("anthropic-ratelimit-{family}-{figure}")).expect("a valid name")
             };

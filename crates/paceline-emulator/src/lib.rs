@@ -7,9 +7,11 @@
 //! being made on both sides of a test.
 
 mod api;
+mod bucket;
 mod budget;
 mod cache;
 mod call;
+mod flight;
 mod gauges;
 mod hash;
 mod models;
@@ -17,16 +19,21 @@ mod outside;
 mod pool;
 mod ramp;
 mod refusal;
+mod script;
 mod server;
 mod settings;
 mod stats;
 mod tokenizer;
+mod window;
 
 pub use api::{Api, Failure, VIRTUAL_EPOCH};
 pub use call::{Accepted, Block, Call, CallId, Ttl, Usage};
 pub use gauges::{Gauge, Gauges};
 pub use refusal::{ORGANIZATION_ID, RefusalKind, Refused};
 pub use server::Emulator;
-pub use settings::{Admission, HeaderMode, InvalidSetting, Limits, RampWindow, Settings};
+pub use settings::{
+    Admission, Counting, HeaderMode, InvalidSetting, LimitChange, Limits, OutageKind, RampWindow, RetryAfter,
+    Settings, Stray,
+};
 pub use stats::{OutsideUse, Stats};
 pub use tokenizer::count_tokens;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::{
-    api::vary,
+    flight::vary,
     settings::{Limits, Settings},
 };
 
@@ -16,6 +16,7 @@ const MOST_VISITS_PER_MINUTE: f64 = 600.0;
 pub(crate) struct Outside {
     share: f64,
     burst_seconds: Option<f64>,
+    is_greedy: bool,
     rng: Rng,
     next_at: Duration,
 }
@@ -31,7 +32,8 @@ impl Outside {
         (settings.outside_share > 0.0).then(|| {
             let mut outside = Self {
                 share: settings.outside_share,
-                burst_seconds: settings.outside_burst_seconds,
+                burst_seconds: settings.outside_greedy.then_some(1.0).or(settings.outside_burst_seconds),
+                is_greedy: settings.outside_greedy,
                 rng: Rng::with_seed(seed),
                 next_at: now,
             };
@@ -62,6 +64,7 @@ impl Outside {
     fn schedule(&mut self, limits: Limits) {
         let mean = self.mean_gap_seconds(limits);
         let gap = match self.burst_seconds {
+            Some(_) if self.is_greedy => mean,
             Some(_) => vary(mean, &mut self.rng),
             None => mean * (1.0 - self.rng.f64()).ln().abs(),
         };

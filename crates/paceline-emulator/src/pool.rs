@@ -3,26 +3,26 @@
 use std::{collections::HashMap, time::Duration};
 
 use crate::{
-    budget::{ABOVE_ZERO, Budget},
+    budget::{self, ABOVE_ZERO, Budget, Shape},
     gauges::Readings,
     hash, models,
     outside::Outside,
     ramp::Ramp,
     refusal::RefusalKind,
-    settings::{Admission, Limits, Settings},
+    settings::{Admission, Counting, Limits, Settings},
     stats::Stats,
 };
 
 #[derive(Debug)]
 pub(crate) struct Pool {
     pub cache_minimum: u64,
-    requests: Budget,
-    input: Budget,
-    output: Budget,
+    requests: Box<dyn Budget>,
+    input: Box<dyn Budget>,
+    output: Box<dyn Budget>,
     input_ramp: Option<Ramp>,
     output_ramp: Option<Ramp>,
     /// By the hash of the workspace's id. Empty when workspaces have no limit.
-    workspaces: HashMap<u64, Budget>,
+    workspaces: HashMap<u64, Box<dyn Budget>>,
     outside: Option<Outside>,
     outside_took: [f64; 3],
 }
@@ -31,17 +31,29 @@ pub(crate) struct Pool {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cost {
     pub input: u64,
+    /// Stands for `input` in the budgets until the first token.
+    pub estimated_input: u64,
     pub reserved_output: u64,
 }
 
 impl Pool {
     pub fn new(now: Duration, model: &str, settings: &Settings) -> Self {
         let ramp = |floor, step: Option<u64>| step.map(|step| Ramp::new(now, floor, step, settings));
+        let requests = Shape {
+            counting: settings.request_counting,
+            limit: settings.rpm,
+            burst_seconds: settings.request_burst_seconds,
+        };
+        let tokens = |limit| Shape {
+            counting: settings.token_counting,
+            limit,
+            burst_seconds: settings.token_burst_seconds,
+        };
         Self {
             cache_minimum: settings.cache_min_tokens.unwrap_or_else(|| models::cache_minimum(model)),
-            requests: full_budget(now, settings.rpm, settings.request_burst_seconds, settings),
-            input: full_budget(now, settings.itpm, settings.token_burst_seconds, settings),
-            output: full_budget(now, settings.otpm, settings.token_burst_seconds, settings),
+            requests: budget::full(now, requests, settings),
+            input: budget::full(now, tokens(settings.itpm), settings),
+            output: budget::full(now, tokens(settings.otpm), settings),
             input_ramp: ramp(settings.input_ramp_floor, settings.input_ramp_step),
             output_ramp: ramp(settings.output_ramp_floor, settings.output_ramp_step),
             workspaces: HashMap::new(),
@@ -70,7 +82,8 @@ impl Pool {
     pub fn advance_for(&mut self, workspace: u64, now: Duration, settings: &Settings) {
         self.advance(now);
         if let Some(limit) = settings.workspace_tpm {
-            let new = || full_budget(now, limit, 60.0, settings);
+            let shape = Shape { counting: Counting::Bucket, limit, burst_seconds: 60.0 };
+            let new = || budget::full(now, shape, settings);
             self.workspaces.entry(workspace).or_insert_with(new).advance(now);
         }
     }
@@ -85,33 +98,46 @@ impl Pool {
     pub fn obstacle(&self, workspace: u64, cost: Cost, admission: Admission) -> Option<(RefusalKind, f64)> {
         let whole = |tokens: u64| (tokens as f64).max(ABOVE_ZERO);
         let need = |tokens| if admission == Admission::Strict { whole(tokens) } else { ABOVE_ZERO };
-        let ramp_wait = |ramp: &Option<Ramp>, tokens, budget: &Budget| {
-            ramp.as_ref().and_then(|ramp| ramp.wait_for(whole(tokens), budget.limit()))
+        let ramp_wait = |ramp: &Option<Ramp>, tokens, limit| {
+            ramp.as_ref().and_then(|ramp| ramp.wait_for(whole(tokens), limit))
         };
-        let workspace_need = need(cost.input + cost.reserved_output);
+        let workspace_need = need(cost.estimated_input + cost.reserved_output);
         let waits = [
             (RefusalKind::Requests, self.requests.wait_for(1.0)),
-            (RefusalKind::InputTokens, self.input.wait_for(need(cost.input))),
+            (RefusalKind::InputTokens, self.input.wait_for(need(cost.estimated_input))),
             (RefusalKind::OutputTokens, self.output.wait_for(need(cost.reserved_output))),
             (
                 RefusalKind::Workspace,
                 self.workspaces.get(&workspace).and_then(|it| it.wait_for(workspace_need)),
             ),
-            (RefusalKind::InputRamp, ramp_wait(&self.input_ramp, cost.input, &self.input)),
-            (RefusalKind::OutputRamp, ramp_wait(&self.output_ramp, cost.reserved_output, &self.output)),
+            (RefusalKind::InputRamp, ramp_wait(&self.input_ramp, cost.input, self.input.limit())),
+            (
+                RefusalKind::OutputRamp,
+                ramp_wait(&self.output_ramp, cost.reserved_output, self.output.limit()),
+            ),
         ];
         waits.into_iter().filter_map(|(kind, wait)| Some((kind, wait?))).max_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     pub fn charge(&mut self, workspace: u64, cost: Cost) {
-        let (input, output) = (cost.input as f64, cost.reserved_output as f64);
+        let input = cost.estimated_input as f64;
+        let output = cost.reserved_output as f64;
         self.requests.charge(1.0);
         self.input.charge(input);
         self.output.charge(output);
-        self.input_ramp.iter_mut().for_each(|ramp| ramp.charge(input));
+        self.input_ramp.iter_mut().for_each(|ramp| ramp.charge(cost.input as f64));
         self.output_ramp.iter_mut().for_each(|ramp| ramp.charge(output));
         if let Some(budget) = self.workspaces.get_mut(&workspace) {
             budget.charge(input + output);
+        }
+    }
+
+    /// Replaces the estimate of a call's input with the truth.
+    pub fn correct_input(&mut self, workspace: u64, charged_at: Duration, cost: Cost) {
+        let error = cost.input as f64 - cost.estimated_input as f64;
+        if error != 0.0 {
+            let budgets = self.workspaces.get_mut(&workspace).into_iter().chain([&mut self.input]);
+            budgets.for_each(|budget| budget.correct(charged_at, error));
         }
     }
 
@@ -122,8 +148,9 @@ impl Pool {
     }
 
     /// Replaces a reservation with what was really generated.
-    pub fn settle(&mut self, workspace: u64, reserved: u64, generated: u64) {
-        self.output_budgets(workspace).for_each(|budget| budget.charge(generated as f64 - reserved as f64));
+    pub fn settle(&mut self, workspace: u64, charged_at: Duration, reserved: u64, generated: u64) {
+        let error = generated as f64 - reserved as f64;
+        self.output_budgets(workspace).for_each(|budget| budget.correct(charged_at, error));
     }
 
     pub fn readings(&self, workspace: u64) -> Readings {
@@ -131,7 +158,7 @@ impl Pool {
             requests: self.requests.reading(),
             input: self.input.reading(),
             output: self.output.reading(),
-            workspace: self.workspaces.get(&workspace).map(Budget::reading),
+            workspace: self.workspaces.get(&workspace).map(|budget| budget.reading()),
         }
     }
 
@@ -153,17 +180,7 @@ impl Pool {
         stats.outside.output_tokens += output;
     }
 
-    fn output_budgets(&mut self, workspace: u64) -> impl Iterator<Item = &mut Budget> {
+    fn output_budgets(&mut self, workspace: u64) -> impl Iterator<Item = &mut Box<dyn Budget>> {
         self.workspaces.get_mut(&workspace).into_iter().chain([&mut self.output])
     }
-}
-
-fn full_budget(now: Duration, limit: u64, burst_seconds: f64, settings: &Settings) -> Budget {
-    Budget::full(
-        now,
-        limit,
-        burst_seconds,
-        settings.show_bursts,
-        Duration::from_secs_f64(settings.header_lag_seconds),
-    )
 }

@@ -33,20 +33,29 @@ pub enum RefusalKind {
     Overloaded,
     /// A 200 whose stream has one event, an `overloaded_error`.
     StreamError,
-    /// A 500. It happens only when a request asks for it.
+    /// A 500.
     ServerError,
+    /// A gateway's limit on one key.
+    Key,
+    /// The connection is refused, so there is no reply.
+    #[value(skip)]
+    Unreachable,
 }
 
 /// A call that did not run and spent nothing.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Refused {
     pub kind: RefusalKind,
-    /// The fewest whole seconds after which the call fits, if nothing else is spent meanwhile.
+    /// No limit called for it, so no pacing could have avoided it.
+    pub is_fault: bool,
+    /// When true, the fewest whole seconds after which the call fits, if nothing else is spent meanwhile.
     pub retry_after: Option<Duration>,
     pub gauges: Option<Box<Gauges>>,
     pub message: String,
     pub(crate) serial: u64,
-    pub(crate) workspace: String,
+    /// Absent when the reply names neither it nor the organization.
+    pub(crate) workspace: Option<String>,
+    pub(crate) is_vague: bool,
 }
 
 impl RefusalKind {
@@ -55,6 +64,7 @@ impl RefusalKind {
             Self::Overloaded => StatusCode::from_u16(529).expect("a three-digit status"),
             Self::StreamError => StatusCode::OK,
             Self::ServerError => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Unreachable => StatusCode::BAD_GATEWAY,
             _ => StatusCode::TOO_MANY_REQUESTS,
         }
     }
@@ -67,6 +77,11 @@ impl RefusalKind {
     pub(crate) fn is_timed(self) -> bool {
         use RefusalKind::*;
         matches!(self, Requests | InputTokens | OutputTokens | Workspace | InputRamp | OutputRamp)
+    }
+
+    /// Whether a limit that pacing can keep to gives this refusal.
+    pub(crate) fn is_pacing_limit(self) -> bool {
+        self.is_timed() || self == Self::Concurrency
     }
 
     pub(crate) fn message(
@@ -83,6 +98,7 @@ impl RefusalKind {
             )
         };
         match self {
+            _ if settings.vague_refusals && self.is_pacing_limit() => "Rate limited".into(),
             Self::Requests => per_minute("your", settings.rpm, "requests"),
             Self::InputTokens | Self::Oversize => per_minute("your", settings.itpm, "input tokens"),
             Self::OutputTokens => per_minute("your", settings.otpm, "output tokens"),
@@ -98,6 +114,8 @@ impl RefusalKind {
             Self::SpendCap => "You have reached your API usage limits.".into(),
             Self::Overloaded | Self::StreamError => "Overloaded".into(),
             Self::ServerError => "Internal server error".into(),
+            Self::Key => "Rate limit exceeded for this key.".into(),
+            Self::Unreachable => "Connection refused".into(),
         }
     }
 }
@@ -108,7 +126,7 @@ impl Refused {
     }
 
     pub fn headers(&self) -> HeaderMap {
-        let mut headers = reply_headers(self.serial, Some(&self.workspace), self.gauges.as_deref());
+        let mut headers = reply_headers(self.serial, self.workspace.as_deref(), self.gauges.as_deref());
         if self.kind != RefusalKind::StreamError {
             let should_retry = if self.kind.should_retry() { "true" } else { "false" };
             headers.insert("x-should-retry", HeaderValue::from_static(should_retry));
@@ -123,8 +141,8 @@ impl Refused {
     pub fn body(&self) -> String {
         let (error_type, code) = match self.kind {
             RefusalKind::Overloaded | RefusalKind::StreamError => ("overloaded_error", None),
-            RefusalKind::ServerError => ("api_error", None),
-            RefusalKind::InputRamp | RefusalKind::OutputRamp => {
+            RefusalKind::ServerError | RefusalKind::Unreachable => ("api_error", None),
+            RefusalKind::InputRamp | RefusalKind::OutputRamp if !self.is_vague => {
                 ("rate_limit_error", Some("ramp_limit_exceeded"))
             }
             RefusalKind::SpendCap => ("rate_limit_error", Some("enforced_spend_limit_reached")),
@@ -142,7 +160,7 @@ pub(crate) fn envelope(serial: u64, error_type: &str, message: &str) -> Value {
     json!({ "type": "error", "error": { "type": error_type, "message": message }, "request_id": request_id(serial) })
 }
 
-/// What every reply carries. A caller that has no workspace was not authenticated.
+/// What every reply carries. Without a workspace it names no organization either.
 pub(crate) fn reply_headers(serial: u64, workspace: Option<&str>, gauges: Option<&Gauges>) -> HeaderMap {
     let mut headers = gauges.map(Gauges::headers).unwrap_or_default();
     headers.insert("request-id", request_id(serial).try_into().expect("an id is ASCII"));
@@ -162,7 +180,7 @@ fn request_id(serial: u64) -> String {
 fn ramp_message(unit: &str, figures: Option<(u64, u64)>, settings: &Settings) -> String {
     let when = match settings.ramp_window {
         RampWindow::Calendar => " at the next minute boundary",
-        RampWindow::Sliding => "",
+        RampWindow::Sliding | RampWindow::Bucket => "",
     };
     let figures = figures.filter(|_| !settings.ramp_hide_figures).map_or_else(String::new, |(now, next)| {
         let (now, next) = (with_commas(now), with_commas(next));

@@ -1,5 +1,6 @@
 //! The [`Api`] over HTTP, on the real clock.
 
+mod listener;
 mod prompt;
 mod reply;
 mod request;
@@ -15,16 +16,10 @@ use fastrand::Rng;
 use futures_util::stream;
 use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, request::Parts};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::{
-    body::{Frame, Incoming},
-    server::conn::http1,
-    service::service_fn,
-};
-use hyper_util::rt::TokioIo;
+use hyper::body::{Frame, Incoming};
 use serde_json::{Value, json};
 use tokio::{
-    net::TcpListener,
-    task::{self, JoinSet},
+    task,
     time::{self, Instant},
 };
 
@@ -38,7 +33,7 @@ use crate::{
     hash,
     models::MODELS,
     refusal::{RefusalKind, Refused, envelope, reply_headers},
-    settings::{InvalidSetting, Settings},
+    settings::{InvalidSetting, OutageKind, Settings},
     stats::Stats,
 };
 
@@ -47,7 +42,6 @@ type Response = http::Response<Body>;
 
 const JSON: &str = "application/json";
 const EVENT_STREAM: &str = "text/event-stream; charset=utf-8";
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// An emulated API. Clones share its limits, cache and statistics.
 #[derive(Clone, Debug)]
@@ -55,6 +49,9 @@ pub struct Emulator {
     api: Arc<Mutex<Api>>,
     reply_tokens: u64,
     seed: u64,
+    names_organization: bool,
+    /// Its outage is one of refused connections.
+    refuses_connections: bool,
     started: Instant,
     /// The API's clock counts from the whole minute before the start, so its calendar is the real one.
     clock_at_start: Duration,
@@ -73,28 +70,12 @@ impl Emulator {
         Ok(Self {
             reply_tokens: settings.reply_tokens,
             seed: settings.seed,
+            names_organization: !settings.hide_organization,
+            refuses_connections: settings.outage_kind == OutageKind::Unreachable,
             api: Arc::new(Mutex::new(Api::with_epoch(settings, epoch)?)),
             started: Instant::now(),
             clock_at_start: unix_time - Duration::from_secs(epoch),
         })
-    }
-
-    /// Serves until this future is dropped, which also closes every connection.
-    pub async fn serve(self, listener: TcpListener) {
-        let mut connections = JoinSet::new();
-        loop {
-            let Ok((socket, _)) = listener.accept().await else {
-                // Usually no descriptor is left, and retrying at once would spin.
-                time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            // This fails only on a socket that is already dead, which hyper is about to find out.
-            socket.set_nodelay(true).ok();
-            let emulator = self.clone();
-            let service = service_fn(move |request| emulator.clone().answer(request));
-            connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
-        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -111,7 +92,8 @@ impl Emulator {
             Err(rejection) => {
                 let (status, error_type, message) = rejection.describe();
                 let serial = self.api().next_serial();
-                let mut headers = reply_headers(serial, request::authenticate(&head.headers).ok(), None);
+                let workspace = request::authenticate(&head.headers).ok();
+                let mut headers = reply_headers(serial, workspace.and_then(|id| self.named(id)), None);
                 headers.insert("x-should-retry", HeaderValue::from_static("false"));
                 Ok(respond(status, headers, JSON, whole(envelope(serial, error_type, message))))
             }
@@ -135,7 +117,7 @@ impl Emulator {
             ("GET", "/v1/models") => model_list(),
             _ => return Err(Rejection::NotFound("Not found".into())),
         };
-        let headers = reply_headers(self.api().next_serial(), Some(workspace), None);
+        let headers = reply_headers(self.api().next_serial(), self.named(workspace), None);
         Ok(Some(respond(StatusCode::OK, headers, JSON, whole(answer))))
     }
 
@@ -154,6 +136,7 @@ impl Emulator {
         let usual_length = self.reply_tokens as f64 * (1.0 + 4.0 * Rng::with_seed(seed).f64()) / 3.0;
         let call = Call {
             model: &request.model,
+            key: request::key(headers).unwrap_or_default(),
             workspace,
             prompt: &prompt,
             output_tokens: request::asked_output_tokens(headers)?.unwrap_or(usual_length.ceil() as u64),
@@ -162,6 +145,7 @@ impl Emulator {
         };
         let accepted = match self.api().arrive_failing(self.now(), &call, failure) {
             Ok(accepted) => accepted,
+            Err(refused) if refused.kind == RefusalKind::Unreachable => return Ok(None),
             Err(refused) => return Ok(Some(refusal(refused, call.streamed))),
         };
         let in_flight = InFlight { emulator: self.clone(), accepted };
@@ -170,7 +154,7 @@ impl Emulator {
 
         self.sleep_until(accepted.first_byte_at).await;
         let gauges = self.api().gauges(self.now(), accepted.id);
-        let headers = reply_headers(accepted.id.0, Some(workspace), gauges.as_ref());
+        let headers = reply_headers(accepted.id.0, self.named(workspace), gauges.as_ref());
         if call.streamed {
             return Ok(Some(respond(
                 StatusCode::OK,
@@ -181,6 +165,10 @@ impl Emulator {
         }
         in_flight.finish();
         Ok((!accepted.broken).then(|| respond(StatusCode::OK, headers, JSON, whole(reply.message()))))
+    }
+
+    fn named<'a>(&self, workspace: &'a str) -> Option<&'a str> {
+        self.names_organization.then_some(workspace)
     }
 
     fn api(&self) -> MutexGuard<'_, Api> {

@@ -1,9 +1,20 @@
 //! Everything about the emulated API that can be varied. The field comments are the `--help` text.
 
-use clap::{Args, Command, FromArgMatches, ValueEnum};
+mod flags;
+mod validation;
+mod values;
+
+use clap::{Args, Command, FromArgMatches};
+use serde::Serialize;
+
+pub use self::{
+    validation::InvalidSetting,
+    values::{Admission, Counting, HeaderMode, LimitChange, OutageKind, RampWindow, RetryAfter, Stray},
+};
 
 const LIMITS: &str = "Limits";
 const HEADERS: &str = "Rate-limit headers";
+const REFUSALS: &str = "Refusals";
 const RAMP: &str = "Ramp limits";
 const OUTSIDE: &str = "Outside traffic";
 const FAULTS: &str = "Faults";
@@ -12,7 +23,8 @@ const REPLIES: &str = "Replies";
 /// The longest reply that any current model gives.
 pub(crate) const LONGEST_REPLY: u64 = 128_000;
 
-#[derive(Args, Clone, Debug, PartialEq)]
+#[derive(Args, Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[group(skip)]
 pub struct Settings {
     /// Requests per minute, for each model
@@ -24,6 +36,12 @@ pub struct Settings {
     /// Output tokens per minute, for each model
     #[arg(long, value_name = "N", default_value_t = 400_000, help_heading = LIMITS)]
     pub otpm: u64,
+    /// How requests are counted
+    #[arg(long, value_enum, default_value_t = Counting::Bucket, help_heading = LIMITS)]
+    pub request_counting: Counting,
+    /// How input and output tokens are counted
+    #[arg(long, value_enum, default_value_t = Counting::Bucket, help_heading = LIMITS)]
+    pub token_counting: Counting,
     /// Seconds of the request limit that can be spent at once; 1 enforces it per second
     #[arg(long, value_name = "SECONDS", default_value_t = 60.0, help_heading = LIMITS)]
     pub request_burst_seconds: f64,
@@ -36,6 +54,12 @@ pub struct Settings {
     /// What a call needs in the input bucket to get in
     #[arg(long, value_enum, default_value_t = Admission::Strict, help_heading = LIMITS)]
     pub admission: Admission,
+    /// Charge this many times the real input on arrival, and correct that at the first token
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0, help_heading = LIMITS)]
+    pub input_estimate: f64,
+    /// This many seconds after the first call, set the three limits to FACTOR times their flags. Repeatable
+    #[arg(long, value_name = "SECONDS:FACTOR", help_heading = LIMITS)]
+    pub limit_change: Vec<LimitChange>,
     /// Charge max_tokens on admission and refund the unused part at the end, as the API did until mid-2025
     #[arg(long, help_heading = LIMITS)]
     pub reserve_max_tokens: bool,
@@ -58,6 +82,16 @@ pub struct Settings {
     /// Show each bucket as it was this much earlier, on top of the usual staleness
     #[arg(long, value_name = "SECONDS", default_value_t = 0.0, help_heading = HEADERS)]
     pub header_lag_seconds: f64,
+    /// Leave out the headers that name the organization and the workspace
+    #[arg(long, help_heading = HEADERS)]
+    pub hide_organization: bool,
+
+    /// The wait that a refusal by a rate limit states
+    #[arg(long, value_enum, default_value_t = RetryAfter::True, help_heading = REFUSALS)]
+    pub retry_after: RetryAfter,
+    /// Refuse with "Rate limited" and no error code, whichever limit was met
+    #[arg(long, help_heading = REFUSALS)]
+    pub vague_refusals: bool,
 
     /// Turn on the input ramp: a minute may use this many tokens more than the recent peak
     #[arg(long, value_name = "N", help_heading = RAMP)]
@@ -83,6 +117,9 @@ pub struct Settings {
     /// Leave the current and next allowance out of a ramp refusal's message
     #[arg(long, help_heading = RAMP)]
     pub ramp_hide_figures: bool,
+    /// The wait that a ramp's refusal states
+    #[arg(long, value_enum, default_value_t = RetryAfter::True, help_heading = RAMP)]
+    pub ramp_retry_after: RetryAfter,
 
     /// Share of each limit, from 0 to 1, that an unseen client tries to take
     #[arg(long, value_name = "SHARE", default_value_t = 0.0, help_heading = OUTSIDE)]
@@ -90,16 +127,40 @@ pub struct Settings {
     /// Take that share in bursts about this far apart [default: steady random calls]
     #[arg(long, value_name = "SECONDS", help_heading = OUTSIDE)]
     pub outside_burst_seconds: Option<f64>,
+    /// Take that share of the refill once a second, or as much of it as is there
+    #[arg(long, conflicts_with = "outside_burst_seconds", help_heading = OUTSIDE)]
+    pub outside_greedy: bool,
 
     /// Chance, from 0 to 1, that a call gets a 529
     #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
     pub overload_chance: f64,
+    /// Chance that a call gets a 500
+    #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
+    pub server_error_chance: f64,
     /// Chance that a stream is a 200 whose only event is an overloaded_error
     #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
     pub stream_error_chance: f64,
     /// Chance that a stream's connection drops part of the way through
     #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
     pub broken_stream_chance: f64,
+    /// Refuse one call, this many seconds after the first, as KIND (such as concurrency). Repeatable
+    #[arg(long, value_name = "SECONDS:KIND", help_heading = FAULTS)]
+    pub stray: Vec<Stray>,
+    /// Fail every call for this long [default: no outage]
+    #[arg(long, value_name = "SECONDS", help_heading = FAULTS)]
+    pub outage_seconds: Option<f64>,
+    /// How long after the first call the outage begins
+    #[arg(long, value_name = "SECONDS", default_value_t = 0.0, help_heading = FAULTS)]
+    pub outage_after_seconds: f64,
+    /// How calls fail in the outage
+    #[arg(long, value_enum, default_value_t = OutageKind::Overloaded, help_heading = FAULTS)]
+    pub outage_kind: OutageKind,
+    /// Every call with this key gets a 500
+    #[arg(long, value_name = "KEY", help_heading = FAULTS)]
+    pub failing_key: Option<String>,
+    /// Every call with this key gets a 429 that asks for a wait of 60 s
+    #[arg(long, value_name = "KEY", help_heading = FAULTS)]
+    pub throttled_key: Option<String>,
 
     /// Time to the first token; varies by 20% either way from call to call
     #[arg(long, value_name = "SECONDS", default_value_t = 0.3, help_heading = REPLIES)]
@@ -107,40 +168,15 @@ pub struct Settings {
     /// Speed of generation; varies by 20% either way from call to call
     #[arg(long, value_name = "N", default_value_t = 100.0, help_heading = REPLIES)]
     pub tokens_per_second: f64,
+    /// Let the prompt decide those two variations, so that a call takes equally long in every run
+    #[arg(long, help_heading = REPLIES)]
+    pub speed_by_prompt: bool,
     /// Mean length of a reply; varies fivefold. The request header emulator-output-tokens overrides it
     #[arg(long, value_name = "N", default_value_t = 200, help_heading = REPLIES)]
     pub reply_tokens: u64,
     /// Seed for everything random
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = REPLIES)]
     pub seed: u64,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
-pub enum Admission {
-    /// Its whole input; a call larger than the limit never gets in
-    Strict,
-    /// Any level above zero; the bucket may go into debt
-    Debt,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
-pub enum HeaderMode {
-    /// -limit, -remaining and -reset
-    Full,
-    /// -remaining and -reset only
-    NoLimit,
-    /// -limit and -remaining only
-    NoReset,
-    /// No rate-limit headers; refusals keep retry-after
-    None,
-}
-
-#[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
-pub enum RampWindow {
-    /// Usage starts from zero at each whole minute
-    Calendar,
-    /// Usage is that of the last 60 seconds
-    Sliding,
 }
 
 /// The per-minute limits of each model.
@@ -150,11 +186,6 @@ pub struct Limits {
     pub itpm: u64,
     pub otpm: u64,
 }
-
-/// A setting that cannot be used. The message names the flag and what it takes.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct InvalidSetting(String);
 
 impl Default for Settings {
     /// The defaults of the flags, so that they are written once.
@@ -168,63 +199,11 @@ impl Settings {
     pub fn limits(&self) -> Limits {
         Limits { rpm: self.rpm, itpm: self.itpm, otpm: self.otpm }
     }
+}
 
-    pub fn validate(&self) -> Result<(), InvalidSetting> {
-        // The upper bounds keep every sum and every `Duration` far from overflow.
-        const MOST: f64 = 1e12;
-        const DAY: f64 = 86_400.0;
-        let count = |n: Option<u64>| n.map(|n| n as f64);
-        let ranges = [
-            ("rpm", count(Some(self.rpm)), 1.0, MOST),
-            ("itpm", count(Some(self.itpm)), 1.0, MOST),
-            ("otpm", count(Some(self.otpm)), 1.0, MOST),
-            ("request-burst-seconds", Some(self.request_burst_seconds), 0.0, 60.0),
-            ("token-burst-seconds", Some(self.token_burst_seconds), 0.0, 60.0),
-            ("concurrency", count(self.concurrency), 1.0, MOST),
-            ("workspace-tpm", count(self.workspace_tpm), 1.0, MOST),
-            ("header-lag-seconds", Some(self.header_lag_seconds), 0.0, 600.0),
-            ("input-ramp-step", count(self.input_ramp_step), 1.0, MOST),
-            ("output-ramp-step", count(self.output_ramp_step), 1.0, MOST),
-            ("ramp-memory-seconds", Some(self.ramp_memory_seconds), 0.0, DAY),
-            ("ramp-half-life-seconds", Some(self.ramp_half_life_seconds), 1.0, DAY),
-            ("outside-share", Some(self.outside_share), 0.0, 1.0),
-            ("outside-burst-seconds", self.outside_burst_seconds, 0.1, DAY),
-            ("overload-chance", Some(self.overload_chance), 0.0, 1.0),
-            ("stream-error-chance", Some(self.stream_error_chance), 0.0, 1.0),
-            ("broken-stream-chance", Some(self.broken_stream_chance), 0.0, 1.0),
-            ("first-token-seconds", Some(self.first_token_seconds), 0.0, DAY),
-            ("tokens-per-second", Some(self.tokens_per_second), 0.1, 1e9),
-            ("reply-tokens", count(Some(self.reply_tokens)), 1.0, LONGEST_REPLY as f64),
-        ];
-        for (flag, value, least, most) in ranges {
-            if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
-                return Err(InvalidSetting(format!(
-                    "--{flag} is {value}; set it between {least} and {most}"
-                )));
-            }
-        }
-
-        let outside_bursts = self.outside_burst_seconds.is_some();
-        let needs = [
-            (
-                "input-ramp-floor",
-                self.input_ramp_floor > 0,
-                "input-ramp-step",
-                self.input_ramp_step.is_some(),
-            ),
-            (
-                "output-ramp-floor",
-                self.output_ramp_floor > 0,
-                "output-ramp-step",
-                self.output_ramp_step.is_some(),
-            ),
-            ("outside-burst-seconds", outside_bursts, "outside-share", self.outside_share > 0.0),
-        ];
-        for (flag, is_set, other, other_is_set) in needs {
-            if is_set && !other_is_set {
-                return Err(InvalidSetting(format!("--{flag} does nothing alone; also set --{other}")));
-            }
-        }
-        Ok(())
+impl Limits {
+    pub(crate) fn scaled(self, factor: f64) -> Self {
+        let scale = |limit: u64| ((limit as f64 * factor).round() as u64).max(1);
+        Self { rpm: scale(self.rpm), itpm: scale(self.itpm), otpm: scale(self.otpm) }
     }
 }

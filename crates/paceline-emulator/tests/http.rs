@@ -6,7 +6,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use paceline_emulator::{Emulator, Settings, count_tokens};
+use paceline_emulator::{Emulator, OutageKind, Settings, count_tokens};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -226,5 +226,39 @@ async fn hanging_up_cancels_a_call() {
         }
         tokio::time::timeout(Duration::from_secs(5), in_flight(0)).await.unwrap();
         assert_eq!(server.emulator.stats().cancelled, 1);
+    }
+}
+
+#[tokio::test]
+async fn an_outage_refuses_connections_and_then_ends() {
+    let server = Server::start(|settings| {
+        settings.outage_after_seconds = 0.1;
+        settings.outage_seconds = Some(1.0);
+        settings.outage_kind = OutageKind::Unreachable;
+    })
+    .await;
+    assert_eq!(server.json(MESSAGES, &[KEY], hello(json!({}))).await.status(), 200);
+    for is_open in [false, true] {
+        let change = async {
+            while TcpStream::connect(server.address).await.is_ok() != is_open {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(10), change).await.unwrap();
+    }
+    assert_eq!(server.json(MESSAGES, &[KEY], hello(json!({}))).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_failing_key_and_a_hidden_organization_reach_the_caller() {
+    let server = Server::start(|settings| {
+        settings.failing_key = Some("bad".into());
+        settings.hide_organization = true;
+    })
+    .await;
+    for (key, status) in [(KEY, 200), (("authorization", "Bearer bad"), 500)] {
+        let reply = server.json(MESSAGES, &[key], hello(json!({}))).await;
+        assert_eq!(reply.status(), status);
+        assert!(!reply.headers().contains_key("anthropic-organization-id"));
     }
 }

@@ -3,7 +3,7 @@
 
 use paceline_emulator::{RampWindow, Settings};
 
-use crate::{Report, Setup, engine::Admission};
+use crate::{Report, Setup, report::Admission};
 
 struct Budget {
     per_minute: f64,

@@ -4,13 +4,16 @@
 mod baselines;
 mod engine;
 mod ideal;
+pub mod judge;
 mod nodes;
 mod reading;
+mod report;
 pub mod scenarios;
 pub mod scorecard;
 pub mod trace;
 pub mod what_if;
 mod workload;
 
-pub use engine::{Report, simulate};
-pub use workload::{Fleet, Job, Lane, Outage, Piece, Sender, Setup};
+pub use engine::simulate;
+pub use report::Report;
+pub use workload::{Fleet, Job, Lane, Network, Outage, Piece, Sender, Setup};

@@ -1,7 +1,9 @@
+mod judge_command;
+
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use comfy_table::{Table, presets};
 use paceline_core::Dimension;
 use paceline_simulator::{Fleet, Sender, Setup, scenarios, scorecard::Row, simulate};
@@ -9,7 +11,10 @@ use serde_json::json;
 
 /// Prints the scorecard: Paceline beside three baselines, in virtual time. Fails if a target is missed.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Scorecard {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// Only the rows whose names contain this
     #[arg(default_value = "")]
     rows: String,
@@ -41,8 +46,16 @@ struct Scorecard {
     json: bool,
 }
 
+#[derive(Subcommand)]
+enum Command {
+    Judge(judge_command::Judge),
+}
+
 fn main() -> Result<ExitCode> {
     let options = Scorecard::parse();
+    if let Some(Command::Judge(judge)) = options.command {
+        return judge.run();
+    }
     let mut rows = scenarios::synthetic();
     if options.traces.is_dir() {
         rows.extend(scenarios::traces(&options.traces)?);

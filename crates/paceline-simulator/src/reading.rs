@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use paceline_claude::{Hasher, Models, read_head, read_refusal};
 use paceline_core::{Cause, Digest, Head, Model, Prefix, Prompt, Reading, Refusal, Request, Tokens};
-use paceline_emulator::{Block, Gauge, Gauges, ORGANIZATION_ID, Refused, Ttl, Usage};
+use paceline_emulator::{Block, Gauge, Gauges, ORGANIZATION_ID, RefusalKind, Refused, Settings, Ttl, Usage};
 
 use crate::Job;
 
@@ -35,17 +35,24 @@ pub(crate) struct Reader {
     model: Model,
     organization: Digest,
     workspaces: [Digest; 2],
+    names_organization: bool,
 }
 
 impl Reader {
-    pub fn new() -> Self {
+    pub fn new(api: &Settings) -> Self {
         let hasher = Hasher::new([7; 32]);
         let workspaces = [0, 1].map(|key| hasher.digest(workspace(key).as_bytes()));
         let organization = hasher.digest(ORGANIZATION_ID.as_bytes());
-        Self { hasher, model: Models::default().model(MODEL, false), organization, workspaces }
+        Self {
+            hasher,
+            model: Models::default().model(MODEL, false),
+            organization,
+            workspaces,
+            names_organization: !api.hide_organization,
+        }
     }
 
-    pub fn request(&self, job: &Job, max_tokens: u64) -> Request {
+    pub fn request(&self, job: &Job, kind: u64, max_tokens: u64) -> Request {
         let (mut prompt, mut digest) = (Prompt::default(), 0u64);
         for (index, piece) in job.prompt().iter().enumerate() {
             prompt.size.add(piece.content, piece.estimate);
@@ -64,31 +71,40 @@ impl Reader {
         Request {
             model: self.model.clone(),
             prompt,
-            kind: Digest(0),
+            kind: Digest(kind),
             max_tokens: Some(max_tokens),
             streamed: job.streamed,
         }
     }
 
     pub fn head(&self, key: u64, gauges: Option<Gauges>) -> Head {
-        let readings = gauges.map(|Gauges { date, requests, input, output, tokens }| {
-            let read = |gauge: Gauge| {
-                let full_in = gauge.reset.map(|reset| reset as f64 - date as f64);
-                Reading { limit: gauge.limit, remaining: Some(gauge.remaining), full_in }
-            };
-            let is_sum = tokens.limit == input.limit.zip(output.limit).map(|(input, output)| input + output);
-            [
-                read(requests),
-                read(input),
-                read(output),
-                if is_sum { Reading::default() } else { read(tokens) },
-            ]
-        });
-        let (organization, workspace) = (Some(self.organization), Some(self.workspaces[key as usize % 2]));
+        let readings =
+            gauges.map(|Gauges { date, requests, input, output, tokens, shows_requests, shows_tokens }| {
+                let read = |gauge: Gauge, is_shown: bool| {
+                    if !is_shown {
+                        return Reading::default();
+                    }
+                    let full_in = gauge.reset.map(|reset| reset as f64 - date as f64);
+                    Reading { limit: gauge.limit, remaining: Some(gauge.remaining), full_in }
+                };
+                let is_sum =
+                    tokens.limit == input.limit.zip(output.limit).map(|(input, output)| input + output);
+                [
+                    read(requests, shows_requests),
+                    read(input, shows_tokens),
+                    read(output, shows_tokens),
+                    read(tokens, shows_tokens && !is_sum),
+                ]
+            });
+        let organization = self.names_organization.then_some(self.organization);
+        let workspace = self.names_organization.then_some(self.workspaces[key as usize % 2]);
         Head { organization, workspace, readings: readings.unwrap_or_default(), subscription: false }
     }
 
     pub fn refusal(&self, refused: &Refused) -> (Head, Refusal) {
+        if refused.kind == RefusalKind::Unreachable {
+            return (Head::default(), Cause::Unreachable.into());
+        }
         let headers = refused.headers();
         // The one refusal that comes as a 200 is a stream's first event.
         let refusal = read_refusal(refused.status(), &headers, refused.body().to_string().as_bytes());

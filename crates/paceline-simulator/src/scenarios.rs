@@ -77,6 +77,7 @@ impl World {
             length: 1,
             breakpoint: None,
             output,
+            hidden_output: 0,
             streamed: self.random.bool(),
         }
     }
@@ -146,6 +147,7 @@ fn agents(mut world: World) -> Setup {
                     length: last + 1,
                     breakpoint: Some(last),
                     output,
+                    hidden_output: 0,
                     streamed: world.random.bool(),
                 });
             }

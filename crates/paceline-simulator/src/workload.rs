@@ -25,6 +25,8 @@ pub struct Job {
     /// The piece that carries a cache breakpoint.
     pub breakpoint: Option<usize>,
     pub output: u64,
+    /// The part of `output` that is thinking, which a stream does not show.
+    pub hidden_output: u64,
     pub streamed: bool,
 }
 
@@ -49,10 +51,22 @@ pub struct Lane {
     pub pauses: Vec<f64>,
     pub key: u64,
     pub priority: Priority,
+    /// Equal for programs whose calls are alike.
+    pub kind: u64,
+    /// In place of the set-up's.
+    pub max_tokens: Option<u64>,
+    /// In place of the sender's, unless those are endless.
+    pub retries: Option<u32>,
+    /// The SDK meets a longer `retry-after` with its own backoff.
+    pub longest_retry_after: Option<Duration>,
     /// The SDK's connections, beyond which calls wait inside it.
     pub connection_pool: Option<u32>,
-    /// Seconds that the SDK waits for a reply to begin.
+    /// Seconds that the SDK says it will wait for a reply to begin.
     pub patience: Option<f64>,
+    /// Seconds after which it really closes an attempt whose reply has not begun.
+    pub hangs_up_after: Option<f64>,
+    /// Seconds after the start at which the program is killed.
+    pub leaves_at: Option<f64>,
     /// SDK attempts that each call has used up before it first arrives.
     pub attempts_spent: u32,
     /// The gateway that it uses. With none, its calls are spread over them all.
@@ -61,19 +75,45 @@ pub struct Lane {
 
 impl Lane {
     pub fn new(jobs: Vec<Job>, workers: usize) -> Self {
-        let (priority, patience) = (Priority::Normal, Some(600.0));
         Self {
             jobs,
             workers,
             keeps_line: false,
             pauses: Vec::new(),
             key: 0,
-            priority,
+            priority: Priority::Normal,
+            kind: 0,
+            max_tokens: None,
+            retries: None,
+            longest_retry_after: None,
             connection_pool: None,
-            patience,
+            patience: Some(600.0),
+            hangs_up_after: None,
+            leaves_at: None,
             attempts_spent: 0,
             node: None,
         }
+    }
+
+    /// The key as the API sees it.
+    pub fn api_key(&self) -> String {
+        format!("key-{}", self.key)
+    }
+}
+
+/// Seconds each way between the sender and the API. Messages closer together than `jitter` may swap.
+#[derive(Clone, Copy, Debug)]
+pub struct Network {
+    pub delay: f64,
+    /// How much more a message may take.
+    pub jitter: f64,
+}
+
+impl Network {
+    pub const USUAL: Self = Self { delay: 0.02, jitter: 0.005 };
+
+    pub(crate) fn mean_round_trip(self) -> f64 {
+        2.0 * self.delay + self.jitter
     }
 }
 
@@ -119,7 +159,13 @@ pub struct Setup {
     pub lanes: Vec<Lane>,
     pub policy: Policy,
     pub max_tokens: u64,
+    /// Each call gives its reply's real length as `max_tokens`, which only an ideal client could.
+    pub states_true_output: bool,
+    pub network: Network,
+    /// Seconds after which the run is cut short.
+    pub time_limit: f64,
     pub keeps_attempts: bool,
+    pub keeps_timeline: bool,
     /// On the API's clock, whose calendar minutes start at zero.
     pub start: Duration,
     /// Seconds after the start, and the limits from then on.
@@ -135,10 +181,18 @@ impl Setup {
             lanes,
             policy: Policy::default(),
             max_tokens: 32_000,
+            states_true_output: false,
+            network: Network::USUAL,
+            time_limit: f64::INFINITY,
             keeps_attempts: false,
+            keeps_timeline: false,
             start,
             limit_changes: Vec::new(),
         }
+    }
+
+    pub(crate) fn max_tokens_of(&self, lane: &Lane) -> u64 {
+        lane.max_tokens.unwrap_or(self.max_tokens)
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
@@ -156,12 +210,21 @@ pub enum Sender {
     ManyRetries,
     /// Evenly at 90% of limits that it is told, with the SDK's two retries.
     FixedPacer,
+    /// A direct client that obeys any `retry-after`, backs off as the SDK does, and never gives up.
+    EndlessRetries,
+    /// It sees the limiter, and sends each call in turn as soon as it fits.
+    Oracle,
 }
 
 impl Sender {
+    /// The scorecard's columns.
     pub const ALL: [Self; 4] = [Self::Paceline, Self::SdkDefaults, Self::ManyRetries, Self::FixedPacer];
 
-    pub(crate) fn retries(self) -> u32 {
-        if self == Self::ManyRetries { 100 } else { 2 }
+    pub(crate) fn retries(self, lane: &Lane) -> u32 {
+        match self {
+            Self::EndlessRetries => u32::MAX,
+            Self::ManyRetries => lane.retries.unwrap_or(100),
+            _ => lane.retries.unwrap_or(2),
+        }
     }
 }

@@ -124,11 +124,13 @@ pub(super) async fn read_body(mut body: Incoming) -> Result<Vec<u8>, Rejection> 
     kept.ok_or(Rejection::TooLarge)
 }
 
+pub(super) fn key(headers: &HeaderMap) -> Option<&str> {
+    text(headers, "x-api-key").or_else(|| text(headers, "authorization")?.strip_prefix("Bearer "))
+}
+
 /// The caller's workspace: the one in the header, else the one that ends the key, else the default.
 pub(super) fn authenticate(headers: &HeaderMap) -> Result<&str, Rejection> {
-    let bearer = || text(headers, "authorization")?.strip_prefix("Bearer ");
-    let key = text(headers, "x-api-key").or_else(bearer);
-    let key = key.ok_or(Rejection::Unauthenticated("x-api-key header is required"))?;
+    let key = key(headers).ok_or(Rejection::Unauthenticated("x-api-key header is required"))?;
     if key.ends_with("invalid") {
         return Err(Rejection::Unauthenticated("invalid x-api-key"));
     }

@@ -4,7 +4,9 @@ mod buckets;
 mod cache;
 mod headers;
 mod hidden_limits;
+mod limiters;
 mod properties;
+mod windows;
 
 use std::time::Duration;
 
@@ -28,6 +30,7 @@ fn text(tokens: u64) -> Block {
 fn call(prompt: &[Block], output_tokens: u64) -> Call<'_> {
     Call {
         model: "claude-sonnet-5",
+        key: "sk-a",
         workspace: "wrkspc_a",
         prompt,
         output_tokens,

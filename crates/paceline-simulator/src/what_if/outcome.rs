@@ -103,5 +103,7 @@ fn cause_of(kind: RefusalKind) -> Cause {
         RefusalKind::Oversize => Cause::Oversize,
         RefusalKind::Overloaded | RefusalKind::StreamError => Cause::Overloaded,
         RefusalKind::ServerError => Cause::ServerError,
+        RefusalKind::Key => Cause::Unknown,
+        RefusalKind::Unreachable => Cause::Unreachable,
     }
 }

@@ -8,8 +8,7 @@ use paceline_emulator::{RampWindow, Settings};
 
 use super::{Call, Outcome, Program, Traffic, buckets::deepest_draw};
 use crate::{
-    Fleet, Job, Lane, Piece, Sender, Setup, engine::MEAN_ROUND_TRIP, reading::MODEL, scenarios::ROUND_TRIP,
-    simulate,
+    Fleet, Job, Lane, Network, Piece, Sender, Setup, reading::MODEL, scenarios::ROUND_TRIP, simulate,
 };
 
 /// Requests, input and output a minute. `None` is no limit.
@@ -76,6 +75,7 @@ impl Scenario<'_> {
                 length: 1,
                 breakpoint: None,
                 output: call.output,
+                hidden_output: 0,
                 streamed: call.streamed,
             }
         };
@@ -129,7 +129,8 @@ impl Scenario<'_> {
             output_ramp_step: output_ramp.step,
             ramp_window: if by_clock_minute { RampWindow::Calendar } else { RampWindow::Sliding },
             outside_share: (hidden.outside[tightest] / limits[tightest] as f64).min(0.95),
-            first_token_seconds: (pace.first_token_seconds - MEAN_ROUND_TRIP).clamp(0.0, 3_600.0),
+            first_token_seconds: (pace.first_token_seconds - Network::USUAL.mean_round_trip())
+                .clamp(0.0, 3_600.0),
             tokens_per_second: (pace.tokens_per_second * SLOWING).clamp(0.1, 1e9),
             ..Settings::default()
         }

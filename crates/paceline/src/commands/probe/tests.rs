@@ -95,6 +95,7 @@ impl World {
         let usual = self.settings.reply_tokens as f64 * (1.0 + 4.0 * self.random.borrow_mut().f64()) / 3.0;
         let call = Call {
             model: "claude-sonnet-5",
+            key: "test",
             workspace: "wrkspc_default",
             prompt: &[Block { hash: 0, tokens, breakpoint: None }],
             output_tokens: if self.is_costly { u64::MAX } else { output.unwrap_or(usual.ceil() as u64) },

@@ -1,0 +1,55 @@
+//! The runs of one draw: the sender on trial, and what it is held against.
+
+use paceline_emulator::{Admission, RefusalKind, RetryAfter};
+
+use super::{Draw, Family, Target};
+use crate::{Fleet, Report, Sender, Setup, simulate};
+
+pub struct Runs {
+    pub tried: Report,
+    /// The direct client that retries without end.
+    pub direct: Report,
+    /// The ideal with no debt, where output binds.
+    pub ideal: Option<Report>,
+    /// A first-come line that sees the limiter, where the time target is missed. It tells a poor pacer from
+    /// a draw in which the baseline's order of calls was lucky.
+    pub oracle: Option<Report>,
+}
+
+impl Runs {
+    pub fn of(draw: &Draw, sender: Sender) -> Self {
+        let tried = simulate(&draw.setup, sender);
+        let mut setup = Setup { fleet: Fleet::even(1, None), keeps_timeline: false, ..draw.setup.clone() };
+        let direct = simulate(&setup, Sender::EndlessRetries);
+        let compares_times = matches!(draw.family, Family::Limited | Family::Interactive);
+        let mut ideal = None;
+        if compares_times && output_binds(&direct) {
+            forbid_debt(&mut setup);
+            ideal = Some(simulate(&setup, Sender::EndlessRetries));
+        }
+        let mut runs = Self { tried, direct, ideal, oracle: None };
+        if runs.figures(draw).iter().any(|figure| figure.target == Target::Time && !figure.is_met()) {
+            runs.oracle = Some(simulate(&setup, Sender::Oracle));
+        }
+        runs
+    }
+
+    pub fn baseline(&self) -> &Report {
+        self.ideal.as_ref().unwrap_or(&self.direct)
+    }
+}
+
+fn output_binds(direct: &Report) -> bool {
+    let is_for_output = |kind| matches!(kind, RefusalKind::OutputTokens | RefusalKind::OutputRamp);
+    direct.api.deepest_output_debt > 0
+        || direct.refused.iter().any(|it| !it.is_fault && is_for_output(it.kind))
+}
+
+/// Each call goes once its whole real output is in the budget, and is told truly when that will be.
+fn forbid_debt(setup: &mut Setup) {
+    setup.states_true_output = true;
+    setup.api.reserve_max_tokens = true;
+    setup.api.admission = Admission::Strict;
+    setup.api.retry_after = RetryAfter::True;
+    setup.api.ramp_retry_after = RetryAfter::True;
+}

@@ -1,0 +1,110 @@
+//! A short seeded share of the judge's draws, and checks of the judge itself.
+
+use clap::ValueEnum;
+use paceline_simulator::{
+    Sender,
+    judge::{Family, Runs, Summary, Target, Trial, describe},
+};
+
+fn trial(family: Family, sender: Sender) -> Trial {
+    Trial { family, sender, nodes: None }
+}
+
+fn assert_met(family: Family, sender: Sender, draws: u64) {
+    let summary = Summary::of(trial(family, sender), 0..draws);
+    assert!(summary.is_met(), "{summary}");
+}
+
+fn missed(family: Family, sender: Sender) -> Vec<Target> {
+    // Unlimited draws are far cheaper, and few of them are large enough to tell.
+    let draws = if family == Family::Unlimited { 60 } else { 8 };
+    let summary = Summary::of(trial(family, sender), 0..draws);
+    summary.targets.iter().filter(|it| !it.is_met).map(|it| it.target).collect()
+}
+
+#[test]
+#[ignore = "the core misses these targets"]
+fn paceline_is_never_worse_than_endless_retries() {
+    assert_met(Family::Limited, Sender::Paceline, 100);
+}
+
+#[test]
+#[ignore = "the core misses these targets"]
+fn paceline_adds_no_time_where_no_limit_binds() {
+    assert_met(Family::Unlimited, Sender::Paceline, 40);
+}
+
+#[test]
+#[ignore = "the core misses these targets"]
+fn interactive_calls_do_not_wait_for_background_work() {
+    assert_met(Family::Interactive, Sender::Paceline, 20);
+}
+
+#[test]
+#[ignore = "the core misses these targets"]
+fn calls_wait_out_an_outage() {
+    assert_met(Family::Outage, Sender::Paceline, 30);
+}
+
+#[test]
+#[ignore = "the core misses these targets"]
+fn callers_that_hang_up_still_get_answers() {
+    assert_met(Family::HangUp, Sender::Paceline, 20);
+}
+
+#[test]
+fn a_pacer_that_sees_the_limiter_meets_the_targets() {
+    assert_met(Family::Limited, Sender::Oracle, 20);
+    assert_met(Family::Unlimited, Sender::Oracle, 20);
+}
+
+#[test]
+fn no_pacing_fails() {
+    for (family, targets) in [
+        (Family::Limited, &[Target::Lost, Target::Refusals][..]),
+        (Family::Interactive, &[Target::InteractiveWait]),
+        (Family::Outage, &[Target::EarlyFailures, Target::Probes]),
+    ] {
+        let missed = missed(family, Sender::SdkDefaults);
+        assert!(targets.iter().all(|target| missed.contains(target)), "{family:?} missed only {missed:?}");
+    }
+}
+
+#[test]
+fn a_fixed_rate_is_too_slow() {
+    assert!(missed(Family::Limited, Sender::FixedPacer).contains(&Target::WorstTime));
+    assert!(missed(Family::Unlimited, Sender::FixedPacer).contains(&Target::UnlimitedTime));
+}
+
+#[test]
+fn a_first_come_line_fails_callers_that_hang_up() {
+    assert_eq!(missed(Family::HangUp, Sender::Oracle), [Target::Answers, Target::PaidInVain]);
+}
+
+#[test]
+fn no_limit_binds_in_the_unlimited_family() {
+    let trial = trial(Family::Unlimited, Sender::SdkDefaults);
+    for seed in 0..40 {
+        let direct = Runs::of(&trial.draw(seed), trial.sender).direct;
+        assert_eq!((direct.refused.len(), direct.finished), (0, direct.calls), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_draw_and_the_same_runs() {
+    for &family in Family::value_variants() {
+        let described = || {
+            let draw = trial(family, Sender::Paceline).draw(3);
+            describe(&draw, &Runs::of(&draw, Sender::Paceline))
+        };
+        assert_eq!(described(), described());
+    }
+}
+
+#[test]
+fn every_draw_is_one_that_the_emulator_accepts() {
+    for seed in 0..300 {
+        let api = trial(Family::Limited, Sender::Paceline).draw(seed).setup.api;
+        assert!(api.validate().is_ok(), "seed {seed}: {api:?}");
+    }
+}
