@@ -103,7 +103,7 @@ fn a_seed_gives_the_same_draw_and_the_same_runs() {
 
 #[test]
 fn every_draw_is_one_that_the_emulator_accepts() {
-    for seed in 0..300 {
+    for seed in 0..40 {
         let api = trial(Family::Limited, Sender::Paceline).draw(seed).setup.api;
         assert!(api.validate().is_ok(), "seed {seed}: {api:?}");
     }

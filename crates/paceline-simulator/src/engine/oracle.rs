@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Engine, Event, Task};
 
-const LOOK_EVERY: Duration = Duration::from_millis(20);
+const LOOK_EVERY: Duration = Duration::from_millis(40);
 
 impl Engine<'_> {
     pub(super) fn join_line(&mut self, task: Task) {

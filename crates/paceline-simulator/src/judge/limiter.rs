@@ -111,6 +111,15 @@ pub(super) fn neighbour(api: &mut Settings, dice: &mut Dice) {
     }
 }
 
+/// A neighbour spends fractions of requests, which would keep a window of one or two shut for ever. To be
+/// called once the limits are set.
+pub(super) fn share_request_window(api: &mut Settings) {
+    if api.outside_share > 0.0 && api.request_counting != Counting::Bucket {
+        let seconds_for_five = (5.0 * 60.0 / (api.rpm as f64 * lowest_factor(api))).ceil();
+        api.request_burst_seconds = api.request_burst_seconds.max(seconds_for_five);
+    }
+}
+
 /// The changes fall within the first `seconds`.
 pub(super) fn limit_changes(api: &mut Settings, dice: &mut Dice, seconds: f64) {
     if !dice.chance(0.15) {

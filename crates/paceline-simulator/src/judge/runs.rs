@@ -5,6 +5,9 @@ use paceline_emulator::{Admission, RefusalKind, RetryAfter};
 use super::{Draw, Family, Target};
 use crate::{Fleet, Report, Sender, Setup, simulate};
 
+/// About what the order of calls changes in how full a window gets.
+const SLIVER: f64 = 0.02;
+
 pub struct Runs {
     pub tried: Report,
     /// The direct client that retries without end.
@@ -18,7 +21,16 @@ pub struct Runs {
 
 impl Runs {
     pub fn of(draw: &Draw, sender: Sender) -> Self {
-        let tried = simulate(&draw.setup, sender);
+        let (mut runs, setup) = Self::baselines(draw);
+        runs.tried = simulate(&draw.setup, sender);
+        if runs.misses_time(draw) {
+            runs.oracle = Some(simulate(&setup, Sender::Oracle));
+        }
+        runs
+    }
+
+    /// With nothing on trial yet. The set-up is the baseline's.
+    fn baselines(draw: &Draw) -> (Self, Setup) {
         let mut setup = Setup { fleet: Fleet::even(1, None), keeps_timeline: false, ..draw.setup.clone() };
         let direct = simulate(&setup, Sender::EndlessRetries);
         let compares_times = matches!(draw.family, Family::Limited | Family::Interactive);
@@ -27,16 +39,30 @@ impl Runs {
             forbid_debt(&mut setup);
             ideal = Some(simulate(&setup, Sender::EndlessRetries));
         }
-        let mut runs = Self { tried, direct, ideal, oracle: None };
-        if runs.figures(draw).iter().any(|figure| figure.target == Target::Time && !figure.is_met()) {
-            runs.oracle = Some(simulate(&setup, Sender::Oracle));
-        }
-        runs
+        (Self { tried: Report::default(), direct, ideal, oracle: None }, setup)
+    }
+
+    fn misses_time(&self, draw: &Draw) -> bool {
+        self.figures(draw).iter().any(|figure| figure.target == Target::Time && !figure.is_met())
     }
 
     pub fn baseline(&self) -> &Report {
         self.ideal.as_ref().unwrap_or(&self.direct)
     }
+}
+
+/// Whether the work ends so near a window's edge that the order of a few calls decides a whole minute: even
+/// the oracle misses the time target once it gives up a sliver of the limits.
+pub(super) fn ends_at_an_edge(draw: &Draw) -> bool {
+    let (mut runs, mut setup) = Runs::baselines(draw);
+    let api = &mut setup.api;
+    let always_set =
+        [&mut api.rpm, &mut api.itpm, &mut api.otpm, &mut api.input_ramp_floor, &mut api.output_ramp_floor];
+    for limit in always_set.into_iter().chain(&mut api.input_ramp_step).chain(&mut api.output_ramp_step) {
+        *limit = (*limit as f64 * (1.0 - SLIVER)).round() as u64;
+    }
+    runs.tried = simulate(&setup, Sender::Oracle);
+    runs.misses_time(draw)
 }
 
 fn output_binds(direct: &Report) -> bool {

@@ -12,6 +12,7 @@ use crate::judge::{
     traffic::{Profile, Program, Shape},
 };
 
+pub(super) const LONG_RUN: &str = "minutes:15-60";
 /// Leaves four minutes of the deadline for the longest reply and for bad luck.
 const LONGEST_LINE_MINUTES: f64 = 6.0;
 /// These two keep a draw cheap. The baseline's cost is its waiting calls times the minutes they wait.
@@ -38,6 +39,7 @@ pub(super) fn fill(plan: &mut Plan) {
     plan.draw_keys();
 
     plan.size_limits(binding, minutes);
+    limiter::share_request_window(&mut plan.api);
     if binding != Binding::Concurrency && plan.dice.has("concurrency-cap", 0.1) {
         let room = plan.dice.between(1.2, 4.0);
         plan.cap_concurrency(minutes, room);
@@ -58,7 +60,7 @@ fn draw_minutes(plan: &mut Plan, binding: Binding) -> f64 {
     plan.dice.note(match minutes {
         ..4.0 => "minutes:2-4",
         ..15.0 => "minutes:4-15",
-        _ => "minutes:15-60",
+        _ => LONG_RUN,
     });
     let counting =
         if binding == Binding::Requests { plan.api.request_counting } else { plan.api.token_counting };

@@ -8,12 +8,12 @@ mod unlimited;
 
 use std::time::Duration;
 
-use paceline_emulator::Settings;
+use paceline_emulator::{Counting, Settings};
 
 use super::{
     Draw, Family,
     dice::Dice,
-    limiter,
+    limiter, runs,
     traffic::{Profile, Program, Shape},
 };
 use crate::{Job, Network, Setup};
@@ -41,7 +41,23 @@ struct Plan {
 }
 
 pub(super) fn draw(family: Family, seed: u64) -> Draw {
-    let mut dice = Dice::new(seed ^ (family as u64) << 56);
+    let mut candidates = (0..).map(|attempt| candidate(family, seed, attempt));
+    candidates
+        .find(|draw| !(has_edges(draw) && runs::ends_at_an_edge(draw)))
+        .expect("there is no last candidate")
+}
+
+/// Whether a limit opens in steps of a minute, in a run short enough for one step to matter.
+fn has_edges(draw: &Draw) -> bool {
+    let api = &draw.setup.api;
+    let has_ramp = api.input_ramp_step.or(api.output_ramp_step).is_some();
+    let has_window = [api.request_counting, api.token_counting] != [Counting::Bucket; 2];
+    let is_long = draw.features.iter().any(|feature| feature == limited::LONG_RUN);
+    draw.family == Family::Limited && (has_ramp || has_window) && !is_long
+}
+
+fn candidate(family: Family, seed: u64, attempt: u64) -> Draw {
+    let mut dice = Dice::new(seed ^ (family as u64) << 56 ^ attempt << 48);
     let api = limiter::plain(seed, &mut dice);
     let network = limiter::network(&mut dice);
     let mut plan = Plan { dice, api, network, programs: Vec::new() };
