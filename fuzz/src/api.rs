@@ -105,7 +105,7 @@ pub fn headers(input: &[u8]) {
         assert!(reading.limit.is_none_or(|limit| reading.remaining <= Some(limit)));
         assert!(reading.headroom().is_none_or(|headroom| (0.0..=1.0).contains(&headroom)));
     }
-    let patience = read_caller(&headers, &hasher()).patience;
+    let patience = read_caller(&headers, false, &hasher()).patience;
     assert!(patience.is_none_or(|patience| !patience.is_zero()));
     narrow_accept_encoding(&mut headers);
     for offers in headers.get_all("accept-encoding") {

@@ -37,7 +37,7 @@ pub fn entries(input: &[u8]) {
         let place = usize::from(u16::from_be_bytes([high, low])) % (parts.len() / 2);
         parts[2 * place + 1] = numbers[usize::from(number) % numbers.len()];
     }
-    let entries: Vec<Arc<Bulletin>> = parts.concat().lines().flat_map(serde_json::from_str).collect();
+    let entries: Vec<Arc<LogEntry>> = parts.concat().lines().flat_map(serde_json::from_str).collect();
 
     let mut node = Node::new();
     for entry in entries.iter().chain(&entries) {
@@ -60,14 +60,17 @@ pub fn entries(input: &[u8]) {
 
 struct Node {
     pacer: Pacer,
-    log: Log<Arc<Bulletin>>,
+    log: Log<Arc<LogEntry>>,
     now: Time,
     waiting: HashSet<CallId>,
 }
 
 impl Node {
     fn new() -> Self {
-        let (mut pacer, now) = (Pacer::new(Policy::default(), 1), Duration::from_secs(1_000).into());
+        let (mut pacer, now) = (
+            Pacer::new(Policy::default(), paceline_claude::HEADER_PRECISION, 1),
+            Duration::from_secs(1_000).into(),
+        );
         pacer.join(now, 99, "new".into());
         Self { pacer, log: Log::new(1, Bounds::default()), now, waiting: HashSet::new() }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::HeaderMap;
-use paceline_core::Digest;
+use paceline_core::Caller;
 
 use crate::{
     Hasher,
@@ -20,43 +20,32 @@ const SHORT_RETRY_AFTER: Duration = Duration::from_secs(59);
 /// The first version of each SDK that honours any `retry-after`.
 const HONOURS_LONG_WAITS: [(&str, (u32, u32)); 2] = [("python", (1, 6)), ("js", (0, 126))];
 const PYTHON_CONNECTIONS: u32 = 1000;
+/// What the official SDKs allow by default.
+pub const SDK_RETRIES: u32 = 2;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct CallerFacts {
-    /// The secret's digest, whichever header carries it.
-    pub key: Digest,
-    pub workspace: Option<Digest>,
-    pub claude_code: bool,
-    /// The secret looks like a claude.ai login token.
-    pub subscription: bool,
-    /// How long the client waits for a reply's headers, if it is known to give up.
-    pub patience: Option<Duration>,
-    /// Attempts that the client has already spent on this call.
-    pub retry_count: u32,
-    /// The longest `retry-after` that the client obeys. `None` if it obeys any.
-    pub longest_retry_after: Option<Duration>,
-    /// How many connections the client opens at most. Further calls wait inside it.
-    pub connection_pool: Option<u32>,
-}
-
-pub fn read_caller(headers: &HeaderMap, hasher: &Hasher) -> CallerFacts {
+/// What the caller may choose for itself, such as a priority, is left at its default.
+pub fn read_caller(headers: &HeaderMap, is_fast_mode: bool, hasher: &Hasher) -> Caller {
     let secret = secret(headers);
     let claude_code = headers.contains_key("x-claude-code-session-id");
     let language = text(headers, "x-stainless-lang");
     let honours_long_waits = HONOURS_LONG_WAITS
         .iter()
         .any(|&(sdk, since)| language == Some(sdk) && sdk_version(headers) >= Some(since));
-    CallerFacts {
+    let retry_count =
+        text(headers, "x-stainless-retry-count").and_then(|count| count.parse().ok()).unwrap_or(0);
+    Caller {
         key: hasher.digest(secret),
         workspace: text(headers, "anthropic-workspace-id").map(|id| hasher.digest(id.as_bytes())),
-        claude_code,
+        recovers_itself: claude_code,
+        // Claude Code drops to standard speed when fast mode is refused, which beats waiting.
+        never_waits: claude_code && is_fast_mode,
         subscription: secret.starts_with(b"sk-ant-oat"),
         patience: patience(headers, claude_code),
-        retry_count: text(headers, "x-stainless-retry-count")
-            .and_then(|count| count.parse().ok())
-            .unwrap_or(0),
+        retry_count,
+        is_last_try: retry_count >= SDK_RETRIES,
         longest_retry_after: (claude_code || !honours_long_waits).then_some(SHORT_RETRY_AFTER),
         connection_pool: (language == Some("python")).then_some(PYTHON_CONNECTIONS),
+        ..Caller::default()
     }
 }
 

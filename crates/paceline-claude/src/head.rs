@@ -1,10 +1,10 @@
 //! The budgets that a reply's headers state. An absurd value reads as absent, so it cannot stall a pool.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, time::Duration};
 
 use http::{HeaderMap, HeaderValue};
 use jiff::Timestamp;
-use paceline_core::{Dimension, Head, Reading};
+use paceline_core::{Dimension, Head, HeaderPrecision, Reading};
 
 use crate::{
     Hasher,
@@ -17,6 +17,14 @@ const SMALLEST_TOKEN_LIMIT: u64 = 100;
 const PLAUSIBLE_RESET_SECONDS: RangeInclusive<f64> = -7200.0..=900.0;
 /// Each token `remaining` is rounded to this.
 const ROUNDING: u64 = 1000;
+
+/// As recordings show: `reset` and `date` are each cut to whole seconds, and only the output figure is sampled
+/// as the reply leaves.
+pub const HEADER_PRECISION: HeaderPrecision = HeaderPrecision {
+    token_rounding: ROUNDING as f64 / 2.0,
+    reset_rounding: Duration::from_secs(2),
+    dates_from_reply: [false, false, true, false],
+};
 
 /// In the order of [`Dimension`].
 const FAMILIES: [&str; 4] = ["requests", "input-tokens", "output-tokens", "tokens"];

@@ -16,10 +16,10 @@ mod reply;
 mod request;
 
 pub use body::{decode_request, digest_request, largest_decoded};
-pub use caller::{CallerFacts, read_caller};
+pub use caller::{SDK_RETRIES, read_caller};
 pub use encoding::narrow_accept_encoding;
 pub use hasher::Hasher;
-pub use head::{read_budgets, read_head};
+pub use head::{HEADER_PRECISION, read_budgets, read_head};
 pub use models::{ModelFacts, Models, Tier};
 pub use refusal::{read_error_message, read_refusal, status_of_error_type};
 pub use reply::{Opening, ReplyReader};

@@ -30,6 +30,8 @@ pub struct ModelFacts {
     pub image_tokens: Option<u32>,
     /// Whether thinking from earlier turns stays in the prompt.
     pub keeps_thinking: Option<bool>,
+    /// Whether a call that asks for fast mode gets it. If not, it runs in the standard pool.
+    pub fast_mode: Option<bool>,
 }
 
 /// All the facts about one model.
@@ -43,6 +45,7 @@ pub(crate) struct Profile {
     pub image_edge: u32,
     pub image_tokens: u32,
     pub keeps_thinking: bool,
+    pub fast_mode: bool,
 }
 
 impl Profile {
@@ -56,6 +59,7 @@ impl Profile {
             image_edge: facts.image_edge.unwrap_or(self.image_edge),
             image_tokens: facts.image_tokens.unwrap_or(self.image_tokens),
             keeps_thinking: facts.keeps_thinking.unwrap_or(self.keeps_thinking),
+            fast_mode: facts.fast_mode.unwrap_or(self.fast_mode),
         }
     }
 }
@@ -143,6 +147,7 @@ impl Models {
     pub(crate) fn look_up(&self, plain_name: &str, fast: bool) -> (Model, Profile) {
         let (pool, profile) =
             self.known.get(plain_name).cloned().unwrap_or_else(|| (plain_name.into(), self.newest));
+        let fast = fast && profile.fast_mode;
         let pool = if fast { format!("{pool}/fast").into() } else { pool };
         let Profile { cache_minimum, cache_reads_count, .. } = profile;
         (Model { name: plain_name.into(), pool, fast, cache_minimum, cache_reads_count }, profile)

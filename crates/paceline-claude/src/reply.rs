@@ -125,6 +125,11 @@ impl ReplyReader {
         self.progress().streamed_tokens()
     }
 
+    /// As its usage states, whatever the request asked for.
+    pub fn ran_at_standard_speed(&self) -> bool {
+        self.progress().is_standard_speed
+    }
+
     /// The cause of an error event that came after the stream began.
     pub fn failure(&self) -> Option<Cause> {
         self.progress().failure

@@ -2,31 +2,50 @@
 //!
 //! [`Pacer`] is a state machine with no I/O, no clock and seeded randomness, so the gateway and the
 //! simulator run the same code. Time comes in as an argument.
+//!
+//! Each organization's calls to one group of models form a pool, which has these parts:
+//!
+//! | Part | Owns | Answers |
+//! |---|---|---|
+//! | `estimate` | What like calls have cost, and which prefixes are cached | What will this call cost? |
+//! | `quota` | Stated budgets, learned throttles and configured ceilings | How long until that fits? |
+//! | `traffic` | The calls in flight, from any node. It alone writes to the two above | What is still to be spent? |
+//! | `schedule` | This node's waiting calls. It only reads `traffic` | Which is next, and which must give up? |
+//!
+//! A call waits for one of three reasons: another is ahead of it in `schedule`, `quota` gives it a wait
+//! (every such [`Reason`] is listed in one place), or another call is writing its prefix to the cache.
+//!
+//! `fleet` turns other nodes' log entries into calls in flight. None of the parts above knows of it.
 
 mod amounts;
-mod bucket;
 mod call;
+mod context;
+mod estimate;
 mod fleet;
-mod hidden;
-mod ledger;
+mod keys;
+mod notice;
 mod pacer;
 mod policy;
 mod pool;
-mod pricing;
-mod queue;
+mod pools;
+mod quota;
 mod recent;
 mod record;
 mod reply;
 mod request;
-mod retry_budget;
-mod tickets;
+mod schedule;
+mod status;
 mod time;
+mod traffic;
 
-pub use call::*;
-pub use fleet::{Bounds, Bulletin, Cursor, FleetStatus, Log, NodeStatus, Page, PoolUse};
-pub use pacer::{Memory, Pacer};
-pub use policy::*;
-pub use record::*;
-pub use reply::*;
-pub use request::*;
+pub use call::{Action, CallId, Caller, Ending, Shed, Verdict};
+pub use fleet::{Bounds, Cursor, FleetStatus, Log, LogEntry, NodeStatus, Page, PoolUse};
+pub use keys::Memory;
+pub use notice::Notice;
+pub use pacer::Pacer;
+pub use policy::{Ceilings, Effort, Policy, Priority, RampSetting, Tenant};
+pub use record::{Attempt, CacheMiss, Details, Fate, Record};
+pub use reply::{Cause, Dimension, Head, HeaderPrecision, RampFigures, Reading, Refusal, Tokens, Usage};
+pub use request::{Content, Digest, Model, Prefix, Prompt, Request, Size};
+pub use status::{BudgetStatus, PoolStatus, Reason, WaitStatus};
 pub use time::Time;

@@ -34,11 +34,13 @@ impl FromStr for Priority {
 }
 
 /// How long and how often Paceline tries on a call's behalf.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Effort {
-    /// For queueing and retrying together. It never cuts a reply in progress.
-    pub deadline: Duration,
-    pub attempts: u32,
+    /// For queueing and retrying together. It never cuts a reply in progress. With none, a call waits for as
+    /// long as its caller does.
+    pub deadline: Option<Duration>,
+    /// With none, attempts last as long as the deadline.
+    pub attempts: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -89,6 +91,8 @@ pub struct Tenant {
 pub struct Policy {
     /// Indexed by [`Priority`].
     pub effort: [Effort; 3],
+    /// How long a caller that states no timeout is taken to wait.
+    pub assumed_patience: Duration,
     /// The first retry's window. It doubles up to `longest_backoff`.
     pub first_backoff: Duration,
     pub longest_backoff: Duration,
@@ -108,7 +112,8 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            effort: [Effort { deadline: Duration::from_secs(240), attempts: 6 }; 3],
+            effort: Default::default(),
+            assumed_patience: Duration::from_secs(600),
             first_backoff: Duration::from_secs(1),
             longest_backoff: Duration::from_secs(8),
             observe: false,
@@ -135,9 +140,9 @@ impl Policy {
         }
     }
 
-    /// Seconds of jitter that may follow the given attempt, counted from 1.
-    pub(crate) fn backoff_window(&self, attempt: u32) -> f64 {
-        let doubled = self.first_backoff.as_secs_f64() * 2f64.powi(attempt.clamp(1, 32) as i32 - 1);
-        doubled.min(self.longest_backoff.as_secs_f64())
+    /// The most jitter that may follow the given failure, counted from 1.
+    pub(crate) fn backoff_window(&self, failures: u32) -> Duration {
+        let doubled = self.first_backoff.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)));
+        doubled.min(self.longest_backoff)
     }
 }

@@ -1,4 +1,4 @@
-//! What the core tells of each attempt and of each pool, for the journal and the dashboard.
+//! What the core tells of each attempt, for the journal.
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,7 +39,7 @@ pub enum CacheMiss {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attempt {
     pub pool: Arc<str>,
-    /// Until a reply has named them, these stand for the key.
+    /// Until a reply has named them, the organization is one that all such keys share, and the workspace is the key.
     pub organization: Digest,
     pub workspace: Digest,
     pub key: Digest,
@@ -106,33 +106,4 @@ pub struct Details {
     pub limit_headers: Option<String>,
     /// The error's message.
     pub message: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct BudgetStatus {
-    pub dimension: Dimension,
-    /// Per minute: the operator's ceiling, if that is lower than the API's limit.
-    pub limit: f64,
-    /// By our ledger, from 0 to 1.
-    pub headroom: f64,
-    pub outside_share: f64,
-    /// Tokens a minute, while a ramp allows less than the limit.
-    pub ramp_allowance: Option<f64>,
-    /// The seconds of quota that may go at once, if that is less than a minute's.
-    pub burst_seconds: Option<f64>,
-    /// Set if it is a workspace's budget.
-    pub workspace: Option<Digest>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PoolStatus {
-    pub organization: Digest,
-    pub pool: Arc<str>,
-    pub budgets: Vec<BudgetStatus>,
-    pub waiting: usize,
-    pub in_flight: usize,
-    /// What the waiting calls wait for, or a cap that refuses them all.
-    pub binding: Option<Cause>,
-    /// The organization's, learned or configured.
-    pub most_in_flight: Option<u32>,
 }

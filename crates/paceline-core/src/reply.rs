@@ -19,6 +19,12 @@ pub enum Dimension {
 
 impl Dimension {
     pub const ALL: [Self; 4] = [Self::Requests, Self::InputTokens, Self::OutputTokens, Self::Tokens];
+    /// Those that a whole pool has.
+    pub(crate) const OF_POOL: [Self; 3] = [Self::Requests, Self::InputTokens, Self::OutputTokens];
+
+    pub(crate) fn counts_output(self) -> bool {
+        matches!(self, Self::OutputTokens | Self::Tokens)
+    }
 }
 
 impl fmt::Display for Dimension {
@@ -34,6 +40,17 @@ pub struct Reading {
     pub remaining: Option<u64>,
     /// Seconds from the reply's `date` until the budget is full again. Often negative.
     pub full_in: Option<f64>,
+}
+
+/// How exact an API's headers are.
+#[derive(Clone, Copy, Debug)]
+pub struct HeaderPrecision {
+    /// The most by which a remaining number of tokens is rounded, either way.
+    pub token_rounding: f64,
+    /// The most by which the time until a budget is full is wrong, either way.
+    pub reset_rounding: Duration,
+    /// By [`Dimension`]: the figure is sampled as the reply leaves, and not as the call is admitted.
+    pub dates_from_reply: [bool; 4],
 }
 
 /// What a reply's headers say.
@@ -85,6 +102,16 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// The API could not serve the call, and no limit is to blame.
+    pub(crate) fn is_failure(self) -> bool {
+        matches!(self, Self::Overloaded | Self::ServerError | Self::Unreachable)
+    }
+
+    /// No wait that a call could bear will help.
+    pub(crate) fn is_lasting(self) -> bool {
+        matches!(self, Self::SpendCap | Self::Oversize | Self::NotEntitled | Self::Subscription)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Requests => "requests",

@@ -8,6 +8,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Digest(pub u64);
 
+impl Digest {
+    /// Stands for this and `other` together, in that order.
+    pub(crate) fn with(self, other: u64) -> Self {
+        Self(self.0.rotate_left(21) ^ other)
+    }
+}
+
 /// Kinds of content whose estimates err differently, and so are calibrated apart.
 #[derive(Clone, Copy, Debug)]
 pub enum Content {
@@ -101,4 +108,11 @@ pub struct Request {
     pub kind: Digest,
     pub max_tokens: Option<u64>,
     pub streamed: bool,
+}
+
+impl Request {
+    /// Whether the API adds input that the body does not show.
+    pub(crate) fn has_hidden_input(&self) -> bool {
+        self.prompt.hidden_tokens > 0.0 || self.prompt.continues.is_some()
+    }
 }

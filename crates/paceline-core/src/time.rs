@@ -1,25 +1,25 @@
-use std::{ops::Add, time::Duration};
+use std::{
+    ops::{Add, Sub},
+    time::Duration,
+};
+
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const MINUTE: Duration = Duration::from_secs(60);
 
 /// A moment on the driver's monotonic clock, counted from any start it likes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(u64);
 
 impl Time {
-    pub(crate) const NEVER: Time = Time(u64::MAX);
-
-    /// Seconds since `earlier`, or zero if that is later.
-    pub(crate) fn since(self, earlier: Time) -> f64 {
-        self.0.saturating_sub(earlier.0) as f64 / 1e9
+    /// Zero if `earlier` is later.
+    pub(crate) fn since(self, earlier: Time) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
+}
 
-    pub(crate) fn before(self, seconds: f64) -> Time {
-        Time(self.0.saturating_sub((seconds * 1e9) as u64))
-    }
-
-    /// Rounds up, so that a positive wait never ends at the moment it began.
-    pub(crate) fn after(self, seconds: f64) -> Time {
-        Time(self.0.saturating_add((seconds * 1e9).ceil() as u64))
-    }
+/// Rounds up, so that a positive wait never ends at the moment it began. Any figure gives a duration.
+pub(crate) fn seconds(seconds: f64) -> Duration {
+    Duration::from_nanos((seconds * 1e9).ceil() as u64)
 }
 
 impl From<Duration> for Time {
@@ -39,5 +39,13 @@ impl Add<Duration> for Time {
 
     fn add(self, wait: Duration) -> Time {
         Time(self.0.saturating_add(Time::from(wait).0))
+    }
+}
+
+impl Sub<Duration> for Time {
+    type Output = Time;
+
+    fn sub(self, age: Duration) -> Time {
+        Time(self.0.saturating_sub(Time::from(age).0))
     }
 }

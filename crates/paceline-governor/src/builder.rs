@@ -39,28 +39,35 @@ impl Governor {
     /// Starts from the default settings.
     pub fn builder() -> Builder {
         // No SDK stands behind these calls to time out or to send them again, so none is turned away.
-        let policy = Policy { max_queued_calls: usize::MAX, max_queued_bytes: u64::MAX, ..Policy::default() };
-        let builder = Builder {
+        let policy = Policy {
+            max_queued_calls: usize::MAX,
+            max_queued_bytes: u64::MAX,
+            assumed_patience: LONGEST_DEADLINE,
+            ..Policy::default()
+        };
+        Builder {
             policy,
             #[cfg(feature = "redis")]
             prefix: "paceline".into(),
             #[cfg(feature = "redis")]
             secret: String::new(),
-        };
-        builder.deadline(LONGEST_DEADLINE)
+        }
     }
 }
 
 impl Builder {
     /// For a call's queueing and retrying together. The default, and the most, is a day.
     pub fn deadline(mut self, deadline: Duration) -> Self {
-        self.policy.effort.iter_mut().for_each(|effort| effort.deadline = deadline.min(LONGEST_DEADLINE));
+        self.policy
+            .effort
+            .iter_mut()
+            .for_each(|effort| effort.deadline = Some(deadline.min(LONGEST_DEADLINE)));
         self
     }
 
-    /// How often a call may be sent: 6 by default, and at least once.
+    /// How often a call may be sent: at least once. By default, attempts last as long as the deadline.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.policy.effort.iter_mut().for_each(|effort| effort.attempts = attempts.max(1));
+        self.policy.effort.iter_mut().for_each(|effort| effort.attempts = Some(attempts.max(1)));
         self
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use paceline_core::{Bulletin, Cursor, FleetStatus, Page};
+use paceline_core::{Cursor, FleetStatus, LogEntry, Page};
 use tokio::{sync::Notify, task::JoinHandle, time::sleep_until};
 
 use crate::{Governor, Store, StoreError, governor::Inner};
@@ -25,21 +25,21 @@ impl Governor {
     pub async fn join(&self, store: Store, node_name: &str) -> Result<(), StoreError> {
         let node = RandomState::new().hash_one(node_name);
         self.0.act(|state, now| state.pacer.join(now, node, node_name.into()));
-        let mut courier = Courier { agreement: self.0.hasher.digest(b"agreement").0, store, trouble: None };
+        let mut sync = StoreSync { agreement: self.0.hasher.digest(b"agreement").0, store, trouble: None };
         while !self.0.act(|state, _| state.pacer.has_joined()) {
             let exchange = self.0.act(|state, now| state.pacer.begin_exchange(now));
-            match courier.carry(&self.0, exchange).await {
+            match sync.carry(&self.0, exchange).await {
                 Err(error) if error.is_fatal() => return Err(error),
-                result => courier.report(&self.0, result),
+                result => sync.report(&self.0, result),
             }
         }
-        if courier.trouble.is_none() {
+        if sync.trouble.is_none() {
             let others = self.fleet().map_or(0, |fleet| fleet.nodes.len() - 1);
-            tracing::info!("sharing the quota through {}; other nodes: {others}", courier.store);
+            tracing::info!("sharing the quota through {}; other nodes: {others}", sync.store);
         }
         let leave = Arc::new(Notify::new());
         let task =
-            tokio::spawn(courier.run(Arc::downgrade(&self.0), self.0.exchange_due.clone(), leave.clone()));
+            tokio::spawn(sync.run(Arc::downgrade(&self.0), self.0.exchange_due.clone(), leave.clone()));
         self.0.act(|state, _| state.membership = Some(Membership { leave, task }));
         Ok(())
     }
@@ -64,16 +64,18 @@ impl Governor {
     }
 }
 
-struct Courier {
+struct StoreSync {
     store: Store,
     agreement: u64,
     /// Why this node is degraded, as last logged.
     trouble: Option<String>,
 }
 
-impl Courier {
+impl StoreSync {
     async fn run(mut self, inner: Weak<Inner>, due: Arc<Notify>, leave: Arc<Notify>) {
-        while let Some(governor) = inner.upgrade() {
+        while let Some(governor) =
+            inner.upgrade().filter(|governor| !governor.act(|state, _| state.has_failed))
+        {
             let (exchange, (next, news)) = governor.act(|state, now| {
                 let is_due = state.pacer.next_exchange().is_some_and(|due| due <= now);
                 let exchange = is_due.then(|| state.pacer.begin_exchange(now));
@@ -107,10 +109,14 @@ impl Courier {
     async fn carry(
         &self,
         governor: &Inner,
-        (cursor, entry): (Cursor, Option<Bulletin>),
+        (cursor, entry): (Cursor, Option<LogEntry>),
     ) -> Result<(), StoreError> {
         let entry = entry.and_then(|entry| serde_json::to_vec(&entry).ok()).unwrap_or_default();
-        let answer = self.store.exchange(self.agreement, cursor, entry.into()).await.map(decode);
+        let answer = self
+            .store
+            .exchange(self.agreement, cursor, entry.into())
+            .await
+            .map(|page| decode(page, governor));
         governor.act(|state, now| match answer {
             Ok(page) => {
                 state.pacer.on_page(now, page);
@@ -146,7 +152,16 @@ impl Courier {
 }
 
 /// An entry that cannot be read is passed over. What it spent will show in the headers.
-fn decode(Page { entries, cursor, has_more, has_gap }: Page<Bytes>) -> Page<Arc<Bulletin>> {
+fn decode(page: Page<Bytes>, governor: &Inner) -> Page<Arc<LogEntry>> {
+    let Page { entries, cursor, has_more, has_gap } = page;
+    let count = entries.len();
     let read = |(age, entry): (_, Bytes)| Some((age, serde_json::from_slice(&entry).ok()?));
-    Page { entries: entries.into_iter().filter_map(read).collect(), cursor, has_more, has_gap }
+    let entries: Vec<_> = entries.into_iter().filter_map(read).collect();
+    if entries.len() < count && governor.log.allows_line() {
+        let unread = count - entries.len();
+        tracing::warn!(
+            "{unread} of the fleet's entries cannot be read; another node may run a newer version"
+        );
+    }
+    Page { entries, cursor, has_more, has_gap }
 }

@@ -1,16 +1,17 @@
 //! The core behind a lock, with a clock and one timer.
 
 use std::{
-    sync::{Arc, Mutex, OnceLock, PoisonError, Weak},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
     time::Duration,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use http::HeaderMap;
-use paceline_claude::{Hasher, Models, read_call, read_caller};
+use paceline_claude::{HEADER_PRECISION, Hasher, Models, read_call, read_caller};
 use paceline_core::{
     Action, Attempt, CallId, Caller, Cursor, Details, Digest, Memory, Notice, Pacer, Policy, PoolStatus,
-    Request, Time, Verdict,
+    Request, Shed, Time, Verdict,
 };
 use tokio::{
     sync::{Notify, oneshot},
@@ -36,6 +37,11 @@ pub struct Paced {
 impl Paced {
     pub fn caller(&self) -> &Caller {
         &self.caller
+    }
+
+    /// For a caller that copes with outages by itself.
+    pub fn set_outage_patience(&mut self, patience: Duration) {
+        self.caller.outage_patience = Some(patience);
     }
 
     pub fn continues_thread(&self) -> bool {
@@ -64,6 +70,21 @@ pub(crate) struct State {
     /// The time and the entry that the task which talks to the store is waiting for.
     pub awaited: (Option<Time>, Option<Cursor>),
     pub membership: Option<Membership>,
+    /// The core has panicked.
+    pub has_failed: bool,
+}
+
+impl State {
+    /// What the core knew can no longer be trusted. Every call is turned away, so that none waits for ever.
+    fn fail(&mut self) {
+        self.has_failed = true;
+        self.pacer = Pacer::new(Policy::default(), HEADER_PRECISION, 0);
+        self.pacer.drain(Time::default());
+        for (_, waiter) in self.waiters.drain() {
+            let retry_after = Duration::from_secs(1);
+            _ = waiter.send(Verdict::TurnAway { reason: Shed::ShuttingDown, waited_for: None, retry_after });
+        }
+    }
 }
 
 pub(crate) struct Inner {
@@ -75,6 +96,8 @@ pub(crate) struct Inner {
     pub hasher: Hasher,
     pub recorder: OnceLock<Recorder>,
     pub log: LogBudget,
+    /// Models that were asked for fast mode, and ran at standard speed.
+    standard_speed_only: Mutex<HashSet<Arc<str>>>,
 }
 
 /// Paces the calls to one API. Make one for the program and clone it: clones share their budgets and queue.
@@ -85,12 +108,13 @@ pub struct Governor(pub(crate) Arc<Inner>);
 impl Governor {
     pub fn from_parts(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Self {
         let state = State {
-            pacer: Pacer::new(policy, seed),
+            pacer: Pacer::new(policy, HEADER_PRECISION, seed),
             waiters: HashMap::default(),
             attempts: HashMap::default(),
             alarm: None,
             awaited: (None, None),
             membership: None,
+            has_failed: false,
         };
         let (state, models, reset_alarm) = (Mutex::new(state), Arc::new(models), Arc::new(Notify::new()));
         let inner = Arc::new(Inner {
@@ -102,6 +126,7 @@ impl Governor {
             hasher,
             recorder: OnceLock::new(),
             log: LogBudget::new(),
+            standard_speed_only: Mutex::default(),
         });
         tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
         Self(inner)
@@ -111,20 +136,15 @@ impl Governor {
     /// proportion to the body.
     pub fn read(&self, headers: &HeaderMap, body: &[u8], options: &Options) -> Option<Paced> {
         let Inner { models, hasher, .. } = &*self.0;
-        let (request, settings) = read_call(body, headers, models, hasher)?;
-        let facts = read_caller(headers, hasher);
+        let (mut request, settings) = read_call(body, headers, models, hasher)?;
+        if request.model.fast && self.0.standard_speed_only().contains(&request.model.name) {
+            request.model = models.model(&request.model.name, false);
+        }
         let caller = Caller {
-            key: facts.key,
-            workspace: facts.workspace,
             tenant: options.tenant.as_ref().map(|tenant| hasher.digest(tenant.as_bytes())),
             priority: options.priority.unwrap_or_default(),
             deadline: options.deadline.map(|deadline| deadline.min(LONGEST_DEADLINE)),
-            patience: facts.patience,
-            subscription: facts.subscription,
-            recovers_itself: facts.claude_code,
-            retry_count: facts.retry_count,
-            longest_retry_after: facts.longest_retry_after,
-            connection_pool: facts.connection_pool,
+            ..read_caller(headers, request.model.fast, hasher)
         };
         let details = Details {
             model: request.model.name.clone(),
@@ -148,6 +168,11 @@ impl Governor {
         self.0.act(|state, now| state.pacer.drain(now));
     }
 
+    /// Whether the core has panicked, so that every call is turned away.
+    pub fn has_failed(&self) -> bool {
+        self.0.act(|state, _| state.has_failed)
+    }
+
     pub fn waiting_calls(&self) -> usize {
         self.0.act(|state, _| state.pacer.waiting_calls())
     }
@@ -158,11 +183,15 @@ impl Governor {
     }
 
     pub fn recall(&self, memory: Memory) {
-        self.0.act(|state, _| state.pacer.recall(Time::default(), memory));
+        self.0.act(|state, now| state.pacer.recall(now, memory));
     }
 }
 
 impl Inner {
+    pub fn standard_speed_only(&self) -> MutexGuard<'_, HashSet<Arc<str>>> {
+        self.standard_speed_only.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn instant(&self, time: Time) -> Instant {
         self.epoch + Duration::from(time).saturating_sub(CLOCK_START)
     }
@@ -181,7 +210,12 @@ impl Inner {
         let mut notices = Vec::new();
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         // Read under the lock, so that the core never sees time run backwards.
-        let result = event(&mut state, (CLOCK_START + self.epoch.elapsed()).into());
+        let now = (CLOCK_START + self.epoch.elapsed()).into();
+        let result = catch_unwind(AssertUnwindSafe(|| event(&mut state, now))).unwrap_or_else(|panic| {
+            tracing::error!("the pacer has failed; all calls are turned away until the program is restarted");
+            state.fail();
+            resume_unwind(panic)
+        });
         while let Some(action) = state.pacer.poll_action() {
             match action {
                 // A waiter that has gone ends its call as it is dropped.
@@ -207,7 +241,9 @@ impl Inner {
         drop(state);
         for (pool, notice) in notices.into_iter().filter(|_| self.log.allows_line()) {
             match notice {
-                Notice::Refused { .. } | Notice::TurningAway(_) => tracing::warn!("{pool}: {notice}"),
+                Notice::Refused { .. } | Notice::TurningAway(_) | Notice::OutageBegan(_) => {
+                    tracing::warn!("{pool}: {notice}")
+                }
                 _ => tracing::info!("{pool}: {notice}"),
             }
         }
@@ -236,5 +272,25 @@ async fn keep_time(inner: Weak<Inner>, reset_alarm: Arc<Notify>) {
             Some(alarm) => _ = tokio::time::timeout_at(alarm, reset_alarm.notified()).await,
             None => reset_alarm.notified().await,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_in_the_core_turns_every_call_away_and_shows() {
+        let governor = Governor::builder().max_in_flight(1).build();
+        let (headers, body) = (HeaderMap::new(), br#"{"model": "claude-sonnet-5"}"#);
+        let _running = governor.permit(&headers, body).await.unwrap();
+        let fail = async {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            assert!(!governor.has_failed());
+            catch_unwind(AssertUnwindSafe(|| governor.0.act(|_, _| panic!("on purpose"))))
+        };
+        let (waiting, _) = tokio::join!(governor.permit(&headers, body), fail);
+        assert!(waiting.is_err() && governor.has_failed());
+        assert!(governor.permit(&headers, body).await.is_err());
     }
 }

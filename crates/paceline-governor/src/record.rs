@@ -1,9 +1,12 @@
 //! Adds to an attempt's record what only the HTTP exchange shows.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use http::{HeaderMap, StatusCode};
-use paceline_core::{Details, Record};
+use paceline_core::{Attempt, Details, Fate, Record, Tokens};
 use serde::Serializer;
 
 const LONGEST_TEXT: usize = 1_000;
@@ -42,6 +45,27 @@ fn limit_headers(headers: &HeaderMap) -> Option<String> {
 pub(crate) fn take(details: &mut Details) -> Details {
     let next = Details { model: details.model.clone(), tenant: details.tenant.clone(), ..Details::default() };
     std::mem::replace(details, next)
+}
+
+/// What an attempt used of another pool. It was not sent there, so its number is 0.
+pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens)) -> Record {
+    let attempt = Attempt {
+        pool: pool.clone(),
+        number: 0,
+        fate: Fate::Finished,
+        tokens: Some(tokens),
+        queued: Duration::ZERO,
+        waited_for: None,
+        estimated_input: 0,
+        estimated_output: 0,
+        repeated_tokens: 0,
+        cache_miss: None,
+        readings: Default::default(),
+        outside: Default::default(),
+        ..record.attempt.clone()
+    };
+    let details = Details { model: pool, limit_headers: None, ..record.details.clone() };
+    Record { attempt, details, ..*record }
 }
 
 pub(crate) fn now_ms() -> u64 {

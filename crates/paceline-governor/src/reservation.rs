@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use paceline_claude::{Opening, ReplyReader, read_head};
-use paceline_core::{CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Verdict};
+use paceline_core::{
+    CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Tokens, Verdict,
+};
 use tokio::sync::oneshot;
 
 use crate::{
@@ -102,8 +104,17 @@ impl Reservation {
         if let Some(report) = self.on_end.take() {
             report(&record);
         }
+        let shares: Vec<_> =
+            self.used_elsewhere().into_iter().map(|used| record::of_other_pool(&record, used)).collect();
         recorder(record);
+        shares.into_iter().for_each(|share| recorder(share));
         kept
+    }
+
+    /// What advisors and fallbacks have used of other pools.
+    fn used_elsewhere(&self) -> Vec<(Arc<str>, Tokens)> {
+        let Stage::Replying { reader, .. } = &self.stage else { return Vec::new() };
+        reader.usage().map(|usage| usage.elsewhere).unwrap_or_default()
     }
 
     /// The record of a call that was turned away.
@@ -174,6 +185,9 @@ impl Drop for Reservation {
             Stage::Rejected => Ending::Rejected,
             Stage::Waiting | Stage::Sent => Ending::Abandoned,
             Stage::Replying { reader, .. } => {
+                if self.model.fast && reader.ran_at_standard_speed() {
+                    self.inner.standard_speed_only().insert(self.model.name.clone());
+                }
                 let failure = self.failure();
                 if let Some(cause) = failure {
                     if self.inner.log.allows_line() {

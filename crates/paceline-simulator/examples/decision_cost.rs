@@ -17,7 +17,7 @@ const LOGARITHMIC: f64 = 5.0 / 3.0;
 /// A full line in which each call is submitted, admitted, answered and settled.
 fn nanoseconds_per_call(queued: u32) -> f64 {
     let mut policy = Policy { max_in_flight: Some(1), max_queued_calls: usize::MAX, ..Policy::default() };
-    policy.effort.iter_mut().for_each(|effort| effort.deadline = Duration::from_hours(24));
+    policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::from_hours(24)));
     let prompt = Prompt { size: Size::of(Content::Letters, 1_000.0), ..Prompt::default() };
     let model = Models::default().model("claude-sonnet-5", false);
     let request = Request { model, prompt, kind: Digest(1), max_tokens: Some(1_000), streamed: false };
@@ -26,7 +26,8 @@ fn nanoseconds_per_call(queued: u32) -> f64 {
     let usage =
         Usage { tokens: Tokens { input: 1_000, output: 100, ..Tokens::default() }, ..Usage::default() };
 
-    let (mut pacer, mut sent, mut began) = (Pacer::new(policy, 1), VecDeque::new(), Instant::now());
+    let (mut pacer, mut sent, mut began) =
+        (Pacer::new(policy, paceline_claude::HEADER_PRECISION, 1), VecDeque::new(), Instant::now());
     for index in 0..queued + CALLS {
         // The line is filled in no time, so that no call seems to take long.
         let now =

@@ -6,15 +6,16 @@ use std::{
     time::Duration,
 };
 
-use paceline_core::{Action, Bounds, Bulletin, Cursor, Log, Pacer, Page, Time};
+use paceline_claude::HEADER_PRECISION;
+use paceline_core::{Action, Bounds, Cursor, Log, LogEntry, Pacer, Page, Time};
 
 use crate::{Fleet, Setup};
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 enum Message {
-    Exchange(Cursor, Option<Arc<Bulletin>>),
-    Page(Page<Arc<Bulletin>>),
+    Exchange(Cursor, Option<Arc<LogEntry>>),
+    Page(Page<Arc<LogEntry>>),
     Failure,
     News,
 }
@@ -31,7 +32,7 @@ pub(crate) struct Nodes<'a> {
     start: Duration,
     nodes: Vec<Node>,
     wakes: BTreeSet<(Duration, usize)>,
-    log: Log<Arc<Bulletin>>,
+    log: Log<Arc<LogEntry>>,
     has_restarted: bool,
     messages: BTreeMap<(Duration, u64), (usize, Message)>,
     posted: u64,
@@ -45,7 +46,7 @@ impl<'a> Nodes<'a> {
     pub fn new(setup: &'a Setup) -> Self {
         let fleet = &setup.fleet;
         let node = |index: u64| Node {
-            pacer: Pacer::new(setup.policy.clone(), setup.api.seed + (index << 32)),
+            pacer: Pacer::new(setup.policy.clone(), HEADER_PRECISION, setup.api.seed + (index << 32)),
             clock_offset: fleet
                 .round_trip
                 .map_or(Duration::ZERO, |_| Duration::from_secs(1_000 + 37 * index)),

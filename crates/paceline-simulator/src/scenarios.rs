@@ -196,7 +196,7 @@ fn trace(seed: u64, minutes: f64, arrivals: &[Arrival]) -> Setup {
     let within = arrivals.iter().filter(|call| call.seconds < 60.0 * minutes);
     let jobs = within.map(|call| world.job(call.seconds, call.input, call.output)).collect();
     let mut setup = Setup::new(world.api, vec![Lane { patience: None, ..Lane::new(jobs, usize::MAX) }]);
-    setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Duration::MAX);
+    setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::MAX));
     setup
 }
 

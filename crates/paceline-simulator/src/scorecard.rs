@@ -8,7 +8,12 @@ use std::{
 use paceline_emulator::RefusalKind;
 use serde::Serialize;
 
-use crate::{Report, Sender, Setup, ideal, simulate};
+use crate::{
+    Report, Sender, Setup, ideal,
+    judge::{COLD_START, rate_refusals},
+    report::RefusedAttempt,
+    simulate,
+};
 
 /// The first seconds, in which nothing is known yet, do not count towards interactive waits.
 const WARM_UP: f64 = 30.0;
@@ -112,7 +117,7 @@ pub struct Row {
 #[derive(Clone, Debug, Serialize)]
 pub struct Score {
     pub finished_percent: f64,
-    /// Per 100 calls: all of them, and less one for each hidden limit that refused.
+    /// Per 100 calls: all of them, and less those of a cold start and one for each hidden limit that refused.
     pub refusals: f64,
     pub refusals_beyond_learning: f64,
     pub measures: Vec<Target>,
@@ -138,6 +143,9 @@ impl fmt::Display for Score {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Rounded down, so that only a run that lost nothing shows 100.
         write!(f, "{}%, {:.2}", (10.0 * self.finished_percent).floor() / 10.0, self.refusals)?;
+        if self.refusals_beyond_learning < self.refusals {
+            write!(f, " ({:.2})", self.refusals_beyond_learning)?;
+        }
         self.measures.iter().try_for_each(|measure| write!(f, ", {measure}"))
     }
 }
@@ -165,10 +173,14 @@ impl Row {
         };
         let per_100 = |count: usize| 100.0 * count as f64 / report.calls as f64;
         let refusals = report.api.rate_limited() as usize;
+        let (cold, warm): (Vec<&RefusedAttempt>, Vec<_>) =
+            rate_refusals(report).partition(|refused| refused.sent_at < COLD_START);
         let refusals_beyond_learning =
-            per_100(refusals - report.api.refusals.keys().filter(is_hidden).count());
+            per_100(warm.len().saturating_sub(report.api.refusals.keys().filter(is_hidden).count()));
+        let callers: usize = setup.lanes.iter().map(|lane| lane.workers.min(lane.jobs.len())).sum();
         let measures: Vec<_> = self.targets.iter().map(|target| target.measure(setup, report)).collect();
         let is_met = report.finished == report.calls
+            && cold.len() <= callers
             && refusals_beyond_learning <= self.refusals
             && measures
                 .iter()

@@ -153,7 +153,7 @@ fn a_call_counts_once_however_often_it_was_tried() {
     for observe in [true, false] {
         let mut setup = setup(0, INPUT_BOUND, |world| world.arrivals(3.0, 2_000.0, 100.0));
         (setup.policy.observe, setup.api.overload_chance) = (observe, 0.1);
-        setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Duration::from_secs(20));
+        setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::from_secs(20)));
         let (real, recorded) = (simulate(&setup, Sender::Paceline), record(&setup).recorded.unwrap());
         assert!(real.attempts.len() > real.calls + 100);
         assert_eq!((recorded.calls, recorded.finished), (real.calls, real.finished));

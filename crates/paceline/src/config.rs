@@ -161,13 +161,10 @@ impl Config {
     pub fn policy(&self, models: &Models, hasher: &Hasher) -> Result<Policy> {
         let default = Policy::default();
         let effort = Priority::ALL.map(|priority| {
-            let (class, default) = (self.priorities.get(&priority), default.effort[priority as usize]);
+            let class = self.priorities.get(&priority);
             let deadline = class.and_then(|class| class.deadline_seconds).or(self.deadline_seconds);
             let attempts = class.and_then(|class| class.max_attempts).or(self.max_attempts);
-            Effort {
-                deadline: deadline.map_or(default.deadline, |seconds| seconds.0),
-                attempts: attempts.map_or(default.attempts, NonZeroU32::get),
-            }
+            Effort { deadline: deadline.map(|seconds| seconds.0), attempts: attempts.map(NonZeroU32::get) }
         });
         for ceilings in self.pools.values().chain([&self.limits]) {
             let share = ceilings.share.unwrap_or(1.0);
@@ -193,6 +190,7 @@ impl Config {
         }
         Ok(Policy {
             effort,
+            assumed_patience: default.assumed_patience,
             observe: self.observe,
             first_backoff: self.first_backoff_seconds.map_or(default.first_backoff, |seconds| seconds.0),
             longest_backoff: self

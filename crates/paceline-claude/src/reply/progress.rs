@@ -15,6 +15,7 @@ pub(super) struct Progress {
     pub opening: Opening,
     pub is_complete: bool,
     pub has_stopped: bool,
+    pub is_standard_speed: bool,
     pub failure: Option<Cause>,
     totals: Option<Tokens>,
     /// The sum of `usage.iterations` by pool. It replaces the totals, which leave some iterations out.
@@ -32,6 +33,7 @@ impl Progress {
             opening: Opening::Pending,
             is_complete: false,
             has_stopped: false,
+            is_standard_speed: false,
             failure: None,
             totals: None,
             iterations: Vec::new(),
@@ -105,6 +107,7 @@ impl Progress {
             return false;
         }
         self.totals = Some(totals);
+        self.is_standard_speed |= usage["speed"].text() == "standard";
         // Iterations stated earlier are older than these totals.
         self.iterations.clear();
         for iteration in usage["iterations"].items() {

@@ -12,6 +12,10 @@ use super::{
 };
 use crate::{Hasher, json::Json, models::Profile};
 
+/// The API's defaults for clearing tool results: the input tokens from which it does, and the results that it keeps.
+const CLEARING_TRIGGER: u64 = 100_000;
+const RESULTS_KEPT: u64 = 3;
+
 pub(super) struct Walk<'a> {
     pub total: Tally,
     request: &'a Json<'a>,
@@ -23,6 +27,7 @@ pub(super) struct Walk<'a> {
     last_kind: &'a str,
     /// The boundary at which automatic caching would put its breakpoint.
     last_cacheable: Option<usize>,
+    results_to_clear: usize,
 }
 
 /// The system prompt without Claude Code's attribution block, which varies and which the API removes.
@@ -35,8 +40,41 @@ pub(super) fn system_blocks<'a>(request: &'a Json<'a>) -> &'a [Json<'a>] {
     }
 }
 
+/// How many of the oldest tool results `context_management` has the API clear from a prompt of this size.
+fn cleared_results(request: &Json, tokens: f64) -> usize {
+    let edits = request["context_management"]["edits"].items();
+    let Some(edit) = edits.iter().find(|edit| edit.kind().starts_with("clear_tool_uses")) else { return 0 };
+    let blocks = request["messages"].items().iter().flat_map(content);
+    let results = blocks.filter(|block| block.kind() == "tool_result").count() as u64;
+    let trigger = &edit["trigger"];
+    let reached = if trigger.kind() == "tool_uses" { results } else { tokens as u64 };
+    let is_triggered = reached > trigger["value"].count().unwrap_or(CLEARING_TRIGGER);
+    let kept = edit["keep"]["value"].count().unwrap_or(RESULTS_KEPT);
+    if is_triggered { results.saturating_sub(kept) as usize } else { 0 }
+}
+
 impl<'a> Walk<'a> {
     pub fn over(request: &'a Json<'a>, model: &str, profile: Profile, body_bytes: usize) -> Self {
+        let whole = Self::without(request, model, profile, body_bytes, 0);
+        match cleared_results(request, whole.size.total()) {
+            0 => whole,
+            cleared => {
+                let mut walk = Self::without(request, model, profile, body_bytes, cleared);
+                // What the API really clears is not certain, so the usage must not calibrate other calls.
+                walk.meter.hidden_tokens += 1.0;
+                walk
+            }
+        }
+    }
+
+    /// Leaves out the content of the first `cleared` tool results.
+    fn without(
+        request: &'a Json<'a>,
+        model: &str,
+        profile: Profile,
+        body_bytes: usize,
+        cleared: usize,
+    ) -> Self {
         let mut walk = Self {
             total: Tally::default(),
             request,
@@ -46,6 +84,7 @@ impl<'a> Walk<'a> {
             boundaries: Vec::new(),
             last_kind: "",
             last_cacheable: None,
+            results_to_clear: cleared,
         };
         // The API drops all that came before the last compaction.
         let messages = request["messages"].items();
@@ -164,7 +203,12 @@ impl<'a> Walk<'a> {
     }
 
     fn block(&mut self, block: &'a Json<'a>) {
-        self.meter.block(block);
+        if block.kind() == "tool_result" && self.results_to_clear > 0 {
+            self.results_to_clear -= 1;
+            self.meter.tally.add(Feature::ToolResult, 1);
+        } else {
+            self.meter.block(block);
+        }
         self.weigh(None);
         self.end_block(block);
     }

@@ -1,11 +1,12 @@
 use std::time::Duration;
 
-use paceline_claude::{CallerFacts, Hasher, narrow_accept_encoding, read_caller};
+use paceline_claude::{Hasher, narrow_accept_encoding, read_caller};
+use paceline_core::Caller;
 
 use crate::{hasher, headers};
 
-fn caller(lines: &str) -> CallerFacts {
-    read_caller(&headers(lines), &hasher())
+fn caller(lines: &str) -> Caller {
+    read_caller(&headers(lines), false, &hasher())
 }
 
 #[test]
@@ -49,13 +50,14 @@ fn only_sdks_known_to_obey_long_waits_may_be_told_one() {
         assert_eq!(caller(&lines).longest_retry_after, None, "{lines}");
     }
     let claude_code = sdk("js", "1.25.0") + "x-claude-code-session-id: 1";
-    assert!(caller(&claude_code).claude_code);
+    assert!(caller(&claude_code).recovers_itself && !caller(&claude_code).never_waits);
+    assert!(read_caller(&headers(&claude_code), true, &hasher()).never_waits);
     for lines in [sdk("python", "1.5.0"), sdk("js", "0.60.0"), sdk("go", "9.0.0"), claude_code, String::new()]
     {
         assert_eq!(caller(&lines).longest_retry_after, Some(Duration::from_secs(59)), "{lines}");
     }
     let python = caller(&(sdk("python", "2.25.0") + "x-stainless-retry-count: 2"));
-    assert_eq!((python.connection_pool, python.retry_count), (Some(1000), 2));
+    assert_eq!((python.connection_pool, python.retry_count, python.is_last_try), (Some(1000), 2, true));
     assert_eq!(caller(&sdk("js", "1.25.0")).connection_pool, None);
 }
 

@@ -4,7 +4,7 @@ use super::*;
 
 impl Rig {
     fn hear_as(&mut self, key: u64, head: &Head) {
-        let id = self.submit(Caller { key: Digest(key), ..Caller::default() }, request(10));
+        let id = self.submit(Caller { key: Digest(key << 20), ..Caller::default() }, request(10));
         self.leaves(id);
         self.finish(id, head, uncached(10));
         self.pass(0.01);
@@ -16,7 +16,7 @@ fn idle_pools_give_way_oldest_first() {
     let mut rig = Rig::new();
     rig.hear(&ample());
     for key in 10_001..15_000 {
-        rig.hear_as(key, &Head { organization: None, ..ample() });
+        rig.hear_as(key, &Head { organization: Some(Digest(key)), ..ample() });
         if key % 500 == 0 {
             // States no limit, so the pool is listed only if it was never forgotten.
             rig.hear(&Head::default());

@@ -11,11 +11,11 @@ fn ten_calls_wait_for_nothing_at_1000_rpm() {
 }
 
 #[test]
-fn ten_calls_leave_within_a_second_when_cold_or_at_50_rpm() {
+fn ten_calls_leave_within_half_a_second_when_cold_or_at_50_rpm() {
     for mut rig in [Rig::new(), Rig::new().warm(&head(Dimension::Requests, reading(50, 49)))] {
         let calls = rig.calls(10, 100);
         assert_eq!(rig.sent(&calls), 1);
-        assert_between(rig.wait_of(calls[9]), 0.85, 1.0);
+        assert_between(rig.wait_of(calls[9]), 0.1, 0.5);
     }
 }
 
@@ -68,11 +68,60 @@ fn an_oversize_call_goes_on_a_full_bucket_and_its_debt_is_carried() {
 }
 
 #[test]
-fn only_reset_shows_another_clients_debt() {
+fn a_debt_that_only_reset_shows_is_put_to_the_test() {
     let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
     rig.hear(&head(Dimension::InputTokens, Reading { full_in: Some(90.0), ..reading(60_000, 0) }));
     let next = rig.call(1_000);
-    assert_between(rig.wait_of(next), 30.0, 36.0);
+    assert_between(rig.wait_of(next), 1.0, 3.0);
+}
+
+#[test]
+fn an_absurd_usage_does_not_lock_the_pool() {
+    let full = head(Dimension::OutputTokens, reading(60_000, 60_000));
+    for tokens in [uncached(100_000_000), Tokens { output: 600_000, ..uncached(10) }] {
+        let mut rig = Rig::new().warm(&full);
+        let odd = rig.call(10);
+        rig.leaves(odd);
+        rig.finish(odd, &full, tokens);
+        let next = rig.call(1_000);
+        assert_between(rig.wait_of(next), 0.0, 0.2);
+    }
+}
+
+#[test]
+fn a_header_that_shows_room_outvotes_our_own_count() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    let large = rig.call(55_000);
+    rig.leaves(large);
+    rig.end(large, uncached(55_000));
+    rig.pass(5.0);
+    rig.hear(&input_budget(60_000, 60_000));
+    let next = rig.call(40_000);
+    assert_between(rig.wait_of(next), 0.0, 0.2);
+}
+
+#[test]
+fn one_ceiling_holds_for_all_keys_whose_organization_is_not_named() {
+    let ceilings = Ceilings { requests_per_minute: NonZeroU64::new(6), ..Ceilings::default() };
+    let mut rig = Rig::with(Policy { ceilings, ..Policy::default() });
+    let calls: Vec<_> = (0..50)
+        .map(|n| rig.submit(Caller { key: Digest(1 + n % 5), ..Caller::default() }, request(10)))
+        .collect();
+    rig.pass(15.0);
+    assert_eq!(rig.sent(&calls), 7);
+}
+
+#[test]
+fn the_status_says_why_the_line_waits_and_until_when() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    rig.hear(&input_budget(60_000, 0));
+    let next = rig.call(10_000);
+    let wait = rig.pacer.status(rig.time())[0].wait.unwrap();
+    assert_eq!((wait.reason, wait.cause), (Reason::Refill, Some(Cause::InputTokens)));
+    assert_between(rig.wait_of(next) - wait.seconds.unwrap(), -0.1, 0.1);
+    assert!(
+        rig.notices.iter().any(|notice| notice.to_string().contains("the input tokens budget must refill"))
+    );
 }
 
 #[test]
@@ -116,8 +165,9 @@ fn with_no_limit_header_the_highest_remaining_stands_in() {
     for remaining in [40_000, 60_000, 0] {
         rig.hear(&head(Dimension::InputTokens, Reading { remaining: Some(remaining), ..Reading::default() }));
     }
+    // The refill is not known, so only a refusal can show that there is no room.
     let next = rig.call(1_000);
-    assert_between(rig.wait_of(next), 1.0, 5.0);
+    assert_between(rig.wait_of(next), 0.0, 0.2);
     assert!(rig.notices.contains(&Notice::Limit {
         dimension: Dimension::InputTokens,
         per_minute: 60_000,

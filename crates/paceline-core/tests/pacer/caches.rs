@@ -37,6 +37,14 @@ fn one_call_writes_a_cold_prefix_and_the_rest_read_it_free() {
 }
 
 #[test]
+fn people_do_not_wait_for_each_other_to_write_a_prefix() {
+    let mut rig = Rig::new().warm(&ample());
+    let person = Caller { priority: Priority::Interactive, ..Caller::default() };
+    let calls = [0, 1, 2].map(|question| rig.submit(person, conversation(&[20_000, 100], 0, 100 + question)));
+    assert_eq!(rig.sent(&calls), 3);
+}
+
+#[test]
 fn a_writer_that_fails_or_stalls_is_replaced_by_one_call() {
     let mut rig = Rig::new().warm(&ample());
     let calls = [0, 1, 2, 3].map(|question| ask(&mut rig, question));

@@ -111,7 +111,7 @@ proptest! {
             });
             prop_assert_eq!(rig.pacer.waiting_calls(), waiting.len());
         }
-        rig.pass(240.01);
+        rig.pass(600.01);
         prop_assert!(waiting.iter().all(|id| rig.verdicts.contains_key(id)));
         waiting.into_iter().chain(flying).for_each(|id| rig.cancel(id));
 

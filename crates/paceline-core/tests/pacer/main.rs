@@ -13,6 +13,12 @@ use std::{collections::HashMap, time::Duration};
 
 use paceline_core::*;
 
+const PRECISION: HeaderPrecision = HeaderPrecision {
+    token_rounding: 500.0,
+    reset_rounding: Duration::from_secs(2),
+    dates_from_reply: [false, false, true, false],
+};
+
 fn seconds(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
 }
@@ -85,7 +91,7 @@ impl Rig {
 
     fn with(policy: Policy) -> Self {
         Self {
-            pacer: Pacer::new(policy, 1),
+            pacer: Pacer::new(policy, PRECISION, 1),
             now: 0.0,
             verdicts: HashMap::new(),
             notices: Vec::new(),

@@ -17,11 +17,52 @@ fn told_to_wait(rig: &Rig, id: CallId) -> Option<f64> {
 #[test]
 fn calls_that_cannot_start_in_time_are_told_at_once_and_staggered_and_early() {
     let mut rig = slow(Policy::default());
-    let calls = rig.calls(1_000, 10);
+    let calls = rig.calls(2_000, 10);
     let waits: Vec<_> = calls.iter().filter_map(|&id| told_to_wait(&rig, id)).collect();
-    assert!((755..=765).contains(&waits.len()), "{}", waits.len());
+    assert!((1_095..=1_105).contains(&waits.len()), "{}", waits.len());
     assert!(waits.windows(2).all(|pair| (pair[1] - pair[0] - 1.0).abs() < 0.1));
-    assert_between(waits[waits.len() - 1], 1_000.0 - 120.0, 1_000.0 - 60.0);
+    assert_between(waits[waits.len() - 1], 2_000.0 - 300.0, 2_000.0 - 200.0);
+}
+
+#[test]
+fn a_caller_that_states_no_patience_is_kept_for_ten_minutes() {
+    let mut rig = slow(Policy::default());
+    let calls = rig.calls(590, 10);
+    rig.pass(600.0);
+    assert_eq!(rig.sent(&calls), 590);
+}
+
+#[test]
+fn callers_that_have_left_hold_nobody_up() {
+    let mut rig = slow(Policy::default());
+    for id in rig.calls(3_000, 10) {
+        rig.cancel(id);
+    }
+    rig.pass(65.0);
+    let calls = rig.calls(200, 10);
+    rig.pass(150.0);
+    assert_eq!(rig.sent(&calls), 200);
+}
+
+#[test]
+fn a_belief_that_callers_hang_up_ends_when_they_do_not() {
+    let mut rig = slow(Policy::default());
+    let killed = rig.calls(100, 10);
+    rig.pass(5.0);
+    killed.into_iter().for_each(|id| rig.cancel(id));
+    let calls = rig.calls(50, 10);
+    rig.pass(52.0);
+    assert_eq!(rig.sent(&calls), 50);
+}
+
+#[test]
+fn another_clients_backlog_does_not_crowd_out_a_lone_call() {
+    let mut rig = Rig::with(Policy { max_in_flight: Some(1), ..Policy::default() }).warm(&ample());
+    let python = Caller { connection_pool: Some(1_000), ..Caller::default() };
+    (0..980).for_each(|_| _ = rig.submit(python, request(10)));
+    rig.pass(400.0);
+    let lone = rig.submit(Caller { priority: Priority::Interactive, ..python }, request(10));
+    assert_eq!(told_to_wait(&rig, lone), None);
 }
 
 #[test]
@@ -48,14 +89,6 @@ fn a_call_that_was_refused_at_its_deadline_keeps_its_place_too() {
     assert_eq!(rig.verdict(id).1, gave_up(Cause::Requests, false));
     let returned = rig.submit(Caller { retry_count: 1, ..Caller::default() }, body);
     assert!(rig.leaves(returned) < rig.leaves(line[0]));
-}
-
-#[test]
-fn the_gaps_between_calls_count_towards_the_wait() {
-    let mut rig = Rig::new().warm(&head(Dimension::Requests, reading(300, 299)));
-    let caller = Caller { deadline: Some(seconds(3.0)), ..Caller::default() };
-    let calls: Vec<_> = (0..200).map(|_| rig.submit(caller, request(10))).collect();
-    assert!(told_to_wait(&rig, calls[20]).is_none() && told_to_wait(&rig, calls[80]).is_some());
 }
 
 #[test]

@@ -72,6 +72,37 @@ fn tenants_divide_their_keys_share_and_configuration_sets_weight_and_highest_cla
 }
 
 #[test]
+fn an_idle_keys_call_goes_next_however_many_tenants_another_has() {
+    let mut rig = Rig::with(Policy {
+        ceilings: Ceilings { requests_per_minute: 60.try_into().ok(), ..Ceilings::default() },
+        ..Policy::default()
+    });
+    for index in 0..300 {
+        rig.submit(
+            Caller { key: Digest(1), tenant: Some(Digest(index % 60)), ..Caller::default() },
+            request(10),
+        );
+        rig.submit(Caller { key: Digest(2), ..Caller::default() }, request(10));
+    }
+    for key in 3..10 {
+        rig.pass(13.0);
+        let idle = rig.submit(Caller { key: Digest(key), ..Caller::default() }, request(10));
+        assert_between(rig.wait_of(idle), 0.0, 2.1);
+    }
+}
+
+#[test]
+fn a_background_prompt_larger_than_the_limit_does_not_hold_a_person_up() {
+    let mut rig = drained();
+    rig.submit(of_class(Priority::Background), request(100_000));
+    for _ in 0..10 {
+        rig.pass(5.0);
+        let person = rig.submit(of_class(Priority::Interactive), request(1_000));
+        assert_between(rig.wait_of(person), 0.0, 0.1);
+    }
+}
+
+#[test]
 fn pools_take_turns_at_a_cap_on_calls_in_flight() {
     let mut rig = Rig::with(Policy { max_in_flight: Some(1), ..Policy::default() }).warm(&ample());
     let (busy, mut other) = (rig.calls(10, 100), request(100));

@@ -25,8 +25,9 @@ fn an_empty_input_budget_holds_the_pool_for_retry_after_and_the_oldest_goes_firs
 }
 
 #[test]
-fn retries_stop_at_six_and_wait_at_least_retry_after() {
-    let mut rig = Rig::new();
+fn retries_wait_at_least_retry_after_and_stop_at_a_configured_number() {
+    let mut rig =
+        Rig::with(Policy { effort: [Effort { attempts: Some(6), deadline: None }; 3], ..Policy::default() });
     let id = rig.call(100);
     let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::Overloaded, 3.0));
     assert_eq!((attempts.len(), last), (6, gave_up(Cause::Overloaded, true)));
@@ -36,13 +37,36 @@ fn retries_stop_at_six_and_wait_at_least_retry_after() {
 }
 
 #[test]
-fn the_deadline_ends_retries_and_only_one_layer_retries() {
-    for (retry_after, tries, is_final) in [(100.0, 3, true), (300.0, 1, false)] {
+fn attempts_last_as_long_as_the_deadline_and_only_one_layer_retries() {
+    for (retry_after, tries, is_final) in [(250.0, 3, true), (700.0, 1, false)] {
         let mut rig = Rig::new();
         let id = rig.call(100);
         let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::Unknown, retry_after));
         assert_eq!((attempts.len(), last), (tries, gave_up(Cause::Unknown, is_final)));
     }
+    let mut rig = Rig::new();
+    let id = rig.call(100);
+    let (attempts, last) = refuse_to_the_end(&mut rig, id, &Cause::ServerError.into());
+    assert_between(attempts[attempts.len() - 1], 590.0, 600.0);
+    assert_eq!(last, gave_up(Cause::ServerError, true));
+}
+
+#[test]
+fn a_person_hears_of_a_failure_within_a_second_and_may_try_again() {
+    let mut rig = Rig::new();
+    let id = rig.submit(Caller { priority: Priority::Interactive, ..Caller::default() }, request(100));
+    let (attempts, last) = refuse_to_the_end(&mut rig, id, &Cause::Overloaded.into());
+    assert!(attempts.len() > 1 && rig.now < 1.0, "{attempts:?}");
+    assert_eq!(last, gave_up(Cause::Overloaded, false));
+}
+
+#[test]
+fn a_small_call_is_not_oversize_for_a_stale_header() {
+    let mut rig = Rig::new();
+    let (_running, id) = (rig.call(50_000), rig.call(100));
+    rig.leaves(id);
+    rig.refuse(id, &input_budget(60_000, 60_000), &refusal(Cause::Oversize, 45.0));
+    assert_between(rig.wait_of(id), 45.0, 46.0);
 }
 
 #[test]
@@ -79,14 +103,16 @@ fn an_absurd_retry_after_does_not_stall_the_pool() {
 }
 
 #[test]
-fn with_no_headers_the_limit_is_taken_from_the_refusal() {
-    let mut rig = Rig::new();
-    let id = rig.call(100);
-    rig.leaves(id);
-    rig.refuse(id, &Head::default(), &Refusal { limit: Some(30), ..refusal(Cause::Requests, 1.0) });
-    let calls = rig.calls(30, 100);
-    rig.pass(21.0);
-    assert!((8..=10).contains(&rig.sent(&calls)));
+fn a_lone_refusal_of_any_kind_is_forgotten_within_seconds() {
+    for cause in [Cause::Requests, Cause::InputTokens, Cause::Ramp, Cause::Concurrency, Cause::Unknown] {
+        let mut rig = Rig::new().warm(&ample());
+        let id = rig.call(100);
+        rig.leaves(id);
+        rig.refuse(id, &ample(), &refusal(cause, 1.0));
+        let calls = rig.calls(64, 100);
+        rig.pass(8.0);
+        assert_eq!(rig.sent(&calls), 64, "{cause:?}");
+    }
 }
 
 #[test]
@@ -97,94 +123,67 @@ fn a_concurrency_refusal_lowers_only_the_calls_in_flight() {
         rig.leaves(id);
         rig.refuse(id, &Head::default(), &Cause::Concurrency.into());
     }
-    rig.pass(30.0);
-    assert_eq!(
-        (rig.sent(&calls[6..]), rig.notices.iter().rfind(|notice| matches!(notice, Notice::Concurrency(_)))),
-        (0, Some(&Notice::Concurrency(6)))
-    );
+    rig.pass(0.5);
+    assert_eq!(rig.sent(&calls[6..]), 0);
+    assert_eq!(rig.pacer.status(rig.time())[0].most_in_flight, Some(6));
     calls[..3].iter().for_each(|&id| rig.end(id, uncached(100)));
     assert_eq!(rig.sent(&calls[6..]), 3);
 }
 
 #[test]
-fn a_lone_refusal_at_a_learned_cap_does_not_lower_it_but_two_do() {
-    let mut rig = Rig::new().warm(&ample());
-    let mut caps_after = |successes: usize| {
-        let running = rig.calls(3, 100);
-        running.iter().for_each(|&id| _ = rig.leaves(id));
-        rig.refuse(running[2], &Head::default(), &Cause::Concurrency.into());
-        running.iter().for_each(|&id| rig.cancel(id));
-        (0..successes).for_each(|_| rig.hear(&ample()));
-        rig.notices.drain(..).filter(|notice| matches!(notice, Notice::Concurrency(_))).collect::<Vec<_>>()
-    };
-    assert_eq!(caps_after(20), [Notice::Concurrency(2)]);
-    let mut refuse_one = || {
-        let id = rig.call(100);
-        rig.leaves(id);
-        rig.refuse(id, &Head::default(), &Cause::Concurrency.into());
-        rig.cancel(id);
-        rig.notices.contains(&Notice::Concurrency(1))
-    };
-    assert_eq!([refuse_one(), refuse_one()], [false, true]);
-}
-
-#[test]
-fn a_429_that_names_nothing_holds_the_line_only_where_nothing_else_states_a_limit() {
-    for (head, is_held) in [(ample(), false), (Head::default(), true)] {
-        let mut rig = Rig::new().warm(&head);
-        for id in rig.calls(3, 100) {
+fn a_429_that_may_be_one_keys_holds_that_key_alone() {
+    for (head, cause) in [(ample(), Cause::Unknown), (Head::default(), Cause::Requests)] {
+        let mut rig = Rig::new();
+        let other = Caller { key: Digest(7), ..Caller::default() };
+        for caller in [other, Caller::default()] {
+            let id = rig.submit(caller, request(10));
             rig.leaves(id);
-            rig.refuse(id, &Head::default(), &refusal(Cause::Unknown, 10.0));
+            rig.finish(id, &head, uncached(10));
         }
-        let next = rig.call(100);
-        assert_eq!(rig.wait_of(next) >= 10.0, is_held);
+        let refused = rig.call(100);
+        rig.leaves(refused);
+        rig.refuse(refused, &head, &refusal(cause, 60.0));
+        let (held, free) = (rig.call(100), rig.submit(other, request(100)));
+        assert_between(rig.wait_of(free), 0.0, 0.2);
+        assert_between(rig.wait_of(held), 59.0, 61.0);
     }
 }
 
-#[test]
-fn a_ramps_short_wait_is_taken_for_a_minute_boundary_until_it_proves_not_to_be() {
-    let mut rig = Rig::new().warm(&ample());
-    let mut wait_after_refusal = |retry_after| {
-        (0..5).for_each(|_| {
-            let id = rig.call(10_000);
-            rig.leaves(id);
-            rig.end(id, uncached(10_000));
-        });
-        let id = rig.call(10_000);
-        rig.leaves(id);
-        rig.refuse(
-            id,
-            &ample(),
-            &Refusal { dimension: Some(Dimension::InputTokens), ..refusal(Cause::Ramp, retry_after) },
-        );
-        let wait = rig.wait_of(id);
-        rig.end(id, uncached(10_000));
-        wait
-    };
-    assert_between(wait_after_refusal(20.0), 20.0, 21.0);
-    assert_between(wait_after_refusal(5.0), 35.0, 42.0);
-}
-
-#[test]
-fn an_outage_does_not_multiply_traffic() {
-    let mut rig = Rig::new().warm(&ample());
-    let (mut calls, mut attempts) = (rig.calls(500, 100), 0);
-    while !calls.is_empty() {
-        rig.pass(0.1);
-        calls.retain(|&id| match rig.verdicts.remove(&id) {
-            Some((_, Verdict::Send { .. })) => {
+/// Fails every attempt at these calls for so long, and gives the number of attempts.
+fn fail_for(rig: &mut Rig, calls: &[CallId], cause: Cause, seconds: usize) -> usize {
+    let mut attempts = 0;
+    for _ in 0..20 * seconds {
+        rig.pass(0.05);
+        for &id in calls {
+            if let Some((_, verdict)) = rig.verdicts.remove(&id) {
+                assert!(matches!(verdict, Verdict::Send { .. }), "{verdict:?}");
                 attempts += 1;
-                rig.refuse(id, &Head::default(), &Cause::Overloaded.into());
-                true
+                rig.refuse(id, &Head::default(), &cause.into());
             }
-            Some((_, last)) => {
-                assert_eq!(last, gave_up(Cause::Overloaded, true));
-                false
-            }
-            None => true,
-        });
+        }
     }
-    assert!((520..=660).contains(&attempts), "{attempts}");
+    attempts
+}
+
+#[test]
+fn calls_wait_out_an_outage_while_one_a_second_probes() {
+    let mut rig = Rig::new().warm(&ample());
+    let calls = rig.calls(500, 100);
+    fail_for(&mut rig, &calls, Cause::Overloaded, 3);
+    assert!((200..=240).contains(&fail_for(&mut rig, &calls, Cause::Overloaded, 240)));
+    rig.pass(5.0);
+    assert_eq!(rig.sent(&calls), 500);
+}
+
+#[test]
+fn one_keys_server_errors_are_no_outage_for_another() {
+    let mut rig = Rig::new();
+    let failing = rig.calls(50, 100);
+    fail_for(&mut rig, &failing, Cause::ServerError, 10);
+    let others: Vec<_> =
+        (0..5).map(|_| rig.submit(Caller { key: Digest(7), ..Caller::default() }, request(100))).collect();
+    rig.pass(0.5);
+    assert_eq!(rig.sent(&others), 5);
 }
 
 #[test]
@@ -196,7 +195,7 @@ fn claude_code_sees_its_refusal_and_is_paced_afterwards() {
     assert_eq!((attempts.len(), last), (1, relayed(Cause::Requests, false)));
     let (next, mut fast) = (rig.submit(claude_code, request(100)), request(100));
     fast.model.fast = true;
-    let fast = rig.submit(claude_code, fast);
+    let fast = rig.submit(Caller { never_waits: true, ..claude_code }, fast);
     assert_eq!(rig.wait_of(fast), 0.0);
     assert!(rig.wait_of(next) >= 5.0);
 }

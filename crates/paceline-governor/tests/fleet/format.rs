@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_core::Bulletin;
+use paceline_core::LogEntry;
 use paceline_governor::Store;
 
 use crate::{names, node};
@@ -15,8 +15,8 @@ const ENTRIES: &str = include_str!("layout-1.jsonl");
 async fn every_kind_of_entry_is_read_whole() {
     let store = Store::in_memory();
     for entry in ENTRIES.lines() {
-        let bulletin: Arc<Bulletin> = serde_json::from_str(entry).unwrap();
-        assert_eq!(serde_json::to_string(&bulletin).unwrap(), entry);
+        let log_entry: Arc<LogEntry> = serde_json::from_str(entry).unwrap();
+        assert_eq!(serde_json::to_string(&log_entry).unwrap(), entry);
         store.exchange(AGREEMENT, Default::default(), entry.into()).await.unwrap();
     }
     store.exchange(AGREEMENT, Default::default(), "not an entry".into()).await.unwrap();

@@ -111,6 +111,16 @@ impl Tally {
             }
         }
         if attempt.number == 0 {
+            // An advisor or a fallback spent these for a call to another pool.
+            if let Some(tokens) = attempt.tokens {
+                let input = tokens.prompt().saturating_sub(tokens.cache_read) as f64;
+                let output = tokens.output as f64;
+                self.budgets
+                    .iter_mut()
+                    .zip([0.0, input, output, input + output])
+                    .for_each(|(budget, used)| budget.used += used);
+                self.timeline.add(sent_ms, &Slot { used: [0.0, input, output], ..Slot::default() });
+            }
             return;
         }
         self.attempts += 1;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use paceline_claude::SDK_RETRIES;
 use paceline_core::{Action, CallId, Caller, Digest, Ending, Pacer, Time, Verdict};
 use paceline_emulator::Refused;
 
@@ -16,6 +17,7 @@ impl Engine<'_> {
             priority: lane.priority,
             patience: lane.patience.map(Duration::from_secs_f64),
             retry_count: task.retry,
+            is_last_try: task.retry >= SDK_RETRIES,
             longest_retry_after: lane.longest_retry_after,
             connection_pool: lane.connection_pool,
             ..Caller::default()

@@ -14,6 +14,7 @@ mod targets;
 mod traffic;
 
 use std::panic::{self, AssertUnwindSafe};
+pub(crate) use targets::{COLD_START, rate_refusals};
 
 use clap::ValueEnum;
 use serde::Serialize;

@@ -11,7 +11,8 @@ use crate::{
     report::{Fate, RefusedAttempt},
 };
 
-const COLD_START: f64 = 3.0;
+/// The first seconds, whose refusals are counted apart.
+pub(crate) const COLD_START: f64 = 3.0;
 /// Seconds from an outage's first failure in which a pacer may still take it for bad luck.
 const NOTICING: f64 = 3.0;
 /// Probes are counted over the busiest span of this many seconds.
@@ -173,7 +174,7 @@ impl Runs {
 }
 
 /// The refusals that pacing could have avoided.
-pub(super) fn rate_refusals(report: &Report) -> impl Iterator<Item = &RefusedAttempt> {
+pub(crate) fn rate_refusals(report: &Report) -> impl Iterator<Item = &RefusedAttempt> {
     report.refused.iter().filter(|refused| !refused.is_fault)
 }
 

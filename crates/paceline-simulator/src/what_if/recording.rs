@@ -70,6 +70,10 @@ impl Recording {
         if record.details.organization_id.is_some() {
             self.organizations.insert(attempt.key, attempt.organization);
         }
+        // What an advisor or a fallback used is no call.
+        if attempt.number == 0 && attempt.fate == Fate::Finished {
+            return;
+        }
         self.tally(record, sent);
 
         let earlier = self.earlier(record, began);

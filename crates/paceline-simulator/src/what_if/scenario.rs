@@ -101,7 +101,7 @@ impl Scenario<'_> {
         policy.pool_ceilings = own.map(|ceilings| (MODEL.into(), *ceilings)).into_iter().collect();
         policy.observe = false;
         if self.traffic.is_batch {
-            policy.effort.iter_mut().for_each(|effort| effort.deadline = Duration::MAX);
+            policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::MAX));
             (policy.max_queued_calls, policy.max_queued_bytes) = (usize::MAX, u64::MAX);
         }
         policy

@@ -73,6 +73,11 @@ impl Port {
         if request.uri.path() == "/healthz" {
             return match self.monitor.gateway.is_closing() {
                 true => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "shutting down\n"),
+                false if self.monitor.gateway.governor.has_failed() => reply(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    TEXT,
+                    "the pacer has failed; restart the gateway\n",
+                ),
                 // Traffic flows, and a balancer that dropped degraded nodes would drop them all.
                 false if self.monitor.is_degraded() => reply(
                     StatusCode::OK,

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
-use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus};
+use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus, WaitStatus};
 use paceline_journal::diagnosis::masked;
 use serde::{Deserialize, Serialize};
 
@@ -34,10 +34,20 @@ pub struct PoolView {
     /// The lowest of the budgets'.
     pub headroom: Option<f64>,
     pub binding: Option<Cause>,
+    pub wait: Option<WaitView>,
     pub waiting: usize,
     pub in_flight: usize,
     pub most_in_flight: Option<u32>,
     pub budgets: Vec<BudgetView>,
+}
+
+/// Why the head of a line waits.
+#[derive(Serialize, Deserialize)]
+pub struct WaitView {
+    #[serde(flatten)]
+    pub status: WaitStatus,
+    /// The same in words.
+    pub text: String,
 }
 
 /// See [`BudgetStatus`].
@@ -47,9 +57,12 @@ pub struct BudgetView {
     pub workspace: Option<String>,
     pub limit: f64,
     pub headroom: f64,
+    #[serde(default)]
+    pub debt: f64,
     pub is_binding: bool,
     pub outside_share: f64,
     pub ramp_allowance: Option<f64>,
+    pub throttle: Option<f64>,
     pub burst_seconds: Option<f64>,
 }
 
@@ -82,6 +95,8 @@ impl PoolView {
             workspace: budget.workspace.map(|id| masked("workspace", id)),
             limit: budget.limit,
             headroom: budget.headroom,
+            debt: budget.debt,
+            throttle: budget.throttle,
             is_binding: bound == Some(budget),
             outside_share: budget.outside_share,
             ramp_allowance: budget.ramp_allowance,
@@ -92,6 +107,7 @@ impl PoolView {
             pool: status.pool.clone(),
             headroom: lowest_of(None).map(|budget| budget.headroom),
             binding: status.binding.or(bound.map(cause_of)),
+            wait: status.wait.map(|status| WaitView { status, text: status.to_string() }),
             waiting: status.waiting,
             in_flight: status.in_flight,
             most_in_flight: status.most_in_flight,

@@ -40,6 +40,9 @@ use workshop::Bench;
 type Reply = Response<Either<Relay<Incoming>, Full<Bytes>>>;
 type Outcome = paceline_governor::Outcome<Incoming, String>;
 
+/// A batch holds its calls through a longer outage by itself, for as long as its user has said.
+const BATCH_OUTAGE_PATIENCE: Duration = Duration::from_secs(15);
+
 pub struct Gateway {
     pub governor: Governor,
     pub clerk: Arc<Clerk>,
@@ -108,10 +111,13 @@ impl Gateway {
         headers::prepare_request(&mut head.headers, &self.via);
         // Under load, yielding lets calls take each stage together, while its code is in the CPU's cache.
         yield_now().await;
-        let Some(call) = self.read(&head, &body, options).await else {
+        let Some(mut call) = self.read(&head, &body, options).await else {
             return self.pass_through(&head, Either::Right(Full::new(body))).await;
         };
         yield_now().await;
+        if passage.is_some() {
+            call.set_outage_patience(BATCH_OUTAGE_PATIENCE);
+        }
         narrow_accept_encoding(&mut head.headers);
         let transport = || self.upstream.send(&head, Either::Right(Full::new(body.clone())));
         let case = self.clerk.receive(&call, &head, &body, passage.as_ref().map(Passage::source)).await;

@@ -124,13 +124,12 @@ impl Metrics {
             }
             _ => {}
         }
-        if attempt.number == 0 {
-            return;
+        if attempt.number > 0 {
+            let calls = || [&self.calls, &self.retries].map(|family| family.get_or_create_owned(pool));
+            series.calls.get_or_init(calls)[usize::from(attempt.number > 1)].inc();
+            let waits = || self.waits.get_or_create_owned(&tagged(pool, "priority", attempt.priority.name()));
+            series.waits[attempt.priority as usize].get_or_init(waits).observe(attempt.queued.as_secs_f64());
         }
-        let calls = || [&self.calls, &self.retries].map(|family| family.get_or_create_owned(pool));
-        series.calls.get_or_init(calls)[usize::from(attempt.number > 1)].inc();
-        let waits = || self.waits.get_or_create_owned(&tagged(pool, "priority", attempt.priority.name()));
-        series.waits[attempt.priority as usize].get_or_init(waits).observe(attempt.queued.as_secs_f64());
 
         let Some((tokens, [input, output])) = attempt.tokens.zip(counted_tokens(attempt)) else { return };
         let kinds = ["input", "cache_write", "cache_read", "output"];

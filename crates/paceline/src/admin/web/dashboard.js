@@ -54,6 +54,8 @@ function budgetGauge({
   workspace,
   limit,
   headroom,
+  debt,
+  throttle,
   is_binding,
   outside_share,
   ramp_allowance,
@@ -62,6 +64,8 @@ function budgetGauge({
   const facts = [
     `${whole(limit)} a minute`,
     workspace,
+    debt >= 1 && `${whole(debt)} in debt`,
+    throttle !== null && `throttled to ${whole(throttle)} after refusals`,
     outside_share >= 0.01 && `others use ${percent(outside_share)}`,
     ramp_allowance !== null && `a ramp allows ${whole(ramp_allowance)}`,
     burst_seconds !== null && `bursts up to ${Number(burst_seconds.toFixed(1))} s of quota`,
@@ -80,7 +84,7 @@ function budgetGauge({
 
 /** @param {Named & Partial<Pool>} pool @param {Track["steps"]} steps */
 function poolCard(pool, steps = []) {
-  const { budgets = [], binding = null, most_in_flight } = pool;
+  const { budgets = [], binding = null, most_in_flight, wait } = pool;
   const isRefusing = steps.slice(-STEPS_A_MINUTE).some((step) => step.refusals > 0);
   const series = [
     { name: "Waiting", color: "warn", values: steps.map((step) => step.waiting), isFilled: true },
@@ -89,6 +93,7 @@ function poolCard(pool, steps = []) {
   return card(
     pool.pool,
     poolAside(pool, binding, isRefusing),
+    !!wait && element("p.wait", `${capitalized(wait.text)}.`),
     budgets.length > 0
       ? element("div.budgets", ...budgets.map(budgetGauge))
       : element("p.muted", "No reply has stated this pool's limits."),

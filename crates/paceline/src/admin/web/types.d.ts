@@ -13,6 +13,8 @@ interface Budget {
   workspace: string | null;
   limit: number;
   headroom: number;
+  debt: number;
+  throttle: number | null;
   is_binding: boolean;
   outside_share: number;
   ramp_allowance: number | null;
@@ -22,6 +24,7 @@ interface Budget {
 interface Pool extends Named {
   headroom: number | null;
   binding: string | null;
+  wait: { text: string } | null;
   waiting: number;
   in_flight: number;
   most_in_flight: number | null;

@@ -150,6 +150,8 @@ mod tests {
             is_binding: true,
             outside_share: 0.0,
             ramp_allowance: None,
+            debt: 0.0,
+            throttle: None,
             burst_seconds: None,
             workspace: None,
         }]

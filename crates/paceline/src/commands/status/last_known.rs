@@ -49,7 +49,9 @@ fn stated_in(attempt: &Attempt) -> Option<PoolStatus> {
             limit,
             headroom: (reading.remaining? as f64 / limit).min(1.0),
             outside_share: attempt.outside.get(dimension as usize).copied().unwrap_or(0.0),
+            debt: 0.0,
             ramp_allowance: None,
+            throttle: None,
             burst_seconds: None,
             workspace: (dimension == Dimension::Tokens).then_some(attempt.workspace),
         })
@@ -62,6 +64,7 @@ fn stated_in(attempt: &Attempt) -> Option<PoolStatus> {
         waiting: 0,
         in_flight: 0,
         binding: None,
+        wait: None,
         most_in_flight: None,
     })
 }

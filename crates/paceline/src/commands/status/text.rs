@@ -43,6 +43,7 @@ impl Display for Report {
                 write_traffic(f, pool)?;
             }
             writeln!(f)?;
+            pool.wait.iter().try_for_each(|wait| writeln!(f, "  Why: {}.", wait.text))?;
             pool.budgets.iter().try_for_each(|budget| write_budget(f, budget))?;
         }
         snapshot.fleet.iter().try_for_each(|view| fleet::write_nodes(f, view))?;
@@ -73,6 +74,10 @@ fn write_budget(f: &mut Formatter<'_>, budget: &BudgetView) -> fmt::Result {
     let outside = 100.0 * budget.outside_share;
     let notes = [
         budget.workspace.as_ref().map(|workspace| format!("the budget of {workspace}")),
+        (budget.debt >= 1.0).then(|| format!("{} in debt", number(budget.debt))),
+        budget
+            .throttle
+            .map(|rate| format!("refusals have set a throttle of {} a minute for now", number(rate))),
         (outside >= 1.0).then(|| format!("outside traffic takes {outside:.0}%")),
         budget
             .ramp_allowance

@@ -1,0 +1,111 @@
+//! Whose budgets each key spends, as replies have shown.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Caller, Digest, Head, Policy,
+    quota::Sender,
+    recent::Recent,
+    schedule::{FlowKey, Standing},
+};
+
+const KEYS_KEPT: usize = 100_000;
+/// Of keys and of pools, from one run to the next.
+pub(crate) const REMEMBERED: usize = 1_000;
+/// Shared by all keys whose organization no reply has named, so that a ceiling holds for them together.
+const UNNAMED: Digest = Digest(0);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub organization: Digest,
+    pub workspace: Digest,
+    pub subscription: bool,
+}
+
+/// What is worth keeping from one run to the next, as a first guess. This is a stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub(crate) keys: Vec<(Digest, Identity)>,
+    /// Organization, pool name, and requests, input and output per minute.
+    pub(crate) pools: Vec<(Digest, Arc<str>, [Option<u64>; 3])>,
+}
+
+/// A key that names different workspaces is a different credential in each.
+pub(crate) fn credential(caller: &Caller) -> Digest {
+    Digest(caller.key.0 ^ caller.workspace.map_or(0, |workspace| workspace.0.rotate_left(32)))
+}
+
+#[derive(Debug)]
+pub(crate) struct Keys(Recent<Identity>);
+
+impl Default for Keys {
+    fn default() -> Self {
+        Self(Recent::new(KEYS_KEPT))
+    }
+}
+
+impl Keys {
+    pub fn is_known(&self, caller: &Caller) -> bool {
+        self.0.get(credential(caller)).is_some()
+    }
+
+    pub fn identity(&self, caller: &Caller) -> Identity {
+        let key = credential(caller);
+        let workspace = caller.workspace.unwrap_or(key);
+        let unknown = Identity { organization: UNNAMED, workspace, subscription: caller.subscription };
+        self.0.get(key).copied().unwrap_or(unknown)
+    }
+
+    /// A subscription has no per-minute budgets, and must not spend those of others.
+    pub fn organization(&self, caller: &Caller) -> Digest {
+        match self.identity(caller) {
+            Identity { organization: UNNAMED, subscription: true, .. } => credential(caller),
+            identity => identity.organization,
+        }
+    }
+
+    pub fn as_named_by(&self, caller: &Caller, head: &Head) -> Identity {
+        let old = self.identity(caller);
+        let states_budgets = head.readings.iter().any(|reading| reading.remaining.is_some());
+        Identity {
+            organization: head.organization.unwrap_or(old.organization),
+            workspace: head.workspace.unwrap_or(old.workspace),
+            subscription: !states_budgets && (old.subscription || head.subscription),
+        }
+    }
+
+    /// An organization that is the key itself is one that no reply had named.
+    pub fn set(&mut self, key: Digest, identity: Identity) {
+        let organization = if identity.organization == key { UNNAMED } else { identity.organization };
+        *self.0.entry(key) = Identity { organization, ..identity };
+    }
+
+    pub fn mark_used(&mut self, caller: &Caller) {
+        self.0.get_mut(credential(caller));
+    }
+
+    pub fn most_recent(&self) -> Vec<(Digest, Identity)> {
+        let mut keys: Vec<_> =
+            self.0.iter().take(REMEMBERED).map(|(&key, &identity)| (key, identity)).collect();
+        keys.sort_by_key(|&(key, _)| key);
+        keys
+    }
+
+    pub fn standing(&self, caller: &Caller, policy: &Policy) -> Standing {
+        let Identity { workspace, subscription, .. } = self.identity(caller);
+        let tenant = policy.tenants.get(&caller.key).or(policy.tenants.get(&workspace));
+        let priority = tenant.map_or(caller.priority, |tenant| tenant.highest_priority.max(caller.priority));
+        let sender = Sender { priority, key: credential(caller), workspace };
+        Standing {
+            flow: FlowKey {
+                sender,
+                account: tenant.map_or(caller.key, |tenant| tenant.id),
+                tenant: caller.tenant,
+            },
+            weight: tenant.map_or(1.0, |tenant| tenant.weight),
+            passes_through: policy.observe || subscription || caller.never_waits,
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! One budget that the API states in its headers.
+//!
+//! The level is the newest header's, plus the refill and less our debits since it was sampled. A header may
+//! be stale and miss our latest debits, so our own count may put the level lower, but only by that much.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    Stamp,
+    bucket::Bucket,
+    demand::{Demand, Room, Wait},
+    outside::Outside,
+};
+use crate::{
+    Digest, Dimension, HeaderPrecision, Reading, Time,
+    amounts::Rate,
+    time::{MINUTE, SECOND, seconds},
+};
+
+/// The refill that is left in the bucket, because calls do not all take equally long to arrive.
+const NETWORK_SLACK: Duration = Duration::from_millis(300);
+const MOST_MARGIN: f64 = 0.1;
+/// A bucket that holds this much of the limit is taken to hold all of it.
+const WHOLE: f64 = 0.75;
+/// A bucket with less refill than this runs over while we wait out a margin for rounding.
+const SHALLOW: Duration = Duration::from_secs(12);
+/// A budget that replies have left out for this long has been lifted, and a header this old says nothing.
+const STATED_FOR: Duration = Duration::from_secs(600);
+/// Debits kept while waiting for a header that includes them: two minutes of the largest tier.
+const LOG_LENGTH: usize = 32_768;
+/// And where none has ever come: a cold start's burst.
+const UNSAMPLED_LOG_LENGTH: usize = 1_024;
+
+/// A header's figures, and the last of our debits that they include.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sample {
+    pub reading: Reading,
+    pub taken: Stamp,
+    pub workspace: Digest,
+    pub is_refusal: bool,
+    /// Other nodes' calls are out of sight, and are no outside traffic.
+    pub is_partial_view: bool,
+    /// What we have spent of it in the last minute.
+    pub last_minute: f64,
+    /// What we spent so shortly before it that it may be missing.
+    pub just_before: f64,
+}
+
+#[derive(Debug)]
+struct Reported {
+    level: f64,
+    taken: Stamp,
+    /// By how much it may overstate the level.
+    error: f64,
+    /// When a refusal said that it would be full. A window refills all at once.
+    full_at: Option<Time>,
+}
+
+#[derive(Debug)]
+pub(super) struct Budget {
+    dimension: Dimension,
+    precision: HeaderPrecision,
+    /// Holds only our debits. `None` until a limit is known.
+    own: Option<Bucket>,
+    is_limit_stated: bool,
+    /// The most that headers show it to hold, which may be under a minute's limit.
+    depth: Option<f64>,
+    reported: Option<Reported>,
+    /// The debits that `reported` does not include, oldest first, and their sum.
+    log: VecDeque<(Stamp, f64)>,
+    logged: f64,
+    outside: Outside,
+    /// When it was last stated, and to which workspace.
+    pub stated: (Time, Digest),
+}
+
+impl Budget {
+    pub fn new(dimension: Dimension, precision: HeaderPrecision) -> Self {
+        Self {
+            dimension,
+            precision,
+            own: None,
+            is_limit_stated: false,
+            depth: None,
+            reported: None,
+            log: VecDeque::new(),
+            logged: 0.0,
+            outside: Outside::default(),
+            stated: Default::default(),
+        }
+    }
+
+    /// Per minute.
+    pub fn limit(&self) -> Option<f64> {
+        self.own.as_ref().map(|own| own.rate.over(MINUTE).round())
+    }
+
+    pub fn stated_limit(&self) -> Option<f64> {
+        self.limit().filter(|_| self.is_limit_stated)
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.reported.is_some()
+    }
+
+    pub fn outside_share(&self, now: Time) -> f64 {
+        self.limit().map_or(0.0, |limit| (self.outside.rate(now).over(MINUTE) / limit).min(1.0))
+    }
+
+    pub fn room(&self, now: Time) -> Option<Room> {
+        let own = self.own.as_ref()?;
+        let by_header = self.reported.as_ref().map_or(f64::MAX, |reported| {
+            // Not capped: the refill that a full bucket loses is in our own count.
+            reported.level + own.rate.over(now.since(reported.taken.at)) - self.logged
+        });
+        // A count of requests is cut to a whole number, and one of tokens is rounded either way.
+        let rounding = match (own.capacity < own.rate.over(SHALLOW), self.dimension) {
+            (true, Dimension::Requests) => 1.0,
+            (true, _) => self.rounding(),
+            (false, _) => -self.rounding().min(MOST_MARGIN * own.capacity),
+        };
+        let level = own.level(now).min(by_header + rounding);
+        let margin = own.rate.over(NETWORK_SLACK).min(MOST_MARGIN * own.capacity);
+        Some(Room { level, capacity: own.capacity, rate: own.rate, margin })
+    }
+
+    /// When the newest header was sampled, and what is left of its level with no refill counted on.
+    pub fn shown(&self, now: Time) -> Option<(Time, f64)> {
+        let sampled = self.reported.as_ref()?.taken.at;
+        let room = self.room(now)?;
+        Some((sampled, room.level - room.rate.over(now.since(sampled))))
+    }
+
+    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
+        // Without a stated limit the refill is unknown. That is left to a refusal to show, where one would.
+        let is_paced = self.is_limit_stated || !self.is_sampled() || self.dimension.counts_output();
+        let Some(room) = self.room(now).filter(|_| is_paced) else { return Wait::default() };
+        demand.wait_for(self.dimension, room)
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        self.reported.take_if(|reported| now.since(reported.taken.at) > STATED_FOR);
+        let Some((reported, own)) = self.reported.as_mut().zip(self.own.as_ref()) else { return };
+        if let Some(full_at) = reported.full_at.take_if(|full_at| *full_at <= now) {
+            reported.level = own.capacity;
+            reported.taken.at = full_at;
+            self.raise_own_count(now, f64::MAX);
+        }
+    }
+
+    pub fn debit(&mut self, stamp: Stamp, amount: f64) {
+        if amount == 0.0 {
+            return;
+        }
+        self.take_own(stamp.at, amount);
+        if !self.is_in_header(stamp) {
+            self.add_to_log(stamp, amount);
+        }
+    }
+
+    /// Corrects the debit that was made at `stamp`.
+    pub fn correct(&mut self, now: Time, stamp: Stamp, error: f64) {
+        if error == 0.0 {
+            return;
+        }
+        // A refusal will tell of any more input than this, and an absurd figure must not stall the pool.
+        let error =
+            self.limit().filter(|_| !self.dimension.counts_output()).map_or(error, |limit| error.min(limit));
+        let before = self.own.as_ref().map_or(0.0, |own| own.level(now));
+        self.take_own(now, error);
+        if self.is_in_header(stamp) {
+            self.outside.explain(now, error);
+            self.raise_own_count(now, before);
+        } else {
+            self.add_to_log(stamp, error);
+        }
+    }
+
+    /// Corrects output that was charged bit by bit between `start` and `end`.
+    pub fn correct_spread(&mut self, start: Stamp, end: Stamp, error: f64) {
+        let sampled = self.reported.as_ref().map_or(start.at, |reported| reported.taken.at);
+        let span = end.at.since(start.at);
+        let in_header = match sampled >= end.at {
+            true => 1.0,
+            false if span.is_zero() => 0.0,
+            false => sampled.since(start.at).div_duration_f64(span),
+        };
+        self.correct(end.at, start, error * in_header);
+        self.correct(end.at, end, error * (1.0 - in_header));
+    }
+
+    /// Falls back on our own count, if the newest header was sampled since `stamp`.
+    pub fn forget_header_since(&mut self, stamp: Stamp) {
+        if self.is_in_header(stamp) {
+            self.reported = None;
+            self.outside = Outside::default();
+        }
+    }
+
+    /// Takes a limit and a level from elsewhere, as a first guess.
+    pub fn assume(&mut self, now: Time, limit: f64, level: f64) {
+        if self.own.is_none() {
+            self.set_limit(now, limit);
+            self.stated.0 = now;
+        }
+        if let Some(own) = &mut self.own {
+            own.set_level(now, own.level(now).min(level));
+        }
+    }
+
+    pub fn observe(&mut self, now: Time, sample: Sample) {
+        let Reading { limit, remaining, .. } = sample.reading;
+        if limit.or(remaining).is_none() {
+            if self.own.is_some() && now.since(self.stated.0) > STATED_FOR {
+                *self = Self::new(self.dimension, self.precision);
+            }
+            return;
+        }
+        if self.reported.as_ref().is_some_and(|newest| newest.taken.order > sample.taken.order) {
+            return;
+        }
+        self.stated = (now, sample.workspace);
+        self.is_limit_stated |= limit.is_some();
+        let limit = limit.map(|limit| limit as f64).or_else(|| self.highest_remaining(remaining?));
+        if let Some(limit) = limit.filter(|&limit| limit >= 1.0 && Some(limit) != self.limit()) {
+            self.set_limit(now, limit);
+        }
+        if let Some(remaining) = remaining {
+            self.adopt(now, remaining as f64, &sample);
+        }
+    }
+
+    /// Stands in for a limit that no header states.
+    fn highest_remaining(&self, remaining: u64) -> Option<f64> {
+        // A count of requests already has the call itself taken off.
+        let before_call = remaining as f64 + f64::from(self.dimension == Dimension::Requests);
+        (!self.is_limit_stated && remaining > 0).then(|| before_call.max(self.limit().unwrap_or(0.0)))
+    }
+
+    fn set_limit(&mut self, now: Time, limit: f64) {
+        match &mut self.own {
+            Some(own) => own.reshape(now, limit, Rate::per_minute(limit)),
+            None => {
+                let own = self.own.insert(Bucket::per_minute(Time::default(), limit));
+                self.log.iter().for_each(|&(stamp, amount)| own.take(stamp.at, amount));
+            }
+        }
+        // A step in the limit moves the level too, and no neighbour did that.
+        self.reported = None;
+        self.depth = None;
+    }
+
+    fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {
+        let Some((rate, counted)) = self.own.as_ref().map(|own| (own.rate, own.level(now))) else { return };
+        let limit = rate.over(MINUTE);
+        let full_in = sample.reading.full_in.filter(|_| self.is_limit_stated);
+        let age = now.since(sample.taken.at).as_secs_f64();
+        let refill_needed = full_in.map(|full_in| rate.over(seconds(full_in + age)));
+        let reset_error = rate.over(self.precision.reset_rounding);
+        // An empty header may hide a debt, which the refill has to pay first.
+        let held =
+            refill_needed.map_or(limit, |needed| if remaining == 0.0 { 0.0 } else { remaining + needed });
+        if held + reset_error + self.rounding() >= WHOLE * limit {
+            self.depth = Some(limit);
+        } else if refill_needed.is_some_and(|needed| needed + remaining + reset_error < WHOLE * limit) {
+            let least = held.max(remaining + 1.0).max(rate.over(SECOND));
+            self.depth = Some(self.depth.map_or(least, |depth| depth.max(least)));
+        }
+        let depth = self.depth.unwrap_or(limit);
+
+        // Only the reset shows a debt. It is believed as far as our own count bears it out, since a bucket
+        // may be deeper than its limit. A refusal gives the rest.
+        let level = match refill_needed.filter(|_| remaining == 0.0 && self.dimension != Dimension::Requests)
+        {
+            Some(needed) => (depth - needed + reset_error).clamp(counted.min(0.0), 0.0),
+            None => remaining,
+        };
+        self.learn_outside(now, level, sample);
+        let full_in =
+            full_in.map(seconds).filter(|&wait| sample.is_refusal && wait > self.precision.reset_rounding);
+        self.reported = Some(Reported {
+            level,
+            taken: sample.taken,
+            error: self.rounding() + sample.just_before,
+            full_at: full_in.map(|wait| now + wait + SECOND),
+        });
+        if let Some(own) = &mut self.own {
+            own.reshape(now, depth, own.rate);
+        }
+        self.raise_own_count(now, f64::MAX);
+    }
+
+    /// Drops the debits that the sample includes, and notes what they leave unexplained.
+    fn learn_outside(&mut self, now: Time, level: f64, sample: &Sample) {
+        let mut predicted = self.own.clone().zip(self.reported.as_ref()).map(|(own, last)| {
+            let mut bucket = Bucket::full(last.taken.at, own.capacity, own.rate);
+            bucket.set_level(last.taken.at, last.level);
+            bucket
+        });
+        while let Some((stamp, amount)) =
+            self.log.pop_front_if(|(stamp, _)| stamp.order <= sample.taken.order)
+        {
+            self.logged -= amount;
+            predicted.iter_mut().for_each(|bucket| bucket.take(stamp.at, amount));
+        }
+        let Some((bucket, last)) = predicted.zip(self.reported.as_ref()) else { return };
+        let gap = bucket.level(sample.taken.at) - level;
+        let noise =
+            2.0 * self.rounding() + bucket.rate.over(self.precision.reset_rounding) + sample.just_before;
+        // A full bucket forgets the errors that would have cancelled this one.
+        let was_full = level + noise >= bucket.capacity;
+        // A limiter that counts by minutes does not refill as predicted, and shows only what we spent.
+        let limit = bucket.rate.over(MINUTE);
+        let is_all_ours =
+            bucket.capacity >= WHOLE * limit && level + sample.last_minute + self.rounding() >= limit;
+        // The depth of a debt is too uncertain to measure by.
+        if !sample.is_partial_view && level.min(last.level) >= 0.0 {
+            let span = sample.taken.at.since(last.taken.at);
+            self.outside.learn(now, if was_full || is_all_ours { 0.0 } else { gap }, span, noise);
+        }
+    }
+
+    /// Our count may not outvote a header that shows room. It is raised to at most `highest`.
+    fn raise_own_count(&mut self, now: Time, highest: f64) {
+        let Some((own, reported)) = self.own.as_mut().zip(self.reported.as_ref()) else { return };
+        let refilled = (reported.level + own.rate.over(now.since(reported.taken.at))).min(own.capacity);
+        let certain = (refilled - self.logged - reported.error).min(highest);
+        // An empty header may hide any debt.
+        if reported.level > 0.0 && own.level(now) < certain {
+            own.set_level(now, certain);
+        }
+    }
+
+    fn rounding(&self) -> f64 {
+        if self.dimension == Dimension::Requests { 0.0 } else { self.precision.token_rounding }
+    }
+
+    fn take_own(&mut self, at: Time, amount: f64) {
+        if let Some(own) = &mut self.own {
+            own.take(at, amount);
+        }
+    }
+
+    fn is_in_header(&self, stamp: Stamp) -> bool {
+        self.reported.as_ref().is_some_and(|reported| stamp.order <= reported.taken.order)
+    }
+
+    fn add_to_log(&mut self, stamp: Stamp, amount: f64) {
+        self.logged += amount;
+        match self.log.binary_search_by_key(&stamp.order, |(logged, _)| logged.order) {
+            Ok(index) => self.log[index].1 += amount,
+            Err(index) => self.log.insert(index, (stamp, amount)),
+        }
+        if self.log.len() > if self.is_sampled() { LOG_LENGTH } else { UNSAMPLED_LOG_LENGTH } {
+            self.log[0].1 += self.log.remove(1).map_or(0.0, |(_, amount)| amount);
+        }
+    }
+}

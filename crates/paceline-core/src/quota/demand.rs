@@ -1,0 +1,191 @@
+//! What a call asks of the quota, and the wait that it gets.
+//!
+//! The margin is a level left in a bucket, not a discount on its rate: it is paid for once, and traffic then
+//! runs at the whole refill.
+
+use std::time::Duration;
+
+use crate::{
+    Cause, Digest, Dimension, Priority, Reason,
+    amounts::{Amounts, Rate},
+};
+
+/// Standard deviations of the estimates in flight that the margin covers. Three leave about one refusal in
+/// a thousand calls.
+const SIGMAS: f64 = 3.0;
+/// The most of a bucket that the error of input estimates may keep unused.
+const MOST_FOR_ERROR: f64 = 0.25;
+/// The most of a filling bucket that is kept for output. A long reply that is not streamed is out of
+/// sight, so by the time we thought the bucket full it could have been running over for a while.
+const MOST_FOR_OUTPUT: f64 = 0.5;
+/// Replies differ in speed by about a fifth, so only this much over the refill is certain to drain a bucket.
+const CERTAINLY_FASTER: f64 = 1.2;
+/// The part of the refill that a class counts on, however much the higher ones use.
+const LEAST_REFILL: f64 = 0.1;
+
+/// The share of a bucket from which a level below zero is called a debt.
+const NOTABLE_DEBT: f64 = 0.02;
+
+/// Whose call it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Sender {
+    pub priority: Priority,
+    pub key: Digest,
+    pub workspace: Digest,
+}
+
+/// Output that some calls have yet to produce.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PendingOutput {
+    pub tokens: f64,
+    /// Of all those calls together.
+    pub speed: Rate,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Demand {
+    pub sender: Sender,
+    /// Charged on admission. Output is charged later, as it is produced.
+    pub cost: Amounts,
+    /// What leaves before it.
+    pub ahead: Amounts,
+    /// Those of them that could leave now.
+    pub calls_first: f64,
+    /// Of the estimates in flight and its own.
+    pub variance: Amounts,
+    pub own_output: PendingOutput,
+    /// That of the calls in flight.
+    pub other_output: PendingOutput,
+    /// The output that higher classes have lately used, and will go on using.
+    pub higher_output: Rate,
+    /// The share of each bucket to leave for a higher class.
+    pub reserve: f64,
+    /// It would rather wait than risk a debt that stops other calls.
+    pub is_cautious: bool,
+    /// How much of an outage it waits out in line.
+    pub outage_patience: Duration,
+}
+
+/// A bucket as it stands.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Room {
+    pub level: f64,
+    pub capacity: f64,
+    pub rate: Rate,
+    /// To be left in it.
+    pub margin: f64,
+}
+
+impl Room {
+    /// Rounding alone can put a level a little below zero.
+    pub fn debt(self) -> f64 {
+        if -self.level > (NOTABLE_DEBT * self.capacity).max(2.0) { -self.level } else { 0.0 }
+    }
+
+    /// Until all of `work` can have been spent.
+    pub fn wait_to_spend(self, dimension: Dimension, work: Amounts) -> Wait {
+        Wait::new(self.rate.time_for(work.of(dimension) - self.level), dimension.into(), Reason::Refill)
+    }
+}
+
+impl Demand {
+    /// A call larger than the bucket leaves when that is full.
+    pub(super) fn wait_for(&self, dimension: Dimension, room: Room) -> Wait {
+        let Room { level, capacity, rate, margin } = room;
+        let plain = self.cost.of(dimension) + margin;
+        let reserved = plain + self.reserve * capacity;
+        let error = SIGMAS * self.variance.of(dimension).max(0.0).sqrt();
+        let wanted = if dimension.counts_output() {
+            let for_output = self.overrun(rate) + error.min(MOST_FOR_OUTPUT * capacity);
+            let draining = if self.is_cautious { rate - self.higher_output } else { rate * CERTAINLY_FASTER };
+            if self.other_output.speed > draining.max(rate * LEAST_REFILL) {
+                // While the bucket drains, no refill is lost by waiting.
+                reserved + for_output
+            } else {
+                (reserved + for_output.min(MOST_FOR_OUTPUT * capacity)).min(capacity)
+            }
+        } else {
+            (reserved + error.min(MOST_FOR_ERROR * capacity)).min(capacity)
+        };
+        let reason = match level {
+            _ if room.debt() > 0.0 => Reason::Debt,
+            _ if level < plain => Reason::Refill,
+            _ if level < reserved => Reason::Reserve,
+            _ if dimension.counts_output() => Reason::ExpectedOutput,
+            _ => Reason::Refill,
+        };
+        Wait::new(rate.time_for(wanted + self.ahead.of(dimension) - level), dimension.into(), reason)
+    }
+
+    /// The most that this call and those in flight produce beyond the refill. That peaks as one of them ends.
+    fn overrun(&self, rate: Rate) -> f64 {
+        let rate = (rate - self.higher_output).max(rate * LEAST_REFILL);
+        let groups = [self.own_output, self.other_output];
+        let beyond_refill = |span: Duration| {
+            let produced: f64 = groups.iter().map(|group| group.tokens.min(group.speed.over(span))).sum();
+            produced - rate.over(span)
+        };
+        groups.iter().map(|group| beyond_refill(group.speed.time_for(group.tokens))).fold(0.0, f64::max)
+    }
+}
+
+/// How long a call must wait, and why. The default is no wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Wait {
+    pub duration: Duration,
+    pub cause: Option<Cause>,
+    pub reason: Reason,
+}
+
+impl Wait {
+    pub fn new(duration: Duration, cause: Cause, reason: Reason) -> Self {
+        Self { duration, cause: Some(cause), reason }
+    }
+
+    pub fn is_over(self) -> bool {
+        self.duration.is_zero()
+    }
+
+    /// Its duration is then only the time after which to look again.
+    pub fn is_for_slot(self) -> bool {
+        self.cause == Some(Cause::Concurrency) && self.reason != Reason::RetryAfter
+    }
+
+    pub fn longer(self, other: Self) -> Self {
+        if other.duration > self.duration { other } else { self }
+    }
+
+    pub fn because(self, reason: Reason) -> Self {
+        Self { reason, ..self }
+    }
+
+    pub fn at_most(self, longest: Duration) -> Self {
+        Self { duration: self.duration.min(longest), ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HALF_FULL: Room =
+        Room { level: 30_000.0, capacity: 60_000.0, rate: Rate::per_second(1_000.0), margin: 0.0 };
+
+    fn beside(calls: f64, tokens_each: f64) -> Demand {
+        let speed = Rate::per_second(100.0 * calls);
+        Demand { other_output: PendingOutput { tokens: calls * tokens_each, speed }, ..Demand::default() }
+    }
+
+    #[test]
+    fn only_output_beyond_the_refill_is_waited_for() {
+        assert!(beside(10.0, 100_000.0).wait_for(Dimension::OutputTokens, HALF_FULL).is_over());
+        let wait = beside(20.0, 5_000.0).wait_for(Dimension::OutputTokens, HALF_FULL);
+        assert_eq!((wait.duration.as_secs(), wait.reason), (20, Reason::ExpectedOutput));
+    }
+
+    #[test]
+    fn a_call_larger_than_the_bucket_waits_until_it_is_full() {
+        let large = Demand { cost: Amounts { input: 1e6, ..Amounts::default() }, ..Demand::default() };
+        assert_eq!(large.wait_for(Dimension::InputTokens, HALF_FULL).duration.as_secs(), 30);
+    }
+}

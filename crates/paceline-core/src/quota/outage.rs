@@ -1,0 +1,159 @@
+//! An outage is the pool's state, not each call's bad luck: calls wait in line while one at a time probes.
+//!
+//! A failure comes back at once and a reply may take minutes, so attempts are judged in the order in which they
+//! left, and one that has not failed for a while counts as accepted.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    Reservation,
+    demand::{Demand, Wait},
+};
+use crate::{CallId, Cause, Digest, Reason, Time, time::MINUTE};
+
+/// Attempts in a row that must fail. Where 40% fail at random, that happens once in 1,500.
+const FAILURES: usize = 8;
+/// A second of the largest tier's attempts.
+const ATTEMPTS_KEPT: usize = 256;
+/// Just over a second, so that no second has two probes however the network delays them.
+const PROBE_GAP: Duration = Duration::from_millis(1_100);
+/// The least time without failing after which an attempt counts as accepted.
+const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+struct Attempt {
+    reservation: Reservation,
+    has_failed: bool,
+}
+
+#[derive(Debug)]
+struct Failing {
+    cause: Cause,
+    since: Time,
+    /// Set if only this key's calls have failed.
+    only_key: Option<Digest>,
+    /// The last attempt that is known to have failed.
+    last_order: u64,
+    probe_at: Time,
+    /// How long that failure took.
+    latency: Duration,
+}
+
+impl Failing {
+    fn covers(&self, key: Digest) -> bool {
+        self.only_key.is_none_or(|only| only == key)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Outage {
+    attempts: VecDeque<Attempt>,
+    failing: Option<Failing>,
+}
+
+impl Outage {
+    pub fn cause(&self) -> Option<Cause> {
+        self.failing.as_ref().map(|failing| failing.cause)
+    }
+
+    pub fn covers(&self, key: Digest) -> bool {
+        self.failing.as_ref().is_some_and(|failing| failing.covers(key))
+    }
+
+    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
+        let holds = |failing: &&Failing| {
+            failing.covers(demand.sender.key) && now.since(failing.since) < demand.outage_patience
+        };
+        let Some(failing) = self.failing.as_ref().filter(holds) else { return Wait::default() };
+        let turn = failing.probe_at.since(now) + PROBE_GAP.mul_f64(demand.ahead.requests.max(0.0));
+        Wait::new(turn, failing.cause, Reason::Outage)
+    }
+
+    pub fn on_sent(&mut self, reservation: Reservation) {
+        if self.attempts.len() == ATTEMPTS_KEPT {
+            self.attempts.pop_front();
+        }
+        self.attempts.push_back(Attempt { reservation, has_failed: false });
+        if let Some(failing) = self.failing.as_mut().filter(|failing| failing.covers(reservation.sender.key))
+        {
+            failing.probe_at = failing.probe_at.max(reservation.stamp.at + PROBE_GAP);
+        }
+    }
+
+    /// The attempt ended in a way that says nothing about the API's health.
+    pub fn forget(&mut self, reservation: &Reservation) {
+        if let Some(index) = self.position(reservation) {
+            self.attempts.remove(index);
+        }
+    }
+
+    pub fn on_accepted(&mut self, reservation: &Reservation) {
+        let Reservation { stamp, sender, .. } = *reservation;
+        self.failing.take_if(|failing| stamp.order > failing.last_order && failing.covers(sender.key));
+    }
+
+    pub fn on_failure(
+        &mut self,
+        now: Time,
+        failed: &Reservation,
+        cause: Cause,
+        retry_after: Option<Duration>,
+    ) {
+        let Some(index) = self.position(failed) else { return };
+        self.attempts[index].has_failed = true;
+        let has_failed = |attempt: &&Attempt| attempt.has_failed;
+        let earlier = self.attempts.range(..index).rev().take_while(has_failed);
+        let run = self.attempts.range(index..).take_while(has_failed).chain(earlier);
+        let run: Vec<(CallId, Digest)> = run
+            .take(4 * FAILURES)
+            .map(|attempt| (attempt.reservation.call, attempt.reservation.sender.key))
+            .collect();
+        let is_one_call = run.iter().all(|&(call, _)| call == failed.call);
+        let is_one_key = run.iter().all(|&(_, key)| key == failed.sender.key);
+        let is_outage = run.len() >= FAILURES && !is_one_call;
+        if is_outage && self.failing.is_none() {
+            let only_key = Some(failed.sender.key);
+            let probe_at = now + PROBE_GAP;
+            self.failing = Some(Failing {
+                cause,
+                since: now,
+                only_key,
+                last_order: 0,
+                probe_at,
+                latency: Duration::ZERO,
+            });
+        }
+        let Some(failing) = &mut self.failing else { return };
+        // Only a server's error can be about one key.
+        if is_outage && (cause != Cause::ServerError || !is_one_key) {
+            failing.only_key = None;
+        }
+        if failing.covers(failed.sender.key) {
+            failing.cause = cause;
+            failing.last_order = failing.last_order.max(failed.stamp.order);
+            failing.latency = now.since(failed.stamp.at);
+            failing.probe_at = failing.probe_at.max(now + retry_after.unwrap_or_default().min(MINUTE));
+        }
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        let Some(failing) = &self.failing else { return };
+        let accepted_by = now - ACCEPTED_AFTER.max(2 * failing.latency);
+        let later = self
+            .attempts
+            .iter()
+            .rev()
+            .take_while(|attempt| attempt.reservation.stamp.order > failing.last_order);
+        let accepted = later
+            .map(|attempt| attempt.reservation)
+            .find(|reservation| reservation.stamp.at < accepted_by && failing.covers(reservation.sender.key));
+        // With no probe for a minute, nobody is waiting and what we knew is stale.
+        if accepted.is_some() || now.since(failing.probe_at) > MINUTE {
+            self.failing = None;
+        }
+    }
+
+    fn position(&self, reservation: &Reservation) -> Option<usize> {
+        self.attempts.iter().rposition(|attempt| attempt.reservation.stamp.order == reservation.stamp.order)
+    }
+}

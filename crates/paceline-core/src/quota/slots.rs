@@ -1,0 +1,209 @@
+//! An organization's calls in flight, under a configured cap and a throttle learned from refusals.
+
+use std::time::Duration;
+
+use super::{
+    demand::Wait,
+    portion::{Portion, RETURN_SPREAD},
+    probation::{Probation, SHORTEST_HOLD},
+};
+use crate::{Cause, Reason, Time, time::SECOND};
+
+/// One more slot is then tried every few minutes.
+const LONGEST_HOLD: Duration = Duration::from_secs(300);
+/// After a refusal under the cap, which may have been only the API's delay in freeing a slot.
+const HOLD_AFTER_FALL: Duration = Duration::from_secs(15);
+
+const MOST_MISSES: u32 = 5;
+
+/// How things stood once a call had left.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Slot {
+    pub in_flight: u32,
+    ended: u64,
+    is_local: bool,
+}
+
+#[derive(Debug)]
+struct Learned {
+    cap: u32,
+    probation: Probation,
+    /// When we heard of the first of the last refusals. Those of calls that had left by then are one signal.
+    refused: Time,
+}
+
+impl Learned {
+    fn loosened(&self) -> u32 {
+        (f64::from(self.cap) * self.probation.factor()) as u32
+    }
+}
+
+/// This node's part of the cap, while it cannot hear the others.
+#[derive(Debug)]
+struct Share {
+    portion: Portion,
+    /// The slots that the others held when we last heard them, and when those calls should be over.
+    held_elsewhere: (u32, Time),
+    ends: Option<Time>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Slots {
+    configured: Option<u32>,
+    learned: Option<Learned>,
+    share: Option<Share>,
+    in_flight: u32,
+    local_in_flight: u32,
+    /// Calls that the API accepted and has finished with.
+    ended: u64,
+    paused_until: Time,
+    misses: u32,
+    next_guess: Time,
+    wrong_guesses: u32,
+}
+
+impl Slots {
+    pub fn new(configured: Option<u32>) -> Self {
+        Self { configured, ..Self::default() }
+    }
+
+    pub fn cap(&self) -> Option<u32> {
+        self.learned.as_ref().map(Learned::loosened).into_iter().chain(self.configured).min()
+    }
+
+    pub fn configured_cap(&self) -> Option<u32> {
+        self.configured
+    }
+
+    pub fn learned_cap(&self) -> Option<u32> {
+        self.learned.as_ref().map(|learned| learned.cap)
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    fn free(&self) -> f64 {
+        let Some(cap) = self.cap() else { return f64::MAX };
+        let free = f64::from(cap.max(1)) - f64::from(self.in_flight);
+        let Some(share) = &self.share else { return free };
+        let local = f64::from(self.local_in_flight);
+        free.min(f64::from(cap) - f64::from(share.held_elsewhere.0) - local)
+            .min(share.portion.slots(cap) - local)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.free() < 1.0
+    }
+
+    /// The wait for a slot cannot be known, so this gives the time at which to look again.
+    pub fn check(&self, now: Time, calls_ahead: f64) -> Wait {
+        if self.free() >= 1.0 + calls_ahead {
+            return Wait::new(self.paused_until.since(now), Cause::Concurrency, Reason::RetryAfter);
+        }
+        let reason = if self.cap() == self.configured { Reason::Ceiling } else { Reason::Throttle };
+        Wait::new(SECOND, Cause::Concurrency, reason)
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        let is_full = self.is_full();
+        if let Some(learned) = &mut self.learned {
+            learned.probation.advance(now, if is_full { Duration::MAX } else { Duration::ZERO });
+        }
+        self.learned.take_if(|learned| learned.probation.has_expired(now));
+        self.share.take_if(|share| share.ends.is_some_and(|ends| ends <= now));
+        if let Some(share) = self.share.as_mut().filter(|share| share.held_elsewhere.1 <= now) {
+            share.held_elsewhere.0 = 0;
+        }
+    }
+
+    pub fn enter(&mut self, is_local: bool) -> Slot {
+        self.in_flight += 1;
+        self.local_in_flight += u32::from(is_local);
+        Slot { in_flight: self.in_flight, ended: self.ended, is_local }
+    }
+
+    pub fn leave(&mut self, slot: Slot, was_accepted: bool) {
+        self.in_flight -= 1;
+        self.local_in_flight -= u32::from(slot.is_local);
+        self.ended += u64::from(was_accepted);
+    }
+
+    /// The number of our calls that can have been running when one that has since left its slot was refused.
+    fn running_beside(&self, slot: Slot) -> u32 {
+        let since_ended = u32::try_from(self.ended - slot.ended).unwrap_or(u32::MAX);
+        self.in_flight.saturating_add(since_ended).min(slot.in_flight - 1)
+    }
+
+    /// Whether a refusal that names nothing could be a cap's, which always refuses at the same number. Each time
+    /// that the guess proves wrong, it is left alone for twice as long.
+    pub fn could_explain(&mut self, now: Time, sent: Time, slot: Slot) -> bool {
+        if now < self.next_guess {
+            return false;
+        }
+        let running = self.running_beside(slot);
+        match self.learned.as_ref().filter(|learned| sent > learned.refused) {
+            Some(learned) if learned.cap == running => self.misses = self.misses.saturating_sub(1),
+            Some(_) => self.misses += 2,
+            None => {}
+        }
+        let fits = running > 0 && self.misses < MOST_MISSES;
+        if !fits {
+            self.learned = None;
+            self.misses = 0;
+            self.next_guess = now + crate::time::MINUTE * 2u32.pow(self.wrong_guesses);
+            self.wrong_guesses = (self.wrong_guesses + 1).min(6);
+        }
+        fits
+    }
+
+    /// The refused call has left its slot. The cap is the number of our calls that can have been running.
+    pub fn on_refusal(&mut self, now: Time, sent: Time, slot: Slot) {
+        let mut running = self.running_beside(slot);
+        // Nodes that we cannot hear are taken to fill their shares.
+        if let Some(Share { portion, .. }) = self.share {
+            running = self.learned_cap().unwrap_or((f64::from(running) / portion.part()) as u32);
+        }
+        if self.in_flight == 0 {
+            // No call of ours will free a slot.
+            self.paused_until = now + SECOND;
+        }
+        let (cap, hold) = match &mut self.learned {
+            Some(learned) if sent <= learned.refused => return learned.cap = learned.cap.min(running.max(1)),
+            Some(Learned { cap, probation, .. }) if probation.is_loosening() && running >= *cap => {
+                (running, probation.next_hold(running > *cap + *cap / 10, LONGEST_HOLD))
+            }
+            Some(Learned { cap, probation, .. }) => {
+                (running.min(*cap - 1), probation.next_hold(false, HOLD_AFTER_FALL))
+            }
+            None => (running, SHORTEST_HOLD),
+        };
+        self.set_learned(now, cap.max(1), hold);
+    }
+
+    /// Takes a cap that another node has learned.
+    pub fn assume(&mut self, now: Time, cap: u32) {
+        if self.learned.is_none() {
+            self.set_learned(now, cap.max(1), crate::time::MINUTE);
+        }
+    }
+
+    fn set_learned(&mut self, now: Time, cap: u32, hold: Duration) {
+        self.learned = Some(Learned { cap, probation: Probation::new(now, hold), refused: now });
+    }
+
+    /// The cap is the organization's, so the pool in which this node has the least decides.
+    pub fn keep_to_share(&mut self, portion: Portion, calls_end_by: Time) {
+        let is_smaller = |kept: &Share| kept.ends.is_some() || portion.part() < kept.portion.part();
+        if self.share.as_ref().is_none_or(is_smaller) {
+            let held_elsewhere = (self.in_flight - self.local_in_flight, calls_end_by);
+            self.share = Some(Share { portion, held_elsewhere, ends: None });
+        }
+    }
+
+    pub fn end_share(&mut self, now: Time) {
+        if let Some(share) = &mut self.share {
+            share.ends = Some(now + RETURN_SPREAD);
+        }
+    }
+}

@@ -1,0 +1,406 @@
+//! The one answer to a refusal that the headers did not foretell: a bucket of our own, on probation.
+//!
+//! A refusal empties it and closes it until `retry-after`. Its rate is the figure that the refusal states, or
+//! what passed between refusals, which for any bucket is its true refill. Its depth is what had been drawn when
+//! the refusal came. It earns credit while it is closed, so a window that reopens is used at once.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    Stamp,
+    bucket::Bucket,
+    demand::{Demand, Room, Wait},
+    history::History,
+    probation::{Probation, SHORTEST_HOLD},
+};
+use crate::{
+    Cause, Dimension, Priority, Reason, Time,
+    amounts::{Amounts, Rate},
+    time::{MINUTE, SECOND},
+};
+
+/// The first pause after a refusal that asks for none. It doubles while nothing passes.
+const FIRST_PAUSE: Duration = Duration::from_millis(600);
+/// Eight probes a minute.
+const LONGEST_PAUSE: Duration = Duration::from_millis(7_500);
+/// No window is longer. A longer wait that no debt explains is taken a minute at a time, so it cannot last.
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(61);
+/// A longer wait than the deepest debt could explain says nothing about other calls.
+const ABSURD_RETRY_AFTER: Duration = Duration::from_secs(900);
+/// A pause that outlasts the refill of the refused call by this much was no bucket's. Waits are whole seconds.
+const WINDOW_EVIDENCE: Duration = Duration::from_millis(2_500);
+/// The least silence before a call goes as a probe.
+const PROBE_AFTER: Duration = Duration::from_secs(5);
+/// Calls arrive less evenly than they leave, which the shallowest limiters punish.
+const JITTER_DISCOUNT: f64 = 0.992;
+/// Timers fire late by up to this much, which must not slow the line.
+const TIMER_TOLERANCE: Duration = Duration::from_millis(5);
+const MARGIN: Duration = Duration::from_millis(300);
+/// The part of the depth at a refusal that is used afterwards.
+const SAFE_DEPTH: f64 = 0.9;
+/// A budget with less than this share left, beside the call, may be empty for all that stale headers show.
+const DRAINED: f64 = 0.2;
+/// A rate this much higher than the last shows that the limit is moving.
+const RISEN: f64 = 1.05;
+/// The least of its rate that one refusal leaves. Too high a rate costs a refusal, and too low a one costs time.
+const DEEPEST_CUT: f64 = 0.7;
+/// A limiter that holds no more calls than this stores next to nothing, so a loosened rate that passed is real.
+const SHALLOW_CALLS: f64 = 3.0;
+/// The longest holds. Under the API's figure, there may be much to gain.
+const HOLD_UNDER_FIGURE: Duration = Duration::from_secs(15);
+/// At that figure, only a rise in the limit.
+const HOLD_AT_FIGURE: Duration = Duration::from_secs(45);
+/// And where headers would show that, only a deeper burst.
+const HOLD_WITH_HEADERS: Duration = Duration::from_secs(3_600);
+/// A minute, and the time by which the API's count of it may lag ours.
+const WINDOW: Duration = Duration::from_millis(60_300);
+
+/// What a refusal tells a throttle.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Signal {
+    pub sent: Time,
+    pub priority: Priority,
+    pub cost: f64,
+    pub retry_after: Option<Duration>,
+    /// The limit per minute that the refusal or the headers state.
+    pub figure: Option<f64>,
+    /// What the next minute will allow beyond that.
+    pub step: f64,
+    /// The stated budget that it names, if headers show it.
+    pub budget: Option<Room>,
+    /// How long a mistake takes to draw a refusal.
+    pub feedback: Duration,
+}
+
+impl Signal {
+    /// The stated budget, if that was low enough to be what refused.
+    fn drained_budget(&self) -> Option<Room> {
+        self.budget.filter(|room| room.level < 2.0 * self.cost + DRAINED * room.capacity)
+    }
+}
+
+/// A moment at which the limiter was empty, and all that had passed by then.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    at: Time,
+    passed: Amounts,
+    /// All the time that the throttle had been closed for.
+    paused: Duration,
+}
+
+/// The pause after a refusal. It is judged at its end, when the calls that left together have all come back.
+#[derive(Debug)]
+struct Pause {
+    until: Time,
+    signal: Signal,
+}
+
+#[derive(Debug)]
+pub(super) struct Throttle {
+    pub cause: Cause,
+    pub dimension: Dimension,
+    /// Before any loosening.
+    rate: Rate,
+    depth: f64,
+    /// Nothing has stated or measured the rate yet.
+    is_guess: bool,
+    figure: Option<f64>,
+    /// The level of the stated budget at the last refusal. Whatever a header shows above that is room.
+    refused_level: Option<f64>,
+    /// What a minute allows, once a long pause has shown that the limiter counts by minutes.
+    window: Option<f64>,
+    bucket: Bucket,
+    probation: Probation,
+    passed: Amounts,
+    paused: Duration,
+    marks: VecDeque<Mark>,
+    pause: Option<Pause>,
+    /// When we heard of the first of the last refusals. Those of calls that had left by then are one signal.
+    refused: Time,
+    /// Refusals in a row with nothing passing between them.
+    repeats: u32,
+    /// The highest class that was refused. A higher one is not held on a lower one's evidence.
+    priority: Priority,
+    last_sent: Time,
+}
+
+impl Throttle {
+    pub fn new(now: Time, cause: Cause, dimension: Dimension, rate: Rate, depth: f64) -> Self {
+        Self {
+            cause,
+            dimension,
+            rate,
+            depth,
+            is_guess: false,
+            figure: None,
+            refused_level: None,
+            window: None,
+            bucket: Bucket::full(now, depth, rate),
+            probation: Probation::new(now, SHORTEST_HOLD),
+            passed: Amounts::default(),
+            paused: Duration::ZERO,
+            marks: VecDeque::new(),
+            pause: None,
+            refused: Time::default(),
+            repeats: 0,
+            priority: Priority::Normal,
+            last_sent: now,
+        }
+    }
+
+    pub fn after_refusal(
+        now: Time,
+        cause: Cause,
+        dimension: Dimension,
+        signal: Signal,
+        history: &History,
+    ) -> Self {
+        // Too high a guess costs one more refusal, which measures the rate. Too low a one costs time.
+        let began = history.between(now - MINUTE, now, dimension).next().map_or(now, |(at, _)| at);
+        let spent = history.total(began, now, dimension).max(signal.cost).max(1.0);
+        let guess = Rate::of(spent, now.since(began).max(SECOND));
+        let mut throttle =
+            Self::new(now, cause, dimension, signal.figure.map_or(guess, Rate::per_minute), 1.0);
+        throttle.is_guess = signal.figure.is_none();
+        throttle.priority = signal.priority;
+        throttle.close(now, signal, history);
+        throttle
+    }
+
+    pub fn room(&self, now: Time) -> Room {
+        let Bucket { capacity, rate, .. } = self.bucket;
+        Room { level: self.bucket.level(now), capacity, rate, margin: rate.over(MARGIN) }
+    }
+
+    /// Per minute, as the API last stated it.
+    pub fn figure(&self) -> Option<f64> {
+        self.figure
+    }
+
+    pub fn has_expired(&self, now: Time) -> bool {
+        self.pause.is_none() && self.probation.has_expired(now)
+    }
+
+    /// The wait that a refusal has imposed, if that is not over.
+    pub fn pause(&self, now: Time, priority: Priority) -> Wait {
+        let pause = self.pause.as_ref().filter(|_| priority >= self.priority);
+        pause.map_or(Wait::default(), |pause| {
+            Wait::new(pause.until.since(now), self.cause, Reason::RetryAfter)
+        })
+    }
+
+    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
+        if self.pause.is_some() || demand.sender.priority < self.priority {
+            return self.pause(now, demand.sender.priority);
+        }
+        let mut room = self.room(now);
+        room.capacity -= room.rate.over(TIMER_TOLERANCE).min(room.capacity / 2.0);
+        let wait = Wait::new(demand.wait_for(self.dimension, room).duration, self.cause, Reason::Throttle);
+        // Output is never refused in advance, so a probe would only add to the replies that will tell us.
+        if self.dimension.counts_output() && demand.other_output.tokens > 0.0 {
+            return wait;
+        }
+        let probe_at = self.last_sent + PROBE_AFTER.max(self.probation.hold);
+        wait.at_most(probe_at.since(now))
+    }
+
+    pub fn on_sent(&mut self, now: Time) {
+        self.last_sent = now;
+    }
+
+    pub fn debit(&mut self, at: Time, amounts: Amounts) {
+        self.passed += amounts;
+        self.bucket.take(at, amounts.of(self.dimension));
+    }
+
+    /// Corrects the debit that was made at `stamp`.
+    pub fn correct(&mut self, now: Time, stamp: Stamp, error: Amounts) {
+        self.passed += error;
+        match self.marks.back_mut() {
+            // The limiter was empty after that debit, whatever its size.
+            Some(mark) if stamp.at <= self.refused => mark.passed += error,
+            _ => self.bucket.take(now, error.of(self.dimension)),
+        }
+    }
+
+    /// No inference may outvote a header that shows room. `level` is what is left of that.
+    pub fn on_header(&mut self, now: Time, sampled: Time, level: f64) {
+        if let Some(refused_level) = self.refused_level.filter(|_| sampled > self.refused) {
+            self.raise_to(now, level - refused_level);
+        }
+    }
+
+    fn raise_to(&mut self, now: Time, level: f64) {
+        if level > self.bucket.level(now) {
+            self.bucket.capacity = self.bucket.capacity.max(level);
+            self.bucket.set_level(now, level);
+        }
+    }
+
+    /// The refused call has been refunded. Returns whether the refusal was a new signal.
+    pub fn on_refusal(&mut self, now: Time, signal: Signal, history: &History) -> bool {
+        let is_new = signal.sent > self.refused;
+        let until = now + asked_wait(&signal);
+        match &mut self.pause {
+            Some(pause) => pause.until = pause.until.max(until),
+            None if is_new => self.close(now, signal, history),
+            None => {}
+        }
+        self.priority = self.priority.min(signal.priority);
+        is_new
+    }
+
+    fn close(&mut self, now: Time, signal: Signal, history: &History) {
+        self.marks.push_back(Mark { at: signal.sent, passed: self.passed, paused: self.paused });
+        self.refused = now;
+        let backoff = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.repeats)).min(LONGEST_PAUSE);
+        // A sliding window reopens as the oldest of its calls leaves it.
+        let mut spent = history.between(now - WINDOW + FIRST_PAUSE, now, self.dimension);
+        let slides =
+            spent.find(|&(_, amount)| amount > 0.5).map_or(backoff, |(at, _)| (at + WINDOW).since(now));
+        let until = now + asked_wait(&signal).max(backoff.min(slides));
+        self.refused_level = signal.drained_budget().map(|room| {
+            let refill = room.rate.over(signal.retry_after.unwrap_or(SECOND));
+            // Output may be in debt by any amount. Any other wait beyond the call's own cost is a window's.
+            let most = if self.dimension.counts_output() {
+                room.capacity * SAFE_DEPTH - room.level
+            } else {
+                signal.cost
+            };
+            let shortfall = refill.min(most);
+            (room.level + shortfall - signal.cost).max(0.0)
+        });
+        self.pause = Some(Pause { until, signal });
+    }
+
+    /// Returns whether a pause has ended with new figures.
+    pub fn advance(&mut self, now: Time, history: &History) -> bool {
+        if let Some(pause) = self.pause.take_if(|pause| pause.until <= now) {
+            return self.reopen(&pause, history);
+        }
+        if self.pause.is_none() {
+            let since = self.probation.advanced;
+            let filling = self.bucket.wait(since, self.bucket.capacity);
+            // Refill that runs over is in no measure of what passed.
+            if now.since(since) > filling + self.bucket.rate.time_for(self.bucket.capacity).max(SECOND) {
+                self.marks.clear();
+            }
+            if !filling.is_zero() || self.marks.is_empty() {
+                self.probation.advance(now, filling);
+            }
+            let factor = self.probation.factor();
+            let depth = self.depth + (self.rate * (factor - 1.0)).over(SECOND);
+            self.bucket.reshape(now, depth.max(self.bucket.level(now)), self.rate * factor);
+            if let Some(allowance) = self.window {
+                self.raise_to(now, allowance - history.total(now - WINDOW, now, self.dimension));
+            }
+        }
+        false
+    }
+
+    fn reopen(&mut self, pause: &Pause, history: &History) -> bool {
+        let Pause { until, signal } = *pause;
+        let is_news = match self.marks.make_contiguous() {
+            [.., before, last] => last.passed.requests - before.passed.requests > 0.5,
+            _ => true,
+        };
+        if !is_news {
+            self.marks.pop_back();
+        }
+        self.repeats = if is_news { 0 } else { self.repeats + 1 };
+        let Some(&mark) = self.marks.back() else { return false };
+        let mut hold = self.probation.hold;
+        let last_minute = history.total(mark.at - WINDOW - SECOND, self.refused, self.dimension);
+        if is_news {
+            let fastest = signal.figure.map_or(self.rate, Rate::per_minute);
+            let mut drawn = SAFE_DEPTH * history.drawn(self.refused, self.dimension, fastest);
+            if self.probation.is_loosening() {
+                drawn = drawn.max(self.depth);
+            } else if self.marks.len() > 1 {
+                drawn = drawn.min(self.depth * DEEPEST_CUT);
+            }
+            hold = self.learn_rate(&signal);
+            self.depth =
+                signal.budget.zip(self.refused_level).map_or(drawn, |(room, level)| room.capacity - level);
+            self.depth = self.depth.max(1.0 + self.rate.over(TIMER_TOLERANCE));
+            self.window = self.window.and(Some(last_minute));
+        }
+        self.paused += until.since(self.refused);
+        // The API has said that the refused call fits now. What else the pause has earned is left as a margin.
+        let mut level = signal.cost + self.rate.over(MARGIN);
+        // Under a hidden limit on output, a long pause goes on a debt. Replies in progress add to it meanwhile.
+        if self.dimension.counts_output() && signal.budget.is_some() {
+            level -= (self.passed - mark.passed).output;
+        } else if until.since(mark.at) > self.rate.time_for(signal.cost) + WINDOW_EVIDENCE {
+            self.depth = self.depth.max(last_minute + signal.step);
+            self.window = Some(last_minute);
+            level = self.depth;
+            hold = SHORTEST_HOLD;
+        }
+        self.bucket = Bucket::full(until, self.depth, self.rate);
+        self.bucket.set_level(until, level);
+        self.probation = Probation::new(until, hold.max(signal.feedback));
+        self.last_sent = until;
+        is_news
+    }
+
+    /// Returns the next hold.
+    fn learn_rate(&mut self, signal: &Signal) -> Duration {
+        let figure = signal.figure.map(|figure| Rate::per_minute(figure) * JITTER_DISCOUNT);
+        if let Some(figure) = figure.filter(|_| signal.figure != self.figure) {
+            self.figure = signal.figure;
+            self.rate = figure;
+            return SHORTEST_HOLD;
+        }
+        while self.marks.get(1).is_some_and(|second| self.refused.since(second.at) > MINUTE) {
+            self.marks.pop_front();
+        }
+        if self.paused.is_zero() {
+            return SHORTEST_HOLD;
+        }
+        let before = self.rate;
+        let Some((least, most)) = self.measure(signal.cost) else { return self.next_hold(signal, false) };
+        self.rate = match (std::mem::take(&mut self.is_guess), self.probation.is_loosening()) {
+            (true, _) => most,
+            (false, true) if self.is_shallow(signal.cost) => {
+                least.max(before * self.probation.factor().min(2.0).sqrt())
+            }
+            (false, true) => least.max(before),
+            (false, false) => most.min(before * JITTER_DISCOUNT).max(before * DEEPEST_CUT),
+        };
+        self.rate = figure.map_or(self.rate, |figure| self.rate.min(figure));
+        self.next_hold(signal, self.rate > before * RISEN && least > before * RISEN)
+    }
+
+    fn is_shallow(&self, cost: f64) -> bool {
+        self.depth <= (SHALLOW_CALLS * cost).max(self.rate.over(2 * SECOND))
+    }
+
+    /// The least and the most that the refill can have been between the first mark and the last.
+    fn measure(&self, cost: f64) -> Option<(Rate, Rate)> {
+        let (first, last) = self.marks.front().zip(self.marks.back()).filter(|_| self.marks.len() > 1)?;
+        let passed = (last.passed - first.passed).of(self.dimension);
+        let span = last.at.since(first.at);
+        // The limiter may have held a call more or less at either mark, and a shallow one ran over in our pauses.
+        let paused = (last.paused - first.paused).min(SECOND * (self.marks.len() as u32 - 1));
+        let spilled = if self.is_shallow(cost) { paused.min(span * 3 / 4) } else { Duration::ZERO };
+        Some((Rate::of(passed - cost, span), Rate::of((passed + cost).max(1.0), span - spilled)))
+    }
+
+    fn next_hold(&self, signal: &Signal, has_risen: bool) -> Duration {
+        let is_at_figure = self.cause != Cause::Ramp
+            && signal.figure.is_some_and(|figure| self.rate * RISEN > Rate::per_minute(figure));
+        match (is_at_figure, signal.budget) {
+            (true, Some(_)) => HOLD_WITH_HEADERS,
+            (true, None) => self.probation.next_hold(has_risen, HOLD_AT_FIGURE),
+            (false, _) if self.refused_level.is_some() => HOLD_WITH_HEADERS,
+            (false, _) => self.probation.next_hold(has_risen, HOLD_UNDER_FIGURE),
+        }
+    }
+}
+
+fn asked_wait(signal: &Signal) -> Duration {
+    let asked = signal.retry_after.filter(|&asked| asked < ABSURD_RETRY_AFTER);
+    let is_in_debt = signal.budget.is_some_and(|room| room.level < 0.0);
+    asked.unwrap_or_default().min(if is_in_debt { ABSURD_RETRY_AFTER } else { LONGEST_RETRY_AFTER })
+}

@@ -1,0 +1,154 @@
+//! One of this node's calls, from its arrival to its end.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    queue::{FlowKey, Place},
+    wait_causes::{Binding, Totals},
+};
+use crate::{CallId, Caller, Cause, Digest, Effort, Policy, Priority, Request, Time, time::SECOND};
+
+/// The part of a caller's timeout that is left for the network and for our own error, and the most of that.
+const PATIENCE_MARGIN: f64 = 0.1;
+const MOST_MARGIN: Duration = Duration::from_secs(10);
+/// A person is better told of a failure than kept waiting. With an SDK's three tries, that takes under 5 s.
+const INTERACTIVE_RETRYING: Duration = Duration::from_millis(800);
+/// Unless a deadline says otherwise, a call that has only failed for this long is not going to work.
+const LONGEST_FAILING: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum State {
+    /// In flight, or between two states.
+    #[default]
+    Out,
+    Queued,
+    /// Waiting until another call has written a prefix that it shares.
+    AwaitingCache {
+        writer: CallId,
+    },
+    /// Its caller is expected to hang up before a reply could come.
+    PassedOver,
+    BackingOff,
+    /// It may leave, once the other nodes of a fleet have had their say.
+    Offered,
+}
+
+/// How a call is treated, by what is known of its key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Standing {
+    pub flow: FlowKey,
+    pub weight: f64,
+    /// It goes at once, and its errors are the caller's to handle.
+    pub passes_through: bool,
+}
+
+/// Its attempts that were refused or failed.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Setbacks {
+    pub cause: Cause,
+    pub first: Time,
+    pub last: Time,
+    /// Those that no limit explains, which lengthen its backoff.
+    pub failures: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Call {
+    pub caller: Caller,
+    pub request: Arc<Request>,
+    pub standing: Standing,
+    pub attempts: u32,
+    /// Its arrival, or its last refusal.
+    pub waiting_since: Time,
+    /// What most of the wait before its last attempt was for.
+    pub waited_for: Option<Binding>,
+    pub(super) bytes: u64,
+    pub(super) arrived: Time,
+    pub(super) causes_then: Totals,
+    pub(super) place: Place,
+    /// Its number in its flow.
+    pub(super) position: u64,
+    pub(super) latest_start: Time,
+    pub(super) setbacks: Option<Setbacks>,
+    pub(super) state: State,
+    pub(super) timer: Option<Time>,
+}
+
+impl Call {
+    pub fn new(
+        now: Time,
+        id: CallId,
+        caller: Caller,
+        request: Request,
+        bytes: u64,
+        standing: Standing,
+    ) -> Self {
+        // Other callers' calls are not like calls, whatever they look like.
+        let kind = request.kind.with(standing.flow.callers().0);
+        Self {
+            caller,
+            request: Arc::new(Request { kind, ..request }),
+            standing,
+            attempts: 0,
+            waiting_since: now,
+            waited_for: None,
+            bytes,
+            arrived: now,
+            causes_then: Totals::default(),
+            place: Place { can_wait: true, arrival: id, call: id },
+            position: 0,
+            latest_start: now,
+            setbacks: None,
+            state: State::Out,
+            timer: None,
+        }
+    }
+
+    pub fn id(&self) -> CallId {
+        self.place.call
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.standing.flow.sender.priority
+    }
+
+    pub fn can_wait(&self) -> bool {
+        self.place.can_wait
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.state == State::Offered
+    }
+
+    pub(super) fn has_returned(&self) -> bool {
+        self.place.arrival < self.place.call
+    }
+
+    pub(super) fn effort(&self, policy: &Policy) -> Effort {
+        let effort = policy.effort[self.priority() as usize];
+        Effort { deadline: self.caller.deadline.or(effort.deadline), ..effort }
+    }
+
+    /// For how long its failures are retried, if that is less than its deadline.
+    pub(super) fn outage_patience(&self, policy: &Policy) -> Option<Duration> {
+        let usual =
+            if self.priority() == Priority::Interactive { INTERACTIVE_RETRYING } else { LONGEST_FAILING };
+        self.caller.outage_patience.or(self.effort(policy).deadline.is_none().then_some(usual))
+    }
+
+    /// Tells identical calls from one key from all others.
+    pub fn fingerprint(&self) -> Digest {
+        let prompt = self.request.prompt.prefixes.last().map(|whole| whole.digest).unwrap_or_default();
+        prompt.with(self.request.kind.0).with(self.caller.key.0).with(self.bytes)
+    }
+
+    /// How long after its arrival it may start. `silence` is how long its caller will then hear nothing: a caller
+    /// that times out sends the call again, and pays twice.
+    pub(super) fn longest_wait(&self, policy: &Policy, silence: Duration) -> Duration {
+        let deadline = self.effort(policy).deadline;
+        let Some(patience) = self.caller.patience else { return deadline.unwrap_or(policy.assumed_patience) };
+        let margin = patience.mul_f64(PATIENCE_MARGIN).min(MOST_MARGIN);
+        let bearable = patience.saturating_sub(margin + silence).max(margin.min(SECOND));
+        deadline.map_or(bearable, |deadline| deadline.min(bearable))
+    }
+}

@@ -1,0 +1,495 @@
+//! This node's calls in one pool: their order, their deadlines, their retries, and who is turned away. It reads
+//! the quota and never writes to it.
+
+mod call;
+mod forecast;
+mod hang_ups;
+mod queue;
+mod retry;
+mod tickets;
+mod wait_causes;
+mod waiting;
+
+use std::time::Duration;
+
+use call::State;
+pub(crate) use call::{Call, Standing};
+use forecast::{Crowding, Forecast};
+use hang_ups::HangUps;
+pub(crate) use queue::{FlowKey, STARVED_AFTER};
+use retry::Next;
+use tickets::{Ticket, Tickets};
+pub(crate) use wait_causes::Binding;
+use wait_causes::WaitCauses;
+use waiting::Calls;
+
+use crate::{
+    CallId, Dimension, Ending, Priority, Reason, Refusal, Shed, Time, Verdict, WaitStatus,
+    amounts::Amounts,
+    context::Context,
+    estimate::Estimate,
+    quota::Wait,
+    time::SECOND,
+    traffic::{Candidate, Check, Precedence, Traffic},
+};
+
+/// The share of each budget that a class leaves alone while a higher one is active.
+const RESERVE: f64 = 0.15;
+/// A call goes first when its cache entry, its thread or its last try has this long to live.
+const LAPSE_WARNING: Duration = Duration::from_secs(30);
+/// A wait is worked out afresh this often, since what it rests on changes with time.
+const RECHECK: Duration = Duration::from_millis(250);
+/// So that a call with no time at all can still leave at once.
+const INSTANT: Duration = Duration::from_nanos(1);
+
+/// The first call of a line that has to wait.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blocked {
+    pub id: CallId,
+    pub flow: FlowKey,
+    pub estimate: Estimate,
+    pub wait: Wait,
+    pub since: Time,
+    /// It holds up only its own key.
+    pub is_senders: bool,
+}
+
+/// A call that is over without a reply, for the pool to record and answer.
+#[derive(Debug)]
+pub(crate) struct Concluded {
+    pub call: Call,
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Schedule {
+    calls: Calls,
+    tickets: Tickets,
+    hang_ups: HangUps,
+    crowding: Crowding,
+    causes: WaitCauses,
+    /// The cost of about the last 200 calls.
+    served_lately: Amounts,
+    passing_through: Vec<CallId>,
+    /// As of the last look at the line.
+    pub blocked: Vec<Blocked>,
+    pub concluded: Vec<Concluded>,
+    /// Work that waits on other nodes, and will take turns with ours.
+    pub elsewhere: Vec<(Priority, Amounts)>,
+}
+
+impl Schedule {
+    pub fn is_empty(&self) -> bool {
+        self.calls.is_empty()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.calls.waiting()
+    }
+
+    pub fn call(&self, id: CallId) -> Option<&Call> {
+        self.calls.get(id)
+    }
+
+    pub fn has_class(&self, priority: Priority) -> bool {
+        self.calls.queue.has_class(priority)
+    }
+
+    pub fn awaits_cache(&self) -> bool {
+        self.calls.first_awaiting_cache().is_some()
+    }
+
+    pub fn last_binding(&self) -> Option<Binding> {
+        self.causes.last
+    }
+
+    /// All that a flow has waiting, or expects back.
+    pub fn backlog(&self, flow: FlowKey, cost: Amounts) -> Amounts {
+        let queue = &self.calls.queue;
+        queue.typical_cost(flow).unwrap_or(cost).scaled(queue.calls_before(flow, u64::MAX) as f64 + 1.0)
+    }
+
+    pub fn wait_status(&self, now: Time) -> Option<WaitStatus> {
+        let Some(Blocked { flow, wait, since, .. }) = self.blocked.last() else {
+            let call = self.calls.first_awaiting_cache()?;
+            let seconds = call.timer.map(|until| until.since(now).as_secs_f64());
+            return Some(WaitStatus {
+                priority: call.priority(),
+                reason: Reason::Cache,
+                cause: None,
+                seconds,
+            });
+        };
+        let seconds = (!wait.is_for_slot()).then(|| (*since + wait.duration).since(now).as_secs_f64());
+        Some(WaitStatus { priority: flow.sender.priority, reason: wait.reason, cause: wait.cause, seconds })
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        let rechecks = self.blocked.iter().map(|blocked| blocked.since + blocked.wait.duration.min(RECHECK));
+        rechecks.chain(self.calls.next_timer().map(|(at, _)| at)).min()
+    }
+
+    pub fn is_cautious(&self, now: Time, priority: Priority) -> bool {
+        priority == Priority::Background || self.calls.queue.has_active_class_above(now, priority)
+    }
+
+    pub fn candidate(&self, now: Time, id: CallId) -> Candidate {
+        let call = &self.calls[id];
+        Candidate {
+            sender: call.standing.flow.sender,
+            request: call.request.clone(),
+            is_local: true,
+            is_retry: call.attempts > 0,
+            is_cautious: self.is_cautious(now, call.priority()),
+            outage_patience: match call.priority() == Priority::Interactive || call.caller.recovers_itself {
+                true => Duration::ZERO,
+                false => call.caller.outage_patience.unwrap_or(Duration::MAX),
+            },
+        }
+    }
+
+    pub fn submit(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call) {
+        let id = call.id();
+        let flow = call.standing.flow;
+        call.causes_then = self.causes.totals(cx.now);
+        match self.tickets.redeem(cx.now, call.fingerprint(), call.caller.retry_count) {
+            Some(ticket) => {
+                call.place.arrival = ticket.arrival;
+                call.position = ticket.position;
+            }
+            None => call.position = self.calls.queue.arrive(cx.now, flow),
+        }
+        let policy = &cx.shared.policy;
+        let is_over_cap = cx.shared.waiting_calls >= policy.max_queued_calls
+            || cx.shared.waiting_bytes.saturating_add(call.bytes) > policy.max_queued_bytes;
+        // A pool with no line of its own is not made to pay for another's.
+        let is_full = (is_over_cap && !self.calls.queue.is_empty())
+            || self.crowding.should_turn_away(
+                cx,
+                &call,
+                self.calls.queue.len_of(flow),
+                traffic.local_in_flight(),
+            );
+        let is_paced = !call.standing.passes_through;
+        let can_come_back = !call.has_returned() && !call.caller.is_last_try;
+        self.calls.insert(call);
+        let estimate = self.set_latest_start(cx, traffic, id);
+        if cx.shared.is_draining {
+            self.give_up(cx, traffic, id, Shed::ShuttingDown);
+        } else if is_paced && is_full {
+            self.give_up(cx, traffic, id, Shed::QueueFull);
+        } else if is_paced && can_come_back && self.forecast(traffic, id, &estimate).is_hopeless(cx) {
+            self.give_up(cx, traffic, id, Shed::Deadline);
+        } else {
+            self.enqueue(cx, id, &estimate);
+        }
+    }
+
+    /// Takes over a call from the pool that it was in before a reply named its organization.
+    pub fn adopt(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call, is_in_flight: bool) {
+        let id = call.id();
+        call.causes_then = self.causes.totals(cx.now);
+        call.position = self.calls.queue.arrive(cx.now, call.standing.flow);
+        self.calls.insert(call);
+        if !is_in_flight {
+            self.rejoin(cx, traffic, id);
+        }
+    }
+
+    pub fn remove(&mut self, cx: &mut Context, id: CallId) -> Option<Call> {
+        self.blocked.retain(|blocked| blocked.id != id);
+        self.calls.remove(cx, id)
+    }
+
+    /// `spent` is what it cost, if it was in flight.
+    pub fn on_end(
+        &mut self,
+        cx: &mut Context,
+        id: CallId,
+        ending: &Ending,
+        spent: Option<Amounts>,
+    ) -> Option<Call> {
+        let call = self.remove(cx, id)?;
+        let flow = call.standing.flow;
+        let age = cx.now.since(call.arrived);
+        match (ending, spent) {
+            (Ending::Abandoned, _) => self.hang_ups.on_hang_up(flow.callers(), age),
+            (Ending::Complete(_), Some(spent)) => {
+                self.hang_ups.on_still_there(flow.callers(), age);
+                self.calls.queue.learn_cost(flow, spent);
+            }
+            _ => {}
+        }
+        Some(call)
+    }
+
+    pub fn on_refusal(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, refusal: &Refusal) {
+        let causes = self.causes.totals(cx.now);
+        let call = self.calls.get_mut(id);
+        call.waiting_since = cx.now;
+        call.causes_then = causes;
+        let is_outage = traffic.quota.is_in_outage(call.standing.flow.sender.key);
+        match retry::after_refusal(cx, call, refusal, is_outage) {
+            Next::Relay(verdict) => self.conclude(cx, id, verdict),
+            _ if cx.shared.is_draining => self.give_up(cx, traffic, id, Shed::ShuttingDown),
+            Next::GiveUp => self.give_up(cx, traffic, id, Shed::Deadline),
+            Next::BackOff { until } => self.calls.set_state(cx, id, State::BackingOff, Some(until)),
+            Next::Rejoin => self.rejoin(cx, traffic, id),
+            Next::GoToBack => {
+                call.place.arrival = CallId(cx.shared.calls_seen + 1);
+                cx.shared.calls_seen += 1;
+                self.rejoin(cx, traffic, id);
+            }
+        }
+    }
+
+    pub fn on_prefix_written(&mut self, cx: &mut Context, traffic: &Traffic, writer: CallId) {
+        while let Some(waiter) = self.calls.next_awaiting(writer) {
+            self.rejoin(cx, traffic, waiter);
+        }
+    }
+
+    pub fn on_time(&mut self, cx: &mut Context, traffic: &Traffic) {
+        while let Some((_, id)) = self.calls.next_timer().filter(|&(at, _)| at <= cx.now) {
+            let call = &self.calls[id];
+            if call.state == State::PassedOver {
+                self.hang_ups.on_still_there(call.standing.flow.callers(), cx.now.since(call.arrived));
+            }
+            match cx.now > call.latest_start && call.state != State::BackingOff {
+                true => self.give_up(cx, traffic, id, Shed::Deadline),
+                false => self.rejoin(cx, traffic, id),
+            }
+        }
+    }
+
+    pub fn drain(&mut self, cx: &mut Context, traffic: &Traffic) {
+        for id in self.calls.all_waiting() {
+            self.give_up(cx, traffic, id, Shed::ShuttingDown);
+        }
+    }
+
+    /// Offers the next call that may leave now. `precedence` says what a call must leave to other nodes.
+    pub fn next(
+        &mut self,
+        cx: &mut Context,
+        traffic: &Traffic,
+        mut precedence: impl FnMut(&Call, Precedence) -> Precedence,
+    ) -> Option<(CallId, Estimate)> {
+        while let Some(id) = self.passing_through.pop() {
+            if self.calls.get(id).is_some() {
+                return Some((id, traffic.estimate(cx.now, &self.candidate(cx.now, id))));
+            }
+        }
+        self.blocked.clear();
+        loop {
+            let is_free = |flow: &FlowKey| {
+                self.blocked.iter().all(|held| {
+                    held.flow.sender.key != flow.sender.key
+                        || held.flow.sender.priority > flow.sender.priority
+                })
+            };
+            let Some((flow, id)) = self.calls.queue.heads(cx.now).find(|(flow, _)| is_free(flow)) else {
+                break;
+            };
+            let candidate = self.candidate(cx.now, id);
+            let estimate = traffic.estimate(cx.now, &candidate);
+            if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
+                self.calls.set_state(cx, id, state, Some(until));
+                continue;
+            }
+            let first = precedence(&self.calls[id], self.own_precedence(cx.now, flow.sender.priority));
+            let (wait, is_senders) = match traffic.check(cx.now, cx.slots, &candidate, &estimate, &first) {
+                Check::SenderWaits(wait) => (wait, true),
+                Check::PoolWaits(wait) => (wait, false),
+                Check::Go => {
+                    self.offer(cx, traffic, id, &estimate);
+                    return Some((id, estimate));
+                }
+            };
+            self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, is_senders });
+            if !is_senders {
+                break;
+            }
+        }
+        let wait = self.blocked.last().map(|blocked| blocked.wait);
+        self.causes.set(cx.now, wait.and_then(Binding::of));
+        None
+    }
+
+    /// Checks whether an offered call may still leave.
+    pub fn confirm(&self, cx: &Context, traffic: &Traffic, id: CallId) -> Option<Estimate> {
+        let candidate = self.candidate(cx.now, id);
+        let estimate = traffic.estimate(cx.now, &candidate);
+        // The reserve was there when it was offered, and a higher class on another node is welcome to it.
+        let check = traffic.check(cx.now, cx.slots, &candidate, &estimate, &Precedence::default());
+        let can_leave =
+            matches!(check, Check::Go) && self.reason_to_step_aside(cx.now, traffic, id, &estimate).is_none();
+        can_leave.then_some(estimate)
+    }
+
+    /// Returns an offered call to its place, with its turn.
+    pub fn take_back(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
+        let estimate = self.set_latest_start(cx, traffic, id);
+        self.charge_turn(
+            cx.now,
+            traffic,
+            self.calls[id].standing,
+            traffic.cost(&estimate).scaled(-1.0),
+            None,
+        );
+        self.enqueue(cx, id, &estimate);
+    }
+
+    pub fn on_sent(&mut self, cx: &mut Context, id: CallId) -> Verdict {
+        self.calls.set_state(cx, id, State::Out, None);
+        let call = self.calls.get_mut(id);
+        let longest = self.causes.longest(cx.now, &call.causes_then, cx.now.since(call.waiting_since) / 3);
+        let backed_off = call.setbacks.map(|setbacks| Binding { cause: setbacks.cause, is_setting: false });
+        call.attempts += 1;
+        call.waited_for = longest.or(backed_off);
+        Verdict::Send { waited_for: call.waited_for.map(|binding| binding.cause) }
+    }
+
+    /// Flows take turns by their share of the budget that is most used, on whichever node they are served.
+    pub fn charge_turn(
+        &mut self,
+        now: Time,
+        traffic: &Traffic,
+        standing: Standing,
+        cost: Amounts,
+        position: Option<u64>,
+    ) {
+        self.served_lately = self.served_lately.scaled(0.995) + cost;
+        self.calls.queue.serve(now, standing.flow, standing.weight, self.service(traffic, cost), position);
+    }
+
+    /// In minutes of the budget that is most used.
+    pub fn service(&self, traffic: &Traffic, cost: Amounts) -> f64 {
+        let shares = Dimension::OF_POOL.into_iter().filter_map(|dimension| {
+            let limit = traffic.quota.limit(dimension)?;
+            Some((self.served_lately.of(dimension) / limit, cost.of(dimension) / limit))
+        });
+        // With no known limit, a call counts as one of a thousand a minute.
+        shares.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(cost.requests / 1_000.0, |(_, share)| share)
+    }
+
+    fn own_precedence(&self, now: Time, priority: Priority) -> Precedence {
+        let queue = &self.calls.queue;
+        let keeps_reserve = queue.has_active_class_above(now, priority) && !queue.is_starved(now, priority);
+        Precedence { reserve: if keeps_reserve { RESERVE } else { 0.0 }, ..Precedence::default() }
+    }
+
+    fn offer(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, estimate: &Estimate) {
+        let call = &self.calls[id];
+        let position = call.can_wait().then_some(call.position);
+        self.charge_turn(cx.now, traffic, call.standing, traffic.cost(estimate), position);
+        self.calls.set_state(cx, id, State::Offered, None);
+    }
+
+    fn reason_to_step_aside(
+        &self,
+        now: Time,
+        traffic: &Traffic,
+        id: CallId,
+        estimate: &Estimate,
+    ) -> Option<(State, Time)> {
+        let call = &self.calls[id];
+        if let Some(patience) = self.hang_ups.patience(call.standing.flow.callers()) {
+            let age = now.since(call.arrived);
+            // A call that has hardly waited has as good a chance as it would have with no gateway.
+            let useful_until =
+                patience.least.saturating_sub(traffic.reply_time(estimate, 2.0)).max(patience.least / 10);
+            if age > useful_until && age < patience.most && now < call.latest_start {
+                return Some((State::PassedOver, (call.arrived + patience.most).min(call.latest_start)));
+            }
+        }
+        let writer = estimate.writer.filter(|writer| writer.readable_by < call.latest_start)?;
+        (call.priority() != Priority::Interactive)
+            .then_some((State::AwaitingCache { writer: writer.call }, writer.readable_by))
+    }
+
+    /// Returns a call to its place, with no new judgement of its chances.
+    fn rejoin(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
+        let estimate = self.set_latest_start(cx, traffic, id);
+        self.enqueue(cx, id, &estimate);
+    }
+
+    fn set_latest_start(&mut self, cx: &Context, traffic: &Traffic, id: CallId) -> Estimate {
+        let estimate = traffic.estimate(cx.now, &self.candidate(cx.now, id));
+        let call = self.calls.get_mut(id);
+        let pace = &traffic.estimator.pace;
+        let mut silence = if call.request.streamed { pace.delay } else { traffic.reply_time(&estimate, 2.0) };
+        if let Some(patience) = call.caller.patience.filter(|_| !pace.is_learned()) {
+            silence = silence.min(patience / 2);
+        }
+        call.latest_start = call.arrived + call.longest_wait(&cx.shared.policy, silence);
+        estimate
+    }
+
+    fn enqueue(&mut self, cx: &mut Context, id: CallId, estimate: &Estimate) {
+        self.calls.set_state(cx, id, State::Out, None);
+        let call = self.calls.get_mut(id);
+        if call.standing.passes_through {
+            self.passing_through.push(id);
+            return self.calls.set_state(cx, id, State::Offered, None);
+        }
+        // A call that has come back for the last time is lost if it is turned away again.
+        let last_try_ends = (call.has_returned() && call.caller.is_last_try).then_some(call.latest_start);
+        let urgent_at =
+            estimate.lapses.into_iter().chain(last_try_ends).min().map(|lapses| lapses - LAPSE_WARNING);
+        call.place.can_wait &= urgent_at.is_none_or(|at| at > cx.now);
+        let expiry = call.latest_start.max(cx.now) + INSTANT;
+        let timer = urgent_at.filter(|_| call.place.can_wait).map_or(expiry, |at| at.min(expiry));
+        self.calls.set_state(cx, id, State::Queued, Some(timer));
+    }
+
+    fn forecast<'a>(&'a self, traffic: &'a Traffic, id: CallId, estimate: &Estimate) -> Forecast<'a> {
+        let cost = traffic.cost(estimate);
+        Forecast {
+            queue: &self.calls.queue,
+            traffic,
+            elsewhere: &self.elsewhere,
+            call: &self.calls[id],
+            cost,
+        }
+    }
+
+    fn give_up(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, reason: Shed) {
+        let verdict = match retry::last_word(cx, &self.calls[id]) {
+            Some(verdict) => verdict,
+            // Spread out, so that they do not all come back to the next gateway at once.
+            None if reason == Shed::ShuttingDown => {
+                let retry_after = SECOND.mul_f64(1.0 + 3.0 * cx.shared.random.f64());
+                Verdict::TurnAway { reason, waited_for: None, retry_after }
+            }
+            None => {
+                let estimate = traffic.estimate(cx.now, &self.candidate(cx.now, id));
+                let (retry_after, wait) = self.forecast(traffic, id, &estimate).retry_after(cx);
+                let binding = Binding::of(wait).or(self.causes.last);
+                self.calls.get_mut(id).waited_for = binding;
+                Verdict::TurnAway { reason, waited_for: binding.map(|binding| binding.cause), retry_after }
+            }
+        };
+        let call = &self.calls[id];
+        let ticket = Ticket {
+            arrival: call.place.arrival,
+            position: call.position,
+            retry_count: call.caller.retry_count,
+        };
+        match verdict {
+            Verdict::TurnAway { retry_after, .. } => {
+                self.tickets.issue(cx.now, call.fingerprint(), ticket, retry_after)
+            }
+            Verdict::Relay { is_final: false, .. } => {
+                self.tickets.issue(cx.now, call.fingerprint(), ticket, Duration::ZERO)
+            }
+            _ => {}
+        }
+        self.conclude(cx, id, verdict);
+    }
+
+    fn conclude(&mut self, cx: &mut Context, id: CallId, verdict: Verdict) {
+        let call = self.remove(cx, id);
+        self.concluded.extend(call.map(|call| Concluded { call, verdict }));
+    }
+}

@@ -1,0 +1,89 @@
+//! What follows a refusal or a failure, for the call that met it. The quota sees to everyone else.
+
+use std::time::Duration;
+
+use super::call::{Call, Setbacks};
+use crate::{Cause, Priority, Refusal, Time, Verdict, context::Context};
+
+/// No window is this long, so a call that is still refused may itself be why, and must let others try.
+const REFUSED_TOO_LONG: Duration = Duration::from_secs(75);
+/// The longest `retry-after` that the whole line waits out. The call that got a longer one waits by itself.
+const HELD_IN_LINE: Duration = Duration::from_secs(61);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Next {
+    /// Back to its place, where the quota holds it for as long as need be.
+    Rejoin,
+    /// Behind the calls that have not been tried.
+    GoToBack,
+    BackOff {
+        until: Time,
+    },
+    /// Its attempts or its time have run out.
+    GiveUp,
+    Relay(Verdict),
+}
+
+pub(super) fn after_refusal(cx: &mut Context, call: &mut Call, refusal: &Refusal, is_outage: bool) -> Next {
+    let Refusal { cause, retry_after, .. } = *refusal;
+    let now = cx.now;
+    let policy = &cx.shared.policy;
+    let earlier = call.setbacks.filter(|earlier| earlier.cause.is_failure() == cause.is_failure());
+    let failures =
+        earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_outage);
+    let first = earlier.map_or(now, |earlier| earlier.first);
+    call.setbacks = Some(Setbacks { cause, first, last: now, failures });
+
+    let is_hopeless = refusal.is_final || cause.is_lasting();
+    let is_callers = policy.observe || call.caller.recovers_itself || cause == Cause::Interrupted;
+    if is_callers || is_hopeless || call.standing.passes_through {
+        return Next::Relay(Verdict::Relay {
+            cause,
+            is_final: is_hopeless && !is_callers,
+            is_exhausted: false,
+        });
+    }
+    let effort = call.effort(policy);
+    let asked = now + retry_after.unwrap_or_default();
+    if effort.attempts.is_some_and(|most| call.attempts >= most) || asked > call.latest_start {
+        return Next::GiveUp;
+    }
+    let jitter = policy.backoff_window(failures).mul_f64(cx.shared.random.f64());
+    if !cause.is_failure() {
+        return match asked.since(now) {
+            wait if wait > HELD_IN_LINE || (cause == Cause::Concurrency && !wait.is_zero()) => {
+                Next::BackOff { until: asked }
+            }
+            _ if now.since(first) > REFUSED_TOO_LONG => {
+                call.setbacks = Some(Setbacks { cause, first: now, last: now, failures });
+                Next::GoToBack
+            }
+            _ => Next::Rejoin,
+        };
+    }
+    let is_interactive = call.priority() == Priority::Interactive;
+    let until = asked + if is_interactive { jitter / 4 } else { jitter };
+    match call.outage_patience(policy) {
+        Some(_) if is_interactive && is_outage => {
+            Next::Relay(Verdict::Relay { cause, is_final: false, is_exhausted: true })
+        }
+        Some(patience) if until.since(first) > patience => {
+            Next::Relay(Verdict::Relay { cause, is_final: !is_interactive, is_exhausted: true })
+        }
+        _ if is_outage && !is_interactive => Next::GoToBack,
+        _ if until > call.latest_start => Next::GiveUp,
+        _ => Next::BackOff { until },
+    }
+}
+
+/// What a call whose time or attempts have run out is told. `None` if it has mostly been waiting in line, and
+/// had better come back to its place.
+pub(super) fn last_word(cx: &Context, call: &Call) -> Option<Verdict> {
+    let Setbacks { cause, first, last, .. } = call.setbacks?;
+    let is_spent = call.effort(&cx.shared.policy).attempts.is_some_and(|most| call.attempts >= most);
+    let is_stale = cx.now.since(last) > last.since(call.arrived).max(HELD_IN_LINE);
+    // If we never retried it, or the line left us no time to, the caller can be the layer that does.
+    let had_time = first.since(call.arrived) < call.latest_start.since(first);
+    let is_final = call.attempts > 1 && (had_time || is_spent) && !cx.shared.is_draining;
+    (cause.is_failure() || !is_stale).then_some(Verdict::Relay { cause, is_final, is_exhausted: true })
+}

@@ -1,0 +1,135 @@
+//! A pool's calls in flight, and the sums over them that each admission needs.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::flight::{Flight, Load};
+use crate::{
+    CallId, Digest, Priority, Time,
+    amounts::{FadingSum, Rate},
+    estimate::Estimator,
+    quota::Sender,
+};
+
+/// The time between charges. Each takes a pass over the calls in flight.
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Default)]
+struct Loads {
+    all: Load,
+    interactive: Load,
+}
+
+impl Loads {
+    fn add(&mut self, flight: &Flight, sign: f64) {
+        self.all.add(&flight.load, sign);
+        if flight.candidate.sender.priority == Priority::Interactive {
+            self.interactive.add(&flight.load, sign);
+        }
+    }
+
+    /// Lower classes leave room for a person's call, so it need not allow for their output.
+    fn seen_by(&self, priority: Priority) -> Load {
+        match priority {
+            Priority::Interactive => self.interactive,
+            _ => self.all,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Flights {
+    flights: BTreeMap<CallId, Flight>,
+    local: usize,
+    in_pool: Loads,
+    by_workspace: BTreeMap<Digest, Loads>,
+    output_by_class: [FadingSum<30>; 3],
+    accrued: Time,
+}
+
+impl Flights {
+    pub fn len(&self) -> usize {
+        self.flights.len()
+    }
+
+    pub fn local(&self) -> usize {
+        self.local
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.values()
+    }
+
+    pub fn get(&self, id: CallId) -> Option<&Flight> {
+        self.flights.get(&id)
+    }
+
+    /// Its load must be left as it is.
+    pub fn get_mut(&mut self, id: CallId) -> Option<&mut Flight> {
+        self.flights.get_mut(&id)
+    }
+
+    pub fn load_in_pool(&self, sender: Sender) -> Load {
+        self.in_pool.seen_by(sender.priority)
+    }
+
+    pub fn load_in_workspace(&self, sender: Sender) -> Load {
+        self.by_workspace
+            .get(&sender.workspace)
+            .map(|loads| loads.seen_by(sender.priority))
+            .unwrap_or_default()
+    }
+
+    pub fn output_above(&self, now: Time, priority: Priority) -> Rate {
+        let higher = &self.output_by_class[..priority as usize];
+        higher.iter().fold(Rate::default(), |sum, output| sum + output.rate(now))
+    }
+
+    pub fn insert(&mut self, flight: Flight) {
+        self.count(&flight, 1.0);
+        self.local += usize::from(flight.candidate.is_local);
+        self.flights.insert(flight.reservation.call, flight);
+    }
+
+    pub fn remove(&mut self, id: CallId) -> Option<Flight> {
+        let flight = self.flights.remove(&id)?;
+        self.count(&flight, -1.0);
+        self.local -= usize::from(flight.candidate.is_local);
+        Some(flight)
+    }
+
+    fn count(&mut self, flight: &Flight, sign: f64) {
+        self.in_pool.add(flight, sign);
+        self.by_workspace.entry(flight.candidate.sender.workspace).or_default().add(flight, sign);
+    }
+
+    /// When a tick has passed: the time of the last one, and each sender's output since.
+    pub fn accrue(&mut self, now: Time, estimator: &mut Estimator) -> Option<(Time, BTreeMap<Sender, f64>)> {
+        if now.since(self.accrued) < TICK {
+            return None;
+        }
+        if !estimator.pace.is_learned() {
+            let speeds: Vec<_> = self.iter().filter_map(|flight| Some(flight.by_stream(now)?.1)).collect();
+            if let Some(sum) = speeds.iter().copied().reduce(|sum, speed| sum + speed) {
+                estimator.pace.speed = (sum * (1.0 / speeds.len() as f64)).max(Rate::per_second(1.0));
+            }
+        }
+        let mut by_sender = BTreeMap::<Sender, f64>::new();
+        let mut by_kind = BTreeMap::<Digest, f64>::new();
+        self.in_pool = Loads::default();
+        self.by_workspace.clear();
+        for flight in self.flights.values_mut() {
+            let produced = flight.accrue(now, estimator);
+            *by_sender.entry(flight.candidate.sender).or_default() += produced;
+            *by_kind.entry(flight.candidate.request.kind).or_default() += produced;
+            self.in_pool.add(flight, 1.0);
+            self.by_workspace.entry(flight.candidate.sender.workspace).or_default().add(flight, 1.0);
+        }
+        for (kind, produced) in by_kind {
+            estimator.count_unfinished(kind, 0.0, produced);
+        }
+        for (sender, &produced) in &by_sender {
+            self.output_by_class[sender.priority as usize].add(now, produced);
+        }
+        Some((std::mem::replace(&mut self.accrued, now), by_sender))
+    }
+}
