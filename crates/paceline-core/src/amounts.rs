@@ -25,6 +25,15 @@ impl Amounts {
         Self { output, ..Self::default() }
     }
 
+    pub fn only(self, dimension: Dimension) -> Self {
+        match dimension {
+            Dimension::Requests => Self { requests: self.requests, ..Self::default() },
+            Dimension::InputTokens => Self { input: self.input, ..Self::default() },
+            Dimension::OutputTokens => Self::output(self.output),
+            Dimension::Tokens => Self { requests: 0.0, ..self },
+        }
+    }
+
     /// The part that is charged on admission.
     pub fn without_output(self) -> Self {
         Self { output: 0.0, ..self }

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use paceline_core::{Attempt, Cause, Notice};
 use paceline_emulator::{RefusalKind, Stats};
 
+use crate::judge::{COLD_START, rate_refusals};
+
 /// A call that the API accepted.
 #[derive(Clone, Copy, Debug)]
 pub struct Admission {
@@ -63,4 +65,11 @@ pub struct Report {
     /// Every event in words, if the set-up asks for that.
     pub timeline: Vec<(f64, String)>,
     pub api: Stats,
+}
+
+impl Report {
+    /// Refusals by a limit, of calls sent after a cold start was over.
+    pub fn warm_refusals(&self) -> usize {
+        rate_refusals(self).filter(|refused| refused.sent_at >= COLD_START).count()
+    }
 }

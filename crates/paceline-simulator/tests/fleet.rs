@@ -56,7 +56,7 @@ fn slots_used(report: &Report, seconds: Range<f64>) -> f64 {
 }
 
 fn refusals_per_100(report: &Report) -> f64 {
-    100.0 * report.api.rate_limited() as f64 / report.calls as f64
+    100.0 * report.warm_refusals() as f64 / report.calls as f64
 }
 
 #[test]
@@ -192,7 +192,8 @@ fn slots_stay_in_use_through_an_outage_and_after_it() {
             let (calm, report) = (with(None), with(Some(Outage { seconds: 60.0..90.0, is_crash })));
             let (during, after) = (slots_used(&report, 62.0..90.0), slots_used(&report, 90.0..110.0));
             assert!(during > least && after > 5.3, "{seed} {is_crash} {loads:?}: {during}, {after}");
-            assert!(report.api.rate_limited() <= calm.api.rate_limited() + 2, "{seed} {is_crash} {loads:?}");
+            let refusals = [&calm, &report].map(Report::warm_refusals);
+            assert!(refusals[1] <= refusals[0] + 2, "{seed} {is_crash} {loads:?}: {refusals:?}");
         }
     }
 }

@@ -12,6 +12,7 @@ pub(super) struct Bucket {
     pub capacity: f64,
     pub rate: Rate,
     level: f64,
+    /// Moved only by a real change, so that another node's debit can be taken at the time when it was made.
     at: Time,
 }
 
@@ -36,12 +37,13 @@ impl Bucket {
 
     /// A negative amount is a refund.
     pub fn take(&mut self, now: Time, amount: f64) {
-        self.set_level(now, self.level(now) - amount);
+        if amount != 0.0 {
+            self.set_level(now, self.level(now) - amount);
+        }
     }
 
     /// Refills at the old rate up to `now`.
     pub fn reshape(&mut self, now: Time, capacity: f64, rate: Rate) {
-        // Left alone, it can still take another node's debit at the time when that was made.
         if (capacity, rate) == (self.capacity, self.rate) {
             return;
         }

@@ -263,7 +263,7 @@ impl Budget {
         if held + reset_error + self.rounding() >= WHOLE * limit {
             self.depth = Some(limit);
         } else if refill_needed.is_some_and(|needed| needed + remaining + reset_error < WHOLE * limit) {
-            let least = held.max(remaining + 1.0).max(rate.over(SECOND));
+            let least = (held - reset_error - self.rounding()).max(remaining + 1.0).max(rate.over(SECOND));
             self.depth = Some(self.depth.map_or(least, |depth| depth.max(least)));
         }
         let depth = self.depth.unwrap_or(limit);

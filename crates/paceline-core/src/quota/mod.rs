@@ -281,7 +281,10 @@ impl Quota {
 
     /// A finished call that found a budget nearly full took nothing from other nodes' shares.
     pub fn refund_share_if_unused(&mut self, now: Time, readings: &[Reading; 4], spent: Amounts) {
-        self.own.refund_if_unused(now, readings, spent);
+        let unused = self.own.refund_if_unused(now, readings, spent);
+        // Throttles were charged for what the others would have spent beside it.
+        let refund = unused.scaled(1.0 - self.own.weight());
+        self.whole.throttles.iter_mut().for_each(|throttle| throttle.debit(now, refund));
     }
 
     /// The one that a workspace's replies state.

@@ -168,7 +168,8 @@ impl OwnLimits {
     }
 
     /// This lets a node take up the shares of nodes that have died or fallen idle meanwhile.
-    pub fn refund_if_unused(&mut self, now: Time, readings: &[Reading; 4], spent: Amounts) {
+    pub fn refund_if_unused(&mut self, now: Time, readings: &[Reading; 4], spent: Amounts) -> Amounts {
+        let mut refunded = Amounts::default();
         for share in self.ceilings.iter_mut().filter(|ceiling| ceiling.reason == Reason::FleetShare) {
             let Reading { limit: Some(limit), remaining: Some(left), .. } =
                 readings[share.dimension as usize]
@@ -178,8 +179,10 @@ impl OwnLimits {
             // Output is not charged on admission, so a header need not include the call's own.
             if left as f64 + spent.without_output().of(share.dimension) >= UNUSED_ABOVE * limit as f64 {
                 share.bucket.take(now, -spent.of(share.dimension));
+                refunded += spent.only(share.dimension);
             }
         }
+        refunded
     }
 
     /// The lower of the stated budget and the operator's ceiling.

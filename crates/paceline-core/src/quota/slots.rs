@@ -170,7 +170,7 @@ impl Slots {
         }
         let (cap, hold) = match &mut self.learned {
             Some(learned) if sent <= learned.refused => return learned.cap = learned.cap.min(running.max(1)),
-            Some(Learned { cap, probation, .. }) if probation.is_loosening() && running >= *cap => {
+            Some(Learned { cap, probation, .. }) if running >= *cap => {
                 (running, probation.next_hold(running > *cap + *cap / 10, LONGEST_HOLD))
             }
             Some(Learned { cap, probation, .. }) => {

@@ -168,7 +168,7 @@ impl Runs {
     }
 
     fn refusal_ratio(&self) -> f64 {
-        let warm = |report| rate_refusals(report).filter(|it| it.sent_at >= COLD_START).count() as f64;
+        let warm = |report: &Report| report.warm_refusals() as f64;
         warm(&self.tried) / (warm(&self.direct) / 10.0).max(8.0 * self.tried.seconds / 60.0)
     }
 }

@@ -51,8 +51,6 @@ pub struct Outcome {
     pub wait_seconds: Option<Waits>,
     /// What held calls longest or, where nothing holds them, refused most.
     pub binding: Option<Cause>,
-    /// What binds is the gap that Paceline keeps between calls, and not the request limit itself.
-    pub is_held_by_spacing: bool,
     #[serde(skip)]
     pub sent: Vec<Sent>,
 }
@@ -74,7 +72,6 @@ impl Outcome {
             seconds: report.seconds,
             wait_seconds: Waits::of(report.admissions.iter().map(|call| call.waited)),
             binding: binding(held, refused, report.calls),
-            is_held_by_spacing: false,
             sent: sent.collect(),
         }
     }

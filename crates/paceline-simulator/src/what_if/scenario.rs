@@ -1,12 +1,12 @@
 //! Puts traffic and limits into the engine's terms, and runs them.
 
-use std::{rc::Rc, time::Duration};
+use std::{num::NonZeroU64, rc::Rc, time::Duration};
 
 use fastrand::Rng;
-use paceline_core::{Cause, Content, Policy};
+use paceline_core::{Content, Policy};
 use paceline_emulator::{RampWindow, Settings};
 
-use super::{Call, Outcome, Program, Traffic, buckets::deepest_draw};
+use super::{Call, Outcome, Program, Traffic};
 use crate::{
     Fleet, Job, Lane, Network, Piece, Sender, Setup, reading::MODEL, scenarios::ROUND_TRIP, simulate,
 };
@@ -20,8 +20,6 @@ pub(super) const AMPLE: u64 = 100_000_000_000;
 const CONNECTIONS: u32 = 1_000;
 /// The emulator varies speed by ±20%, which makes the mean reply this much longer.
 const SLOWING: f64 = 1.0137;
-/// Seconds of quota. Paceline leaves the last of a budget unused.
-const NEARLY_A_MINUTE: f64 = 56.0;
 
 #[derive(Clone, Copy)]
 pub struct Scenario<'a> {
@@ -46,20 +44,7 @@ impl Scenario<'_> {
             start: Duration::from_secs_f64(traffic.hidden.start_second),
             ..Setup::new(self.api(), lanes)
         };
-        let outcome = Outcome::of(simulate(&setup, sender), sender);
-        Outcome { is_held_by_spacing: sender == Sender::Paceline && self.is_spacing(&outcome), ..outcome }
-    }
-
-    /// Calls waited for their turn among the requests, though every limit on those had room throughout.
-    fn is_spacing(&self, outcome: &Outcome) -> bool {
-        let policy = self.policy;
-        let mut ceilings = policy.pool_ceilings.get(&self.traffic.pool).into_iter().chain([&policy.ceilings]);
-        let per_minute = self.limits[0].unwrap_or(AMPLE) as f64;
-        let drawn = deepest_draw(outcome.sent.iter().map(|call| (call.at, 1.0)), per_minute);
-        outcome.binding == Some(Cause::Requests)
-            && drawn < NEARLY_A_MINUTE
-            && ceilings.all(|it| it.requests_per_minute.is_none() && it.share.is_none())
-            && self.traffic.hidden.burst_seconds[0].is_none()
+        Outcome::of(simulate(&setup, sender), sender)
     }
 
     fn lane(&self, program: &Program, sender: Sender, random: &mut Rng) -> Lane {
@@ -103,6 +88,10 @@ impl Scenario<'_> {
         if self.traffic.is_batch {
             policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::MAX));
             (policy.max_queued_calls, policy.max_queued_bytes) = (usize::MAX, u64::MAX);
+            // The emulator would let a cold batch run any way into debt, which nobody should plan on.
+            let output_limit = self.limits[2].and_then(NonZeroU64::new);
+            let ceiling = &mut policy.ceilings.output_tokens_per_minute;
+            *ceiling = ceiling.iter().copied().chain(output_limit).min();
         }
         policy
     }

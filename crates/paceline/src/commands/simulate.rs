@@ -232,7 +232,7 @@ impl Simulate {
             open_arrivals: open.map(|program| program.calls.len()).sum(),
             without_paceline: scenario.run(Sender::SdkDefaults),
             smallest_limits: smallest,
-            notes: text::assumptions(&traffic, scenario.limits, &with_paceline),
+            notes: text::assumptions(&traffic, scenario.limits),
             with_paceline,
             recorded: traffic.recorded,
         }

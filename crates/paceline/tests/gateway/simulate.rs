@@ -102,13 +102,8 @@ fn a_batch_waits_as_long_as_it_takes_and_pays_once_for_a_cached_prefix() {
 }
 
 #[test]
-fn spacing_is_named_only_where_no_limit_held_the_calls() {
-    let spaced = on_file(batch(0..100), "--tier start").unwrap();
-    assert_says(&spaced, "held up by Paceline's own spacing");
-    assert_says(&spaced, "spaces a cold pool's calls");
-    for flags in ["--rpm 50", "--tier start --otpm 5000"] {
-        assert!(!on_file(batch(0..100), flags).unwrap().contains("spac"), "{flags}");
-    }
+fn a_batch_far_under_the_limits_is_not_held() {
+    assert_says(&on_file(batch(0..20), "--tier start").unwrap(), "No limit binds");
 }
 
 #[test]

@@ -24,9 +24,6 @@ pub(super) fn verdict(
     Finding { with_paceline: with, without_paceline: without, calls, .. }: &Finding,
 ) -> String {
     let binding = match with.binding {
-        _ if with.is_held_by_spacing => {
-            "Calls are held up by Paceline's own spacing, not by a stated limit".into()
-        }
         Some(cause) => format!("Calls are held up by {}", limit_name(cause)),
         None => "No limit binds".into(),
     };
@@ -95,10 +92,7 @@ pub(super) fn figures(finding: &Finding) -> (Vec<String>, Vec<Vec<String>>) {
         wait("Median wait", |waits| waits.p50),
         wait("p95 wait", |waits| waits.p95),
         wait("Longest wait", |waits| waits.longest),
-        row("Binding limit", &|run| match run.is_held_by_spacing {
-            true => "spacing".into(),
-            false => run.binding.map_or("none".into(), |cause| cause.name().replace('_', " ")),
-        }),
+        row("Binding limit", &|run| run.binding.map_or("none".into(), |cause| cause.name().replace('_', " "))),
     ];
     ([""].into_iter().chain(columns.iter().map(|(head, _)| *head)).map(String::from).collect(), rows)
 }
@@ -120,16 +114,8 @@ pub(super) fn smallest(found: &Smallest) -> String {
 }
 
 /// What the result rests on, beyond the flags.
-pub(super) fn assumptions(traffic: &Traffic, limits: Limits, with_paceline: &Outcome) -> Vec<String> {
+pub(super) fn assumptions(traffic: &Traffic, limits: Limits) -> Vec<String> {
     let (hidden, mut notes) = (&traffic.hidden, traffic.notes.clone());
-    if with_paceline.is_held_by_spacing {
-        notes.push(
-            "The API may enforce its request limit second by second, and shows that only by refusing. So Paceline \
-             spaces a cold pool's calls, and speeds up once 200 have been held. The simulated API allows a \
-             minute's requests at once, which favours \"Without\"."
-                .into(),
-        );
-    }
     let oversize = traffic.calls().filter(|call| limits[1].is_some_and(|limit| call.input > limit)).count();
     if oversize > 0 {
         notes.push(format!(
