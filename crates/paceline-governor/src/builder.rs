@@ -56,7 +56,8 @@ impl Governor {
 }
 
 impl Builder {
-    /// For a call's queueing and retrying together. The default, and the most, is a day.
+    /// For a call's queueing and retrying together. The default, and the most, is a day. Unless this is set, a
+    /// call that only fails is given up after ten minutes.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.policy
             .effort

@@ -177,7 +177,8 @@ impl Config {
         for (name, &ceilings) in &self.pools {
             let (model, fast) =
                 name.strip_suffix("/fast").map_or((name.as_str(), false), |model| (model, true));
-            let pool = models.model(model, fast).pool.to_string();
+            // By name, so that a table for a model with no fast mode does not cap its standard calls.
+            let pool = format!("{}{}", models.model(model, false).pool, if fast { "/fast" } else { "" });
             if !models.knows(model) {
                 tracing::warn!(
                     "[pools] names {model:?}, which is not in the model table; its ceilings apply only to calls that name it so"

@@ -263,7 +263,8 @@ impl Budget {
         if held + reset_error + self.rounding() >= WHOLE * limit {
             self.depth = Some(limit);
         } else if refill_needed.is_some_and(|needed| needed + remaining + reset_error < WHOLE * limit) {
-            let least = (held - reset_error - self.rounding()).max(remaining + 1.0).max(rate.over(SECOND));
+            // Too deep a guess draws refusals for good, so only what is certain counts.
+            let least = ((held - reset_error).max(remaining + 1.0) - self.rounding()).max(rate.over(SECOND));
             self.depth = Some(self.depth.map_or(least, |depth| depth.max(least)));
         }
         let depth = self.depth.unwrap_or(limit);
@@ -285,6 +286,8 @@ impl Budget {
             full_at: full_in.map(|wait| now + wait + SECOND),
         });
         if let Some(own) = &mut self.own {
+            // What we have drawn is missing from the smaller bucket too.
+            own.take(now, (own.capacity - depth).max(0.0));
             own.reshape(now, depth, own.rate);
         }
         self.raise_own_count(now, f64::MAX);

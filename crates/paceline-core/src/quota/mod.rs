@@ -156,8 +156,8 @@ impl Quota {
         self.history.last_minute
     }
 
-    pub fn is_in_outage(&self, key: Digest) -> bool {
-        self.outage.covers(key)
+    pub fn outage_age(&self, now: Time, key: Digest) -> Option<Duration> {
+        self.outage.age(now, key)
     }
 
     /// Per minute, as the API's headers state it.

@@ -56,15 +56,14 @@ impl Outage {
         self.failing.as_ref().map(|failing| failing.cause)
     }
 
-    pub fn covers(&self, key: Digest) -> bool {
-        self.failing.as_ref().is_some_and(|failing| failing.covers(key))
+    /// How long calls with this key have been failing.
+    pub fn age(&self, now: Time, key: Digest) -> Option<Duration> {
+        self.failing.as_ref().filter(|failing| failing.covers(key)).map(|failing| now.since(failing.since))
     }
 
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
-        let holds = |failing: &&Failing| {
-            failing.covers(demand.sender.key) && now.since(failing.since) < demand.outage_patience
-        };
-        let Some(failing) = self.failing.as_ref().filter(holds) else { return Wait::default() };
+        let holds = self.age(now, demand.sender.key).is_some_and(|age| age < demand.outage_patience);
+        let Some(failing) = self.failing.as_ref().filter(|_| holds) else { return Wait::default() };
         let turn = failing.probe_at.since(now) + PROBE_GAP.mul_f64(demand.ahead.requests.max(0.0));
         Wait::new(turn, failing.cause, Reason::Outage)
     }

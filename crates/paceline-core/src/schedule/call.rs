@@ -136,6 +136,14 @@ impl Call {
         self.caller.outage_patience.or(self.effort(policy).deadline.is_none().then_some(usual))
     }
 
+    /// How much of an outage it waits out in line.
+    pub(super) fn outage_hold(&self) -> Duration {
+        match self.priority() == Priority::Interactive || self.caller.recovers_itself {
+            true => Duration::ZERO,
+            false => self.caller.outage_patience.unwrap_or(Duration::MAX),
+        }
+    }
+
     /// Tells identical calls from one key from all others.
     pub fn fingerprint(&self) -> Digest {
         let prompt = self.request.prompt.prefixes.last().map(|whole| whole.digest).unwrap_or_default();

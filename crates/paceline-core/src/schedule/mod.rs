@@ -141,10 +141,7 @@ impl Schedule {
             is_local: true,
             is_retry: call.attempts > 0,
             is_cautious: self.is_cautious(now, call.priority()),
-            outage_patience: match call.priority() == Priority::Interactive || call.caller.recovers_itself {
-                true => Duration::ZERO,
-                false => call.caller.outage_patience.unwrap_or(Duration::MAX),
-            },
+            outage_patience: call.outage_hold(),
         }
     }
 
@@ -228,8 +225,8 @@ impl Schedule {
         let call = self.calls.get_mut(id);
         call.waiting_since = cx.now;
         call.causes_then = causes;
-        let is_outage = traffic.quota.is_in_outage(call.standing.flow.sender.key);
-        match retry::after_refusal(cx, call, refusal, is_outage) {
+        let outage_age = traffic.quota.outage_age(cx.now, call.standing.flow.sender.key);
+        match retry::after_refusal(cx, call, refusal, outage_age) {
             Next::Relay(verdict) => self.conclude(cx, id, verdict),
             _ if cx.shared.is_draining => self.give_up(cx, traffic, id, Shed::ShuttingDown),
             Next::GiveUp => self.give_up(cx, traffic, id, Shed::Deadline),

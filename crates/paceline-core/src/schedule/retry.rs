@@ -24,13 +24,15 @@ pub(super) enum Next {
     Relay(Verdict),
 }
 
-pub(super) fn after_refusal(cx: &mut Context, call: &mut Call, refusal: &Refusal, is_outage: bool) -> Next {
+pub(super) fn after_refusal(cx: &mut Context, call: &mut Call, refusal: &Refusal, outage_age: Option<Duration>) -> Next {
     let Refusal { cause, retry_after, .. } = *refusal;
     let now = cx.now;
     let policy = &cx.shared.policy;
+    // Past its patience the line no longer holds it, so it must back off by itself.
+    let is_held = outage_age.is_some_and(|age| age < call.outage_hold());
     let earlier = call.setbacks.filter(|earlier| earlier.cause.is_failure() == cause.is_failure());
     let failures =
-        earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_outage);
+        earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_held);
     let first = earlier.map_or(now, |earlier| earlier.first);
     call.setbacks = Some(Setbacks { cause, first, last: now, failures });
 
@@ -64,13 +66,13 @@ pub(super) fn after_refusal(cx: &mut Context, call: &mut Call, refusal: &Refusal
     let is_interactive = call.priority() == Priority::Interactive;
     let until = asked + if is_interactive { jitter / 4 } else { jitter };
     match call.outage_patience(policy) {
-        Some(_) if is_interactive && is_outage => {
+        Some(_) if is_interactive && outage_age.is_some() => {
             Next::Relay(Verdict::Relay { cause, is_final: false, is_exhausted: true })
         }
         Some(patience) if until.since(first) > patience => {
             Next::Relay(Verdict::Relay { cause, is_final: !is_interactive, is_exhausted: true })
         }
-        _ if is_outage && !is_interactive => Next::GoToBack,
+        _ if is_held => Next::GoToBack,
         _ if until > call.latest_start => Next::GiveUp,
         _ => Next::BackOff { until },
     }

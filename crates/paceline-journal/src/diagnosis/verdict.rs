@@ -158,9 +158,6 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
     {
         let what = match limit_name(cause) {
             name if is_setting => format!("your own setting under {name}"),
-            _ if cause == Cause::Requests && verdict.cause != Some(cause) => {
-                "Paceline's own spacing, a precaution against limits within the minute".into()
-            }
             name if verdict.cause != Some(cause) && budget_of(cause).is_some() => {
                 format!("{name} or as a precaution")
             }
