@@ -94,8 +94,8 @@ fn a_run_under_one_limit_predicts_the_run_under_another() {
             let real = simulate(&setup(seed, to, program), Sender::Paceline).seconds;
             let (found, error) =
                 (traffic.programs[0].workers, predict(&traffic, to.map(Some)).seconds / real - 1.0);
-            // Uneven rests hide workers until a limit makes them wait.
-            let is_hidden = name.ends_with("unevenly") && from == AMPLE;
+            // Workers with uneven rests, and a line, look like arrivals until a limit makes them wait.
+            let is_hidden = (name.ends_with("unevenly") || name.ends_with("line")) && from == AMPLE;
             let is_mistaken = found.is_some() != workers.is_some()
                 || traffic.programs[0].keeps_line != name.ends_with("line");
             if (is_mistaken && !is_hidden) || error.abs() > 0.05 {

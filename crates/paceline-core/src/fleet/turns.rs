@@ -98,7 +98,7 @@ impl Turns {
                     input: estimate.input.variance,
                     output: estimate.output.likely.variance,
                 },
-                backlog: pool.schedule.backlog(flow, cost),
+                backlog: pool.schedule.backlog(flow),
             })
         };
         let lines = pool.schedule.blocked.iter().filter_map(line).collect();

@@ -170,8 +170,9 @@ impl Slots {
         }
         let (cap, hold) = match &mut self.learned {
             Some(learned) if sent <= learned.refused => return learned.cap = learned.cap.min(running.max(1)),
-            Some(Learned { cap, probation, .. }) if running >= *cap => {
-                (running, probation.next_hold(running > *cap + *cap / 10, LONGEST_HOLD))
+            // We had gone over the cap to try it. The call that did so may have overtaken this one.
+            Some(Learned { cap, probation, .. }) if running.max(self.in_flight) >= *cap => {
+                (running.max(*cap), probation.next_hold(running > *cap + *cap / 10, LONGEST_HOLD))
             }
             Some(Learned { cap, probation, .. }) => {
                 (running.min(*cap - 1), probation.next_hold(false, HOLD_AFTER_FALL))

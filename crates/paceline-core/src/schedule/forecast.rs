@@ -29,14 +29,7 @@ impl Forecast<'_> {
     /// From the calls that are really in line, at the lowest likely cost, under stated limits alone.
     pub fn is_hopeless(&self, cx: &Context) -> bool {
         let flow = self.call.standing.flow;
-        let has_breakpoint =
-            self.call.request.prompt.prefixes.iter().any(|prefix| prefix.breakpoint.is_some());
-        let each = match self.queue.typical_cost(flow) {
-            Some(typical) => typical.zip(self.cost, f64::min),
-            // The calls ahead of it may be about to cache most of its prompt.
-            None if has_breakpoint => Amounts { requests: 1.0, ..Amounts::default() },
-            None => self.cost.without_output(),
-        };
+        let each = self.queue.typical_cost(flow).zip(self.cost, f64::min);
         let work = each.scaled(self.queue.len_of(flow) as f64) + each.without_output();
         self.wait(cx, work, false).duration > self.call.latest_start.since(cx.now).mul_f64(HOPELESS)
     }
@@ -44,7 +37,7 @@ impl Forecast<'_> {
     /// The time after which to come back, and what the wait is for.
     pub fn retry_after(&self, cx: &Context) -> (Duration, Wait) {
         let flow = self.call.standing.flow;
-        let each = self.queue.typical_cost(flow).unwrap_or(self.cost);
+        let each = self.queue.typical_cost(flow);
         let ahead = self.queue.calls_before(flow, self.call.position);
         let wait = self.wait(cx, each.scaled(ahead as f64) + self.cost.without_output(), true);
         let lead = self.call.latest_start.since(self.call.arrived).mul_f64(LEAD).min(wait.duration / 2);

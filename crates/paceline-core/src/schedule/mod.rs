@@ -104,9 +104,9 @@ impl Schedule {
     }
 
     /// All that a flow has waiting, or expects back.
-    pub fn backlog(&self, flow: FlowKey, cost: Amounts) -> Amounts {
+    pub fn backlog(&self, flow: FlowKey) -> Amounts {
         let queue = &self.calls.queue;
-        queue.typical_cost(flow).unwrap_or(cost).scaled(queue.calls_before(flow, u64::MAX) as f64 + 1.0)
+        queue.typical_cost(flow).scaled(queue.calls_before(flow, u64::MAX) as f64 + 1.0)
     }
 
     pub fn wait_status(&self, now: Time) -> Option<WaitStatus> {
@@ -169,8 +169,11 @@ impl Schedule {
             );
         let is_paced = !call.standing.passes_through;
         let can_come_back = !call.has_returned() && !call.caller.is_last_try;
+        // The calls ahead of it may be about to cache most of its prompt.
+        let may_be_cached = call.request.prompt.prefixes.iter().any(|prefix| prefix.breakpoint.is_some());
         self.calls.insert(call);
         let estimate = self.set_latest_start(cx, traffic, id);
+        self.calls.queue.expect_input(flow, if may_be_cached { 0.0 } else { traffic.cost(&estimate).input });
         if cx.shared.is_draining {
             self.give_up(cx, traffic, id, Shed::ShuttingDown);
         } else if is_paced && is_full {

@@ -64,6 +64,8 @@ struct Flow {
     reached: u64,
     input: Average,
     output: Average,
+    /// As estimated on arrival, which is all that is known until one has finished.
+    expected_input: Average,
 }
 
 type Turn = (bool, OrderedFloat<f64>, Place, FlowKey);
@@ -74,7 +76,8 @@ impl Flow {
     }
 
     fn typical_cost(&self) -> Amounts {
-        Amounts { requests: 1.0, input: self.input.mean, output: self.output.mean }
+        let input = if self.input.count > 0 { &self.input } else { &self.expected_input };
+        Amounts { requests: 1.0, input: input.mean, output: self.output.mean }
     }
 }
 
@@ -179,9 +182,14 @@ impl Queue {
         }
     }
 
-    /// `None` until one of the flow's calls has finished.
-    pub fn typical_cost(&self, key: FlowKey) -> Option<Amounts> {
-        self.flows.get(&key).filter(|flow| flow.input.count > 0).map(Flow::typical_cost)
+    pub fn expect_input(&mut self, key: FlowKey, tokens: f64) {
+        if let Some(flow) = self.flows.get_mut(&key) {
+            flow.expected_input.add(tokens);
+        }
+    }
+
+    pub fn typical_cost(&self, key: FlowKey) -> Amounts {
+        self.flows.get(&key).map(Flow::typical_cost).unwrap_or_default()
     }
 
     pub fn len_of(&self, key: FlowKey) -> usize {

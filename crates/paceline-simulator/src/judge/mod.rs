@@ -14,7 +14,7 @@ mod targets;
 mod traffic;
 
 use std::panic::{self, AssertUnwindSafe};
-pub(crate) use targets::{COLD_START, rate_refusals};
+pub(crate) use targets::{COLD_START, REFUSALS_A_MINUTE, rate_refusals};
 
 use clap::ValueEnum;
 use serde::Serialize;

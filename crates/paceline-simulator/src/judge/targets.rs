@@ -13,6 +13,8 @@ use crate::{
 
 /// The first seconds, whose refusals are counted apart.
 pub(crate) const COLD_START: f64 = 3.0;
+/// So few are allowed whatever the baseline draws.
+pub(crate) const REFUSALS_A_MINUTE: f64 = 8.0;
 /// Seconds from an outage's first failure in which a pacer may still take it for bad luck.
 const NOTICING: f64 = 3.0;
 /// Probes are counted over the busiest span of this many seconds.
@@ -169,7 +171,7 @@ impl Runs {
 
     fn refusal_ratio(&self) -> f64 {
         let warm = |report: &Report| report.warm_refusals() as f64;
-        warm(&self.tried) / (warm(&self.direct) / 10.0).max(8.0 * self.tried.seconds / 60.0)
+        warm(&self.tried) / (warm(&self.direct) / 10.0).max(REFUSALS_A_MINUTE * self.tried.seconds / 60.0)
     }
 }
 
