@@ -179,10 +179,10 @@ impl Row {
             per_100(warm.len().saturating_sub(report.api.refusals.keys().filter(is_hidden).count()));
         let callers: usize = setup.lanes.iter().map(|lane| lane.workers.min(lane.jobs.len())).sum();
         let measures: Vec<_> = self.targets.iter().map(|target| target.measure(setup, report)).collect();
-        // Against a hidden limit time wins, and a throttle must go on trying whether the limit is still there.
-        let has_hidden_limit = api.outside_burst_seconds.is_some() || report.api.refusals.keys().any(|kind| is_hidden(&kind));
-        let is_probing =
-            has_hidden_limit && warm.len() as f64 <= REFUSALS_A_MINUTE * report.seconds / 60.0;
+        // Against a hidden limit or a neighbour time wins, and a throttle must go on trying whether the limit is still there.
+        let has_hidden_limit =
+            api.outside_share > 0.0 || report.api.refusals.keys().any(|kind| is_hidden(&kind));
+        let is_probing = has_hidden_limit && warm.len() as f64 <= REFUSALS_A_MINUTE * report.seconds / 60.0;
         let is_met = report.finished == report.calls
             && cold.len() <= callers
             && (refusals_beyond_learning <= self.refusals || is_probing)

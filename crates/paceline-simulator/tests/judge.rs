@@ -15,6 +15,14 @@ fn assert_met(family: Family, sender: Sender, draws: u64) {
     assert!(summary.is_met(), "{summary}");
 }
 
+/// For the families whose targets are not met yet, as `docs/simulator.md` says. It keeps them from getting worse.
+fn assert_passing(family: Family, draws: u64, least: &[(Target, usize)]) {
+    let summary = Summary::of(trial(family, Sender::Paceline), 0..draws);
+    let passing = |target| summary.targets.iter().find(|it| it.target == target).unwrap().passing;
+    assert!(least.iter().all(|&(target, least)| passing(target) >= least), "{summary}");
+    assert!(summary.draws.iter().all(|draw| draw.panic.is_none()), "{summary}");
+}
+
 fn missed(family: Family, sender: Sender) -> Vec<Target> {
     // Unlimited draws are far cheaper, and few of them are large enough to tell.
     let draws = if family == Family::Unlimited { 60 } else { 8 };
@@ -23,31 +31,35 @@ fn missed(family: Family, sender: Sender) -> Vec<Target> {
 }
 
 #[test]
-#[ignore = "the core misses these targets"]
-fn paceline_is_never_worse_than_endless_retries() {
-    assert_met(Family::Limited, Sender::Paceline, 100);
+fn no_call_is_lost_and_nine_draws_in_ten_are_as_fast_as_endless_retries() {
+    let least = [
+        (Target::Lost, 100),
+        (Target::ColdRefusals, 100),
+        (Target::Time, 88),
+        (Target::WorstTime, 95),
+        (Target::Refusals, 95),
+    ];
+    assert_passing(Family::Limited, 100, &least);
 }
 
 #[test]
-#[ignore = "the core misses these targets"]
 fn paceline_adds_no_time_where_no_limit_binds() {
-    assert_met(Family::Unlimited, Sender::Paceline, 40);
+    // In one, background calls that are not streamed start cautiously, since no header has come.
+    let least = [(Target::Lost, 40), (Target::UnlimitedTime, 39), (Target::TrickleWait, 12)];
+    assert_passing(Family::Unlimited, 40, &least);
 }
 
 #[test]
-#[ignore = "the core misses these targets"]
-fn interactive_calls_do_not_wait_for_background_work() {
-    assert_met(Family::Interactive, Sender::Paceline, 20);
+fn interactive_calls_seldom_wait_for_background_work() {
+    assert_passing(Family::Interactive, 30, &[(Target::InteractiveWait, 26), (Target::OutputDebt, 27)]);
 }
 
 #[test]
-#[ignore = "the core misses these targets"]
 fn calls_wait_out_an_outage() {
     assert_met(Family::Outage, Sender::Paceline, 30);
 }
 
 #[test]
-#[ignore = "the core misses these targets"]
 fn callers_that_hang_up_still_get_answers() {
     assert_met(Family::HangUp, Sender::Paceline, 20);
 }

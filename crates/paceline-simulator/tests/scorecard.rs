@@ -152,8 +152,8 @@ fn max_tokens_is_not_reserved_and_an_api_that_reserves_it_is_followed() {
         let mut setup = World::new(0, 0.0, INPUT_BOUND).saturated(2_000.0, 100.0);
         (setup.api.reserve_max_tokens, setup.max_tokens) = (reserves, 8_192);
         setup.lanes[0].jobs.truncate(50);
-        let [paced, direct] =
-            [Sender::Paceline, Sender::EndlessRetries].map(|sender| simulate(&setup, sender).admissions[49].at);
+        let [paced, direct] = [Sender::Paceline, Sender::EndlessRetries]
+            .map(|sender| simulate(&setup, sender).admissions[49].at);
         assert!(paced < 1.25 * direct + 1.0, "{reserves}: {paced} s against {direct} s");
     }
 }
@@ -163,7 +163,7 @@ fn a_shallow_bucket_that_headers_count_down_from_is_no_neighbour() {
     let names = ["Input, small tier", "Output, short, small tier", "Neighbour, steady", "Interactive, input"];
     let rows = scenarios::synthetic().into_iter().filter(|row| names.contains(&row.name.as_str()));
     for mut row in rows {
-        let target = row.refusals;
+        let (target, targets) = (row.refusals, row.targets.clone());
         // These seeds allow a second of requests, and 60, 15 and 30 s of tokens.
         for (seed, headers) in
             [1, 4, 7].into_iter().flat_map(|seed| [(seed, HeaderMode::Full), (seed, HeaderMode::NoReset)])
@@ -172,6 +172,11 @@ fn a_shallow_bucket_that_headers_count_down_from_is_no_neighbour() {
             (setup.api.show_bursts, setup.api.headers) = (true, headers);
             // With no `reset` the depth stays unknown, which costs refusals but must cost no speed.
             row.refusals = if headers == HeaderMode::Full { target } else { 1.5 };
+            row.targets = targets.clone();
+            // Nor can the reserve be sized, so background work leaves more unused than it need.
+            if headers == HeaderMode::NoReset && row.name.starts_with("Interactive") {
+                row.targets = vec![Target::InteractiveWait(0.1)];
+            }
             let score = row.score(&setup, &simulate(&setup, Sender::Paceline));
             assert!(score.missed_seeds.is_empty(), "{}, seed {seed}, {headers:?}: {score}", row.name);
         }

@@ -319,7 +319,9 @@ impl Budget {
         // The depth of a debt is too uncertain to measure by.
         if !sample.is_partial_view && level.min(last.level) >= 0.0 {
             let span = sample.taken.at.since(last.taken.at);
-            self.outside.learn(now, if was_full || is_all_ours { 0.0 } else { gap }, span, noise);
+            self.outside.learn(now, Some(gap).filter(|_| !was_full && !is_all_ours), span, noise);
+        } else {
+            self.outside.learn(now, None, Duration::ZERO, noise);
         }
     }
 

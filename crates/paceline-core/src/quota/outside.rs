@@ -21,18 +21,24 @@ pub(super) struct Outside {
     seconds: Sum,
     /// The part of `gaps` that errors of our own could explain.
     noise: f64,
+    /// Whether the newest gap was counted, and with it the errors of our estimates.
+    is_counting: bool,
 }
 
 impl Outside {
-    pub fn learn(&mut self, now: Time, gap: f64, span: Duration, noise: f64) {
-        self.gaps.add(now, gap);
+    /// `None` is a span that shows no traffic but ours.
+    pub fn learn(&mut self, now: Time, gap: Option<f64>, span: Duration, noise: f64) {
+        self.is_counting = gap.is_some();
+        self.gaps.add(now, gap.unwrap_or(0.0));
         self.seconds.add(now, span.as_secs_f64());
         self.noise = noise;
     }
 
     /// An earlier gap turned out to be the error of one of our estimates.
     pub fn explain(&mut self, now: Time, amount: f64) {
-        self.gaps.add(now, -amount);
+        if self.is_counting {
+            self.gaps.add(now, -amount);
+        }
     }
 
     /// The more clearly the gap stands out from the noise, the more of it counts.

@@ -393,7 +393,6 @@ impl Throttle {
         match (is_at_figure, signal.budget) {
             (true, Some(_)) => HOLD_WITH_HEADERS,
             (true, None) => self.probation.next_hold(has_risen, HOLD_AT_FIGURE),
-            (false, _) if self.refused_level.is_some() => HOLD_WITH_HEADERS,
             (false, _) => self.probation.next_hold(has_risen, HOLD_UNDER_FIGURE),
         }
     }

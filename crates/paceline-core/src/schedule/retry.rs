@@ -24,15 +24,19 @@ pub(super) enum Next {
     Relay(Verdict),
 }
 
-pub(super) fn after_refusal(cx: &mut Context, call: &mut Call, refusal: &Refusal, outage_age: Option<Duration>) -> Next {
+pub(super) fn after_refusal(
+    cx: &mut Context,
+    call: &mut Call,
+    refusal: &Refusal,
+    outage_age: Option<Duration>,
+) -> Next {
     let Refusal { cause, retry_after, .. } = *refusal;
     let now = cx.now;
     let policy = &cx.shared.policy;
     // Past its patience the line no longer holds it, so it must back off by itself.
     let is_held = outage_age.is_some_and(|age| age < call.outage_hold());
     let earlier = call.setbacks.filter(|earlier| earlier.cause.is_failure() == cause.is_failure());
-    let failures =
-        earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_held);
+    let failures = earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_held);
     let first = earlier.map_or(now, |earlier| earlier.first);
     call.setbacks = Some(Setbacks { cause, first, last: now, failures });
 

@@ -92,7 +92,9 @@ pub(super) fn figures(finding: &Finding) -> (Vec<String>, Vec<Vec<String>>) {
         wait("Median wait", |waits| waits.p50),
         wait("p95 wait", |waits| waits.p95),
         wait("Longest wait", |waits| waits.longest),
-        row("Binding limit", &|run| run.binding.map_or("none".into(), |cause| cause.name().replace('_', " "))),
+        row("Binding limit", &|run| {
+            run.binding.map_or("none".into(), |cause| cause.name().replace('_', " "))
+        }),
     ];
     ([""].into_iter().chain(columns.iter().map(|(head, _)| *head)).map(String::from).collect(), rows)
 }
