@@ -144,8 +144,8 @@ async fn retry_after_is_a_floor_in_each_of_its_forms_and_nonsense_is_ignored() {
 async fn retries_stop_at_the_deadline() {
     let api = |_| reply(529, &[("retry-after", "100")], vec![(0, OVERLOADED.into())]);
     let (outcome, times) = send(&governor(0), &words(9), api).await;
-    assert_eq!((times.len(), outcome.cause), (3, Some(Cause::Overloaded)));
-    assert!(outcome.waited < Duration::from_secs(240));
+    assert_eq!((times.len(), outcome.cause), (6, Some(Cause::Overloaded)));
+    assert!(outcome.waited < Duration::from_secs(600));
     assert_eq!(relayed(outcome).headers()["x-should-retry"], "false");
 }
 

@@ -316,8 +316,8 @@ impl Budget {
         let limit = bucket.rate.over(MINUTE);
         let is_all_ours =
             bucket.capacity >= WHOLE * limit && level + sample.last_minute + self.rounding() >= limit;
-        // The depth of a debt is too uncertain to measure by.
-        if !sample.is_partial_view && level.min(last.level) >= 0.0 {
+        // The depth of a debt is too uncertain to measure by, and so is a time of refusals and their refunds.
+        if !sample.is_partial_view && !sample.is_refusal && level.min(last.level) >= 0.0 {
             let span = sample.taken.at.since(last.taken.at);
             self.outside.learn(now, Some(gap).filter(|_| !was_full && !is_all_ours), span, noise);
         } else {

@@ -155,7 +155,7 @@ impl Traffic {
             return Check::SenderWaits(wait);
         }
         let wait = self.quota.check(now, &demand(self.flights.load_in_pool(sender), &first.in_pool));
-        let wait = if wait.is_over() { slots.check(now, first.in_pool.slots) } else { wait };
+        let wait = wait.longer(slots.check(now, first.in_pool.slots));
         if wait.is_over() { Check::Go } else { Check::PoolWaits(wait) }
     }
 

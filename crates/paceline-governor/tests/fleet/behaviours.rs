@@ -97,7 +97,8 @@ async fn one_node_writes_a_cold_prefix(open: Open<'_>) {
 
 async fn a_newcomer_knows_what_the_fleet_learned(open: Open<'_>) {
     let a = node(open(), "a").await;
-    Call::small(&a).gets(success(&INPUT_LIMIT, r#""input_tokens":50000"#)).await;
+    let mostly_spent = [INPUT_LIMIT[0], ("anthropic-ratelimit-input-tokens-remaining", "10000")];
+    Call::small(&a).gets(success(&mostly_spent, r#""input_tokens":50000"#)).await;
     a.leave().await;
     let b = node(open(), "b").await;
     let input = &b.status()[0].budgets[1];

@@ -145,6 +145,8 @@ fn an_endless_stream_line_or_error_is_relayed_as_it_comes() {
 #[test]
 fn a_flood_of_queued_bodies_is_turned_away() {
     let (gateway, api) = Gateway::with("max_in_flight = 1\nmax_queued_megabytes = 8");
+    // Keys whose organization is unknown would share the one slot.
+    gateway.exchange(&api, &call(), &[success().with("anthropic-organization-id", "flooded")]);
     let _running = (gateway.send(&call()), api.hold());
     let request = call_with(&format!("\"{}\"", "x".repeat(MEGABYTE - 99)));
     let _queued: Vec<_> = (0..8).map(|_| gateway.send(&request)).collect();
@@ -183,7 +185,8 @@ fn bodies_that_wait_in_no_queue_are_limited_too() {
 fn a_flood_of_news_does_not_flood_the_log() {
     let (gateway, api) = Gateway::with("");
     for index in 0..400 {
-        gateway.exchange(&api, &call().with_key(&index.to_string()), &[success_with_limit(50, 49)]);
+        let reply = success_with_limit(50, 49).with("anthropic-organization-id", index);
+        gateway.exchange(&api, &call().with_key(&index.to_string()), &[reply]);
     }
     let log = gateway.stop();
     assert_says(&log, "are left out");

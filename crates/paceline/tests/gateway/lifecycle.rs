@@ -20,7 +20,7 @@ fn the_log_speaks_plainly_and_neither_it_nor_the_state_holds_a_secret() {
     let mut written = gateway.stop();
     assert_says(&written, "claude-sonnet-5: learned the limit of 4000 requests a minute");
     assert_says(&written, "a call was refused or failed (requests); the API asks for a wait of 300ms");
-    assert_says(&written, "holding calls to stay under the requests limit");
+    assert_says(&written, "s: the API has just refused a call (requests)");
     for file in fs::read_dir(home.state_file("")).unwrap().map(|entry| entry.unwrap().path()) {
         assert!(is_private(&file), "{file:?}");
         let text = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();

@@ -38,12 +38,15 @@ fn every_recorded_exchange_passes_byte_for_byte_with_its_cause() {
         entries.map(|entry| entry.unwrap().path()).filter(|file| file.extension() == Some("gz".as_ref()));
     let lines = files.flat_map(|file| BufReader::new(MultiGzDecoder::new(File::open(file).unwrap())).lines());
     let (gateway, api) = Gateway::with("max_attempts = 1");
-    let (mut caller, mut count) = (Peer::connect(gateway.address), 0);
-    for line in lines {
-        replay(&serde_json::from_str(&line.unwrap()).unwrap(), count, &mut caller, &api);
-        count += 1;
+    let mut caller = Peer::connect(gateway.address);
+    let mut exchanges: Vec<Exchange> =
+        lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
+    // Refusals go first. After a burst of other recordings, a full budget in their headers would pass for stale.
+    exchanges.sort_by_key(|exchange| exchange.status != 429);
+    for (index, exchange) in exchanges.iter().enumerate() {
+        replay(exchange, index, &mut caller, &api);
     }
-    assert!(count > 4000);
+    assert!(exchanges.len() > 4000);
 }
 
 fn replay(exchange: &Exchange, index: usize, caller: &mut Peer, api: &Api) {

@@ -67,8 +67,8 @@ fn a_throttled_call_is_sent_again() {
 }
 
 #[test]
-fn after_six_attempts_the_caller_gets_the_last_reply_and_is_told_not_to_retry() {
-    let (gateway, api) = Gateway::with("");
+fn after_its_attempts_the_caller_gets_the_last_reply_and_is_told_not_to_retry() {
+    let (gateway, api) = Gateway::with("max_attempts = 6");
     let replies = [1, 2, 3, 4, 5, 6].map(|attempt| overloaded().with("request-id", attempt));
     let reply = gateway.exchange(&api, &call(), &replies);
     assert_eq!((reply.status(), &reply.body, &*reply.header("request-id")), (529, &overloaded().body, "6"));

@@ -140,7 +140,7 @@ fn a_slot_is_held_until_the_stream_ends_and_a_caller_that_hangs_up_leaves_the_qu
     let (mut gateway, api) = Gateway::with("max_in_flight = 1");
     let (_first, mut upstream) = begin(&gateway, &api, START);
     let impatient = gateway.send(&call().with("x-name", "impatient"));
-    gateway.process.wait_for("holding calls to stay under the concurrency limit");
+    gateway.process.wait_for("waits until another ends: it keeps to your own ceiling (concurrency)");
     impatient.hang_up();
     let _patient = gateway.send(&call().with("x-name", "patient"));
     upstream.send_chunk(STOP).send_chunk("");
