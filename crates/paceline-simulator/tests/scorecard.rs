@@ -131,12 +131,13 @@ fn outside_traffic_is_reported_only_when_there_is_some() {
 
 #[test]
 fn all_finish_with_few_refusals_whatever_else_the_api_does() {
-    let changes: [fn(&mut Setup); 5] = [
+    let changes: [fn(&mut Setup); 6] = [
         |setup| setup.api.headers = HeaderMode::NoLimit,
         |setup| setup.api.headers = HeaderMode::None,
         |setup| setup.api.workspace_tpm = Some(100_000),
         |setup| setup.api.overload_chance = 0.2,
         |setup| setup.api.stream_error_chance = 0.2,
+        |setup| setup.api.input_estimate = 1.4,
     ];
     for (index, change) in changes.into_iter().enumerate() {
         let report = run(5.0, change);

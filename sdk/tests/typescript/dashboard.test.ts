@@ -38,6 +38,7 @@ test("the dashboard goes from empty to live to stale, and loads nothing from els
   const waiting = Promise.allSettled([1, 2, 3].map(() => callAs(client.withOptions({ maxRetries: 0 }), "b", large)));
   const pool = panel(CALL.model);
   await pool.getByText("Binding: input tokens").waitFor();
+  await pool.locator(".wait", { hasText: /waits about .*: the input tokens budget must refill/ }).waitFor();
   await pool.locator(".binding", { hasText: "6,000 a minute" }).waitFor();
   for (const name of [...PLOTS, "Queue"]) await pool.getByRole("img", { name, exact: true }).waitFor();
   await pool.locator("path.area.input_tokens[d^=M]").first().waitFor({ state: "attached" });

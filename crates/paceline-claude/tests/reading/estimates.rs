@@ -48,6 +48,7 @@ fn models_fall_into_pools_by_exact_name() {
     assert_eq!(MODELS.model(&"x".repeat(9000), false).pool.len(), 80);
     let fast = read(&with(ask("Hi"), "speed", "fast")).model;
     assert_eq!((&*fast.pool, fast.fast), ("claude-sonnet-4/fast", true));
+    assert_eq!(&*MODELS.model("claude-opus-4-6", true).pool, "claude-opus-4");
 }
 
 #[test]
@@ -141,6 +142,20 @@ fn earlier_thinking_counts_only_where_the_model_keeps_it() {
     assert!(is_counted("claude-sonnet-4-6", "Go on".into()));
     assert!(!is_counted("claude-haiku-4-5", "Go on".into()));
     assert!(is_counted("claude-haiku-4-5", json!([{"type": "tool_result", "content": "4"}])));
+}
+
+#[test]
+fn tool_results_that_the_api_will_clear_are_not_priced() {
+    let result =
+        json!({"role": "user", "content": [{"type": "tool_result", "content": "word ".repeat(2_000)}]});
+    let request = json!({"model": "claude-sonnet-5", "messages": vec![result; 10]});
+    let share_priced = |trigger: u64| {
+        let trigger = json!({"type": "input_tokens", "value": trigger});
+        let edit = json!({"type": "clear_tool_uses_20250919", "trigger": trigger, "keep": {"value": 2}});
+        tokens(&with(request.clone(), "context_management", json!({"edits": [edit]}))) / tokens(&request)
+    };
+    assert!((0.19..0.23).contains(&share_priced(5_000)), "{}", share_priced(5_000));
+    assert_eq!(share_priced(500_000), 1.0);
 }
 
 #[test]

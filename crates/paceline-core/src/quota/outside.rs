@@ -20,7 +20,7 @@ pub(super) struct Outside {
     gaps: Sum,
     seconds: Sum,
     /// The part of `gaps` that errors of our own could explain.
-    noise: f64,
+    noise: Sum,
     /// Whether the newest gap was counted, and with it the errors of our estimates.
     is_counting: bool,
 }
@@ -31,7 +31,8 @@ impl Outside {
         self.is_counting = gap.is_some();
         self.gaps.add(now, gap.unwrap_or(0.0));
         self.seconds.add(now, span.as_secs_f64());
-        self.noise = noise;
+        // The gaps of a noisy moment fade slowly, and so must its noise.
+        self.noise.add(now, (noise - self.noise.get(now)).max(0.0));
     }
 
     /// An earlier gap turned out to be the error of one of our estimates.
@@ -44,7 +45,7 @@ impl Outside {
     /// The more clearly the gap stands out from the noise, the more of it counts.
     pub fn rate(&self, now: Time) -> Rate {
         let gaps = self.gaps.get(now);
-        let clear = (2.0 * (gaps - self.noise)).clamp(0.0, gaps.max(0.0));
+        let clear = (2.0 * (gaps - self.noise.get(now))).clamp(0.0, gaps.max(0.0));
         Rate::of(clear, seconds(self.seconds.get(now)).max(LEAST_WATCH))
     }
 }

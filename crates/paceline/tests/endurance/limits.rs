@@ -185,7 +185,7 @@ fn bodies_that_wait_in_no_queue_are_limited_too() {
 fn a_flood_of_news_does_not_flood_the_log() {
     let (gateway, api) = Gateway::with("");
     for index in 0..400 {
-        let reply = success_with_limit(50, 49).with("anthropic-organization-id", index);
+        let reply = success_with_limit(50, 49).with("anthropic-organization-id", format!("org-{index}"));
         gateway.exchange(&api, &call().with_key(&index.to_string()), &[reply]);
     }
     let log = gateway.stop();

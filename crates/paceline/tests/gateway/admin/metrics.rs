@@ -37,6 +37,35 @@ fn counters_follow_the_attempts() {
 }
 
 #[test]
+fn an_advisors_tokens_count_in_its_own_pool_and_are_no_call() {
+    let rig = Rig::new("");
+    let iterations = json!([
+        { "type": "advisor_message", "model": "claude-opus-5", "input_tokens": 300, "output_tokens": 70 },
+        { "type": "message", "input_tokens": 9, "output_tokens": 16 },
+    ]);
+    let usage = json!({ "input_tokens": 9, "output_tokens": 16, "iterations": iterations });
+    let advised = served(6_000, 5_999).with_body(json!({ "type": "message", "usage": usage }).to_string());
+    rig.exchange(&call(), &[advised]);
+    let metrics = rig.page_once_it_says("/metrics", r#"kind="output"} 70"#);
+    assert_eq!(total(&metrics, "tokens_total", "opus"), 370.0);
+    assert_eq!(total(&metrics, "tokens_total", "sonnet"), 25.0);
+    assert_eq!(total(&metrics, "calls_total", ""), 1.0);
+}
+
+#[test]
+fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool() {
+    let rig = Rig::new("");
+    let fast =
+        call().with_body(json!({ "model": "claude-opus-5", "speed": "fast", "messages": [] }).to_string());
+    let usage = json!({ "input_tokens": 9, "output_tokens": 16, "speed": "standard" });
+    let reply = served(6_000, 5_999).with_body(json!({ "type": "message", "usage": usage }).to_string());
+    for shown in [r#"pool="claude-opus-5/fast""#, r#"pool="claude-opus-5""#] {
+        rig.exchange(&fast, std::slice::from_ref(&reply));
+        rig.page_once_it_says("/metrics", shown);
+    }
+}
+
+#[test]
 fn gauges_show_the_budget_that_calls_wait_for() {
     let rig = Rig::new("");
     let _running = (rig.gateway.send(&call_to("claude-opus-5")), rig.api.hold());

@@ -14,8 +14,10 @@ fn it_shows_the_binding_budget_and_afterwards_the_last_known_state() {
     for words in [&rig.api.url(), "\u{fffd}model (org-", "may have 7", "left of 1 a minute  ← binds"] {
         assert_says(&text, words);
     }
+    assert_says(&text, "the requests budget must refill");
     assert_is_fit_to_share(&text);
     let status = json_of(&rig.home, "status");
+    assert_eq!(status["pools"][0]["wait"]["reason"], "refill");
     assert_eq!((&status["is_running"], &status["pools"][0]["binding"]), (&json!(true), &json!("requests")));
 
     let home = rig.stop();
