@@ -1,11 +1,11 @@
 //! A short version of the scorecard, and behaviours that need a whole run to show.
 
-use std::{io::Write, num::NonZeroU64, path::Path};
+use std::{io::Write, num::NonZeroU64, path::Path, time::Duration};
 
 use paceline_core::{Dimension, Notice, RampSetting};
 use paceline_emulator::{HeaderMode, Limits, RampWindow};
 use paceline_simulator::{
-    Report, Sender, Setup,
+    Lane, Report, Sender, Setup,
     scenarios::{self, INPUT_BOUND, World},
     scorecard::{Row, Target},
     simulate,
@@ -189,4 +189,23 @@ fn a_launch_loses_no_call_whose_last_attempt_was_timed_too_early() {
     let row = scenarios::synthetic().into_iter().find(|row| row.name == "All at once, Python").unwrap();
     let score = row.varied(|setup| setup.api.show_bursts = true).worst(Sender::Paceline, 4..5, 60.0).unwrap();
     assert!(score.missed_seeds.is_empty(), "{score}");
+}
+
+#[test]
+fn a_launch_of_six_deadlines_finishes_on_the_sdks_two_retries() {
+    let mut lost = Vec::new();
+    for seed in 0..26 {
+        let mut world = World::new(seed, 2.0, INPUT_BOUND);
+        (world.api.request_burst_seconds, world.api.token_burst_seconds) = (60.0, 60.0);
+        let mut lane = Lane { workers: usize::MAX, ..world.batch(1.0, 2_000.0, 30.0) };
+        // A real client takes a while to open its connections.
+        (0..)
+            .zip(&mut lane.jobs)
+            .for_each(|(index, job)| job.at = f64::from(index) * 0.003 * (seed % 13) as f64);
+        let mut setup = Setup::new(world.api, vec![lane]);
+        setup.policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::from_secs(30)));
+        let report = simulate(&setup, Sender::Paceline);
+        lost.extend((report.finished < report.calls).then_some((seed, report.calls - report.finished)));
+    }
+    assert_eq!(lost, []);
 }

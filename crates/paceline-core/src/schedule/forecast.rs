@@ -26,10 +26,11 @@ pub(super) struct Forecast<'a> {
 }
 
 impl Forecast<'_> {
-    /// From the calls that are really in line, at the lowest likely cost, under stated limits alone.
+    /// From the calls that are really in line, under stated limits alone.
     pub fn is_hopeless(&self, cx: &Context) -> bool {
         let flow = self.call.standing.flow;
-        let each = self.queue.typical_cost(flow).zip(self.cost, f64::min);
+        // Not by its own size: a small call that stayed would pass those sent away, whose times count from it.
+        let each = self.queue.typical_cost(flow);
         let work = each.scaled(self.queue.len_of(flow) as f64) + each.without_output();
         self.wait(cx, work, false).duration > self.call.latest_start.since(cx.now).mul_f64(HOPELESS)
     }
