@@ -57,7 +57,7 @@ impl fmt::Display for WaitStatus {
         match self.reason {
             Reason::Refill => write!(f, ": the {cause} budget must refill"),
             Reason::Debt => write!(f, ": the {cause} budget is in debt"),
-            Reason::ExpectedOutput => write!(f, ": replies in progress will use the {cause} budget"),
+            Reason::ExpectedOutput => write!(f, ": the expected replies need more of the {cause} budget"),
             Reason::Reserve => write!(f, ": the rest of the {cause} budget is kept for a higher priority"),
             Reason::RetryAfter => write!(f, ": the API has just refused a call ({cause})"),
             Reason::Throttle => write!(f, ": it keeps to a limit learned from refusals ({cause})"),

@@ -120,3 +120,12 @@ fn every_draw_is_one_that_the_emulator_accepts() {
         assert!(api.validate().is_ok(), "seed {seed}: {api:?}");
     }
 }
+
+#[test]
+fn a_neighbours_bursts_cannot_cut_the_rate_without_end() {
+    let draw = trial(Family::Limited, Sender::Paceline).draw(2_001_539);
+    let Runs { tried, .. } = Runs::of(&draw, Sender::Paceline);
+    let per_minute = 60.0 * tried.finished as f64 / tried.seconds;
+    // The neighbour asks for half of the limit, and each refusal costs a pause.
+    assert!(per_minute > 0.25 * draw.setup.api.rpm as f64, "{per_minute}");
+}

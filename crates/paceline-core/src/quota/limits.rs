@@ -158,7 +158,8 @@ impl Limits {
             ramp_allowance: ramp
                 .map(per_minute)
                 .filter(|&allowance| stated.is_none_or(|limit| allowance < limit)),
-            throttle: throttle.map(per_minute),
+            // One that has loosened past the limit holds nothing back.
+            throttle: throttle.map(per_minute).filter(|&rate| rate <= limit),
             burst_seconds: Some(60.0 * depth / limit).filter(|&seconds| seconds < 45.0),
             workspace,
         })

@@ -44,6 +44,9 @@ const DRAINED: f64 = 0.2;
 const RISEN: f64 = 1.05;
 /// The least of its rate that one refusal leaves. Too high a rate costs a refusal, and too low a one costs time.
 const DEEPEST_CUT: f64 = 0.7;
+/// The least of a stated limit that any number of refusals leave. A neighbour's bursts draw refusals however
+/// slowly we send, and would otherwise cut the rate without end.
+const LEAST_OF_FIGURE: f64 = 0.5;
 /// A limiter that holds no more calls than this stores next to nothing, so a loosened rate that passed is real.
 const SHALLOW_CALLS: f64 = 3.0;
 /// The longest holds. Under the API's figure, there may be much to gain.
@@ -368,7 +371,9 @@ impl Throttle {
             (false, true) => least.max(before),
             (false, false) => most.min(before * JITTER_DISCOUNT).max(before * DEEPEST_CUT),
         };
-        self.rate = figure.map_or(self.rate, |figure| self.rate.min(figure));
+        if let Some(figure) = figure {
+            self.rate = self.rate.min(figure).max(figure * LEAST_OF_FIGURE);
+        }
         self.next_hold(signal, self.rate > before * RISEN && least > before * RISEN)
     }
 
