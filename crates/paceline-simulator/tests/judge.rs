@@ -129,3 +129,10 @@ fn a_neighbours_bursts_cannot_cut_the_rate_without_end() {
     // The neighbour asks for half of the limit, and each refusal costs a pause.
     assert!(per_minute > 0.25 * draw.setup.api.rpm as f64, "{per_minute}");
 }
+
+#[test]
+fn nobody_is_turned_away_for_a_limit_that_no_header_states() {
+    let draw = trial(Family::Limited, Sender::Paceline).draw(4_001_052);
+    let Runs { tried, .. } = Runs::of(&draw, Sender::Paceline);
+    assert_eq!((tried.finished, tried.turned_away), (tried.calls, 0));
+}

@@ -52,7 +52,9 @@ impl Limits {
     pub fn forecast(&self, now: Time, priority: Priority, work: Amounts, counts_throttles: bool) -> Wait {
         let mut wait = Wait::default();
         for dimension in Dimension::ALL {
-            let stated = self.budget(dimension).room(now);
+            // The highest `remaining` may be a second's worth, so nobody is turned away on that.
+            let budget = self.budget(dimension);
+            let stated = budget.stated_limit().and(budget.room(now));
             wait = stated.map_or(wait, |room| wait.longer(room.wait_to_spend(dimension, work)));
         }
         for throttle in &self.throttles {
