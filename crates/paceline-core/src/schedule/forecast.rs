@@ -30,8 +30,9 @@ impl Forecast<'_> {
     pub fn is_hopeless(&self, cx: &Context) -> bool {
         let flow = self.call.standing.flow;
         // Not by its own size: a small call that stayed would pass those sent away, whose times count from it.
-        let each = self.queue.typical_cost(flow);
-        let work = each.scaled(self.queue.len_of(flow) as f64) + each.without_output();
+        let ahead = self.queue.typical_cost(flow).scaled(self.queue.len_of(flow) as f64);
+        // Its own tokens are left out, since even the largest call leaves once the bucket is full.
+        let work = ahead + Amounts { requests: 1.0, ..Amounts::default() };
         self.wait(cx, work, false).duration > self.call.latest_start.since(cx.now).mul_f64(HOPELESS)
     }
 
