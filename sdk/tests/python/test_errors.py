@@ -29,7 +29,9 @@ def test_a_spend_cap_reaches_upstream_once(rig):
     assert rig.stats()["refusals"] == {"spend_cap": 1}
 
 
-def test_only_the_gateway_retries_an_overload(rig):
+def test_only_the_gateway_retries_an_overload(start):
+    rig = start(settings="max_attempts = 6")
+
     with pytest.raises(anthropic.OverloadedError):
         rig.client.messages.create(**CALL, extra_headers={"emulator-fail": "overloaded"})
 
@@ -62,7 +64,7 @@ def test_an_unreachable_upstream_is_named_and_not_retried_by_the_sdk(start):
     # Bound but not listening, so the port refuses connections and nobody else can take it.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        rig = start(upstream=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        rig = start(settings="deadline_seconds = 2", upstream=f"http://127.0.0.1:{closed.getsockname()[1]}")
         with pytest.raises(anthropic.InternalServerError, match="upstream is unreachable"):
             rig.client.messages.create(**CALL)
 

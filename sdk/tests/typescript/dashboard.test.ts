@@ -61,7 +61,7 @@ test("the dashboard goes from empty to live to stale, and loads nothing from els
 });
 
 test("a dead letter is listed, with its names as text", async (t) => {
-  const { client, admin } = await start(t, { flags: "--overload-chance 1" });
+  const { client, admin } = await start(t, { flags: "--overload-chance 1", settings: "max_attempts = 6" });
   await assert.rejects(callAs(client, MARKUP, { ...CALL, model: "claude-<img src=x>" }));
   const { page, panel, complaints } = await openPage(t, admin);
   const row = panel("Dead letters").getByRole("row", { name: "overloaded" });

@@ -40,7 +40,7 @@ test("a spend cap reaches upstream once", async (t) => {
 });
 
 test("only the gateway retries an overload", async (t) => {
-  const rig = await start(t);
+  const rig = await start(t, { settings: "max_attempts = 6" });
 
   await assert.rejects(rig.client.messages.create(CALL, failing("overloaded")), { status: 529 });
 
@@ -76,7 +76,7 @@ test("an unreachable upstream is named, and not retried by the SDK", async (t) =
   const holder = connect(Number(new URL(await startEmulator(t)).port), "127.0.0.1");
   t.after(() => holder.destroy());
   await once(holder, "connect");
-  const rig = await start(t, { upstream: `http://127.0.0.1:${holder.localPort}` });
+  const rig = await start(t, { settings: "deadline_seconds = 2", upstream: `http://127.0.0.1:${holder.localPort}` });
 
   await assert.rejects(rig.client.messages.create(CALL), /upstream is unreachable/);
 
