@@ -139,7 +139,8 @@ impl Budget {
 
     pub fn check(&self, now: Time, demand: &Demand, history: &History) -> Wait {
         // Without a stated limit the refill is unknown. That is left to a refusal to show, where one would.
-        let is_paced = self.is_limit_stated || !self.is_sampled() || self.dimension.counts_output();
+        let risks_debt = self.dimension.counts_output() && demand.is_cautious;
+        let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
         let Some(room) = self.room(now).filter(|_| is_paced) else { return Wait::default() };
         let by_bucket = demand.wait_for(self.dimension, room);
         by_bucket.longer(self.wait_for_reserve(now, demand, room, history))
