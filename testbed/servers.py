@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 FREE_PORT = "127.0.0.1:0"
-URL = r"http://[\d.]+:\d+"
+URL = r"https?://[\d.]+:\d+"
 START_WITHIN_SECONDS = 30
 
 
@@ -30,6 +30,7 @@ class Server:
     process: subprocess.Popen[bytes]
     url: str
     admin: str | None
+    log: Path
     state_directory: str | None = None
 
     def status(self) -> Any:
@@ -38,14 +39,14 @@ class Server:
 
 @contextmanager
 def emulator(flags: str = "") -> Iterator[str]:
-    with _server("emulate", *flags.split()) as server:
-        yield server.url
+    with server("emulate", *flags.split()) as running:
+        yield running.url
 
 
 @contextmanager
 def gateway(upstream: str, settings: str = "") -> Iterator[str]:
-    with node(upstream, settings) as server:
-        yield server.url
+    with node(upstream, settings) as running:
+        yield running.url
 
 
 @contextmanager
@@ -55,8 +56,8 @@ def node(upstream: str, settings: str = "", redis: str | None = None) -> Iterato
         config = Path(state, "paceline.toml")
         config.write_text(settings)
         flags = ["--admin", FREE_PORT, "--upstream", upstream, "--state-dir", state, "--config", str(config)]
-        with _server("serve", *flags, *(["--redis", redis] if redis else [])) as server:
-            yield replace(server, state_directory=state)
+        with server("serve", *flags, *(["--redis", redis] if redis else [])) as running:
+            yield replace(running, state_directory=state)
 
 
 class Redis:
@@ -100,13 +101,14 @@ def lasting_port() -> int:
 
 
 @contextmanager
-def _server(*arguments: str) -> Iterator[Server]:
+def server(*arguments: str, variables: dict[str, str] | None = None) -> Iterator[Server]:
     # A file, since a pipe that nobody drains would block the server once full.
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([binary(), *arguments, "--listen", FREE_PORT], stderr=log)
+        environment = {**os.environ, **(variables or {})}
+        process = subprocess.Popen([binary(), *arguments, "--listen", FREE_PORT], stderr=log, env=environment)
         try:
             found = _await_log(process, Path(log.name), rf" on ({URL})(?:.* dashboard at ({URL}))?.*\n")
-            yield Server(process, found[1], found[2])
+            yield Server(process, found[1], found[2], Path(log.name))
         except Exception as error:
             error.add_note(f"paceline {arguments[0]} logged:\n{Path(log.name).read_text()}")
             raise

@@ -88,3 +88,21 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: cut-off }
             exp_annotations: { summary: "Redis does not answer, so this node keeps to its share of the quota" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'paceline_tenant_spent_usd{tenant="runaway", period="day"}', values: 0+1x15 }
+      - { series: 'paceline_tenant_budget_usd{tenant="runaway", period="day"}', values: 10x15 }
+      - { series: 'paceline_tenant_spent_usd{tenant="unbounded", period="day"}', values: 0+100x15 }
+    alert_rule_test:
+      - { alertname: PacelineTenantBudgetNearlySpent, eval_time: 7m, exp_alerts: [] }
+      - alertname: PacelineTenantBudgetNearlySpent
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: warning, tenant: runaway, period: day }
+            exp_annotations: { summary: runaway has spent over 80% of its budget for the day }
+      - alertname: PacelineTenantBudgetSpent
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: critical, tenant: runaway, period: day }
+            exp_annotations: { summary: "runaway has spent its budget for the day, so its calls are refused" }

@@ -63,3 +63,16 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Redis does not answer, so this node keeps to its share of the quota
+
+      - alert: PacelineTenantBudgetNearlySpent
+        # Every node of a fleet reports the whole fleet's figure.
+        expr: max by (tenant, period) (paceline_tenant_spent_usd / paceline_tenant_budget_usd) >= 0.8 < 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.tenant }} has spent over 80% of its budget for the {{ $labels.period }}"
+
+      - alert: PacelineTenantBudgetSpent
+        expr: max by (tenant, period) (paceline_tenant_spent_usd / paceline_tenant_budget_usd) >= 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.tenant }} has spent its budget for the {{ $labels.period }}, so its calls are refused"

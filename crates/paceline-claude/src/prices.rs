@@ -134,6 +134,19 @@ impl Prices {
         Some(price.times(factor? * (1.0 - self.discount.0) * PER_MILLION))
     }
 
+    /// The price of a model that has none, where a budget must not be passed.
+    pub fn highest(&self, service: Service) -> Price {
+        let services = [service, Service { is_fast: false, ..service }];
+        let all = self.models.keys().flat_map(|model| services.map(|service| self.of(model, service)));
+        all.flatten().fold(Price::PROPORTIONS.times(0.0), |highest, price| Price {
+            input: highest.input.max(price.input),
+            cache_write: highest.cache_write.max(price.cache_write),
+            cache_write_hour: highest.cache_write_hour.max(price.cache_write_hour),
+            cache_read: highest.cache_read.max(price.cache_read),
+            output: highest.output.max(price.output),
+        })
+    }
+
     /// What Message Batches multiplies each price by.
     pub fn batches_factor(&self) -> f64 {
         self.batches.map_or(1.0, |factor| factor.0)

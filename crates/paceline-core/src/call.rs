@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, Cause, Digest, Notice, Priority, Usage};
+use crate::{Attempt, Cause, Digest, Notice, Price, Priority, Usage};
 
 /// Rises with each call, so it is also the call's place in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -22,6 +22,10 @@ pub struct Caller {
     pub key: Digest,
     /// The workspace that the request names.
     pub workspace: Option<Digest>,
+    /// The configured tenant that it has proved to be, whatever its key.
+    pub account: Option<Digest>,
+    /// What its tokens take from its tenant's budgets.
+    pub price: Option<Price>,
     /// Tenants divide their key's share.
     pub tenant: Option<Digest>,
     pub priority: Priority,
@@ -78,11 +82,22 @@ pub enum Shed {
     Deadline,
     QueueFull,
     ShuttingDown,
+    /// Its tenant has spent that budget.
+    DailyBudget,
+    MonthlyBudget,
 }
 
 impl Shed {
+    pub const ALL: [Self; 5] =
+        [Self::Deadline, Self::QueueFull, Self::ShuttingDown, Self::DailyBudget, Self::MonthlyBudget];
+
     pub fn name(self) -> &'static str {
-        ["deadline", "queue_full", "shutting_down"][self as usize]
+        ["deadline", "queue_full", "shutting_down", "daily_budget", "monthly_budget"][self as usize]
+    }
+
+    /// Trying again does not help before the budget's day or month is over.
+    pub fn is_budget(self) -> bool {
+        matches!(self, Self::DailyBudget | Self::MonthlyBudget)
     }
 }
 
@@ -99,7 +114,7 @@ pub enum Verdict {
         /// Its attempts or its time ran out.
         is_exhausted: bool,
     },
-    /// It has not run, and is worth another try. The call is over.
+    /// It has not run and, unless a budget is spent, is worth another try. The call is over.
     TurnAway {
         reason: Shed,
         waited_for: Option<Cause>,

@@ -1,11 +1,15 @@
 use std::collections::VecDeque;
 
-use crate::{Action, Digest, Policy, Time, quota::Slots};
+use crate::{
+    Action, Digest, Policy, Time,
+    quota::{Slots, Tenants},
+};
 
 /// What all pools share.
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub policy: Policy,
+    pub tenants: Tenants,
     pub random: fastrand::Rng,
     pub actions: VecDeque<Action>,
     /// Numbers the calls, and so their places in line.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Caller, Digest, Head, Policy, Tenant,
+    Caller, Digest, Head, Policy, Tenant, TenantLimits,
     quota::Sender,
     recent::Recent,
     schedule::{FlowKey, Standing},
@@ -110,23 +110,30 @@ impl Keys {
         keys
     }
 
-    pub fn tenant<'a>(&self, caller: &Caller, policy: &'a Policy) -> Option<&'a Tenant> {
-        policy.tenants.get(&caller.key).or_else(|| policy.tenants.get(&self.identity(caller).workspace))
+    /// With its id.
+    pub fn tenant<'a>(&self, caller: &Caller, policy: &'a Policy) -> Option<(Digest, &'a Tenant)> {
+        let member = |digest| policy.members.get(&digest).copied();
+        let id = caller
+            .account
+            .or_else(|| member(caller.key).or_else(|| member(self.identity(caller).workspace)))?;
+        Some((id, policy.tenants.get(&id)?))
     }
 
     pub fn standing(&self, caller: &Caller, policy: &Policy) -> Standing {
         let Identity { workspace, subscription, .. } = self.identity(caller);
-        let tenant = self.tenant(caller, policy);
-        let priority = tenant.map_or(caller.priority, |tenant| tenant.highest_priority.max(caller.priority));
-        let sender = Sender { priority, key: credential(caller), workspace };
+        let (id, tenant) = self.tenant(caller, policy).unzip();
+        let highest_priority = tenant.map_or(policy.highest_priority, |tenant| tenant.highest_priority);
+        let sender =
+            Sender { priority: highest_priority.max(caller.priority), key: credential(caller), workspace };
+        let has_limits = tenant.is_some_and(|tenant| tenant.limits != TenantLimits::default());
         Standing {
             flow: FlowKey {
                 sender,
-                account: tenant.map_or(caller.key, |tenant| tenant.id),
+                account: id.or(caller.account).unwrap_or(caller.key),
                 tenant: caller.tenant,
             },
             weight: tenant.map_or(1.0, |tenant| tenant.weight),
-            passes_through: policy.observe || subscription || caller.never_waits,
+            passes_through: policy.observe || ((subscription || caller.never_waits) && !has_limits),
             is_subscription: subscription,
         }
     }

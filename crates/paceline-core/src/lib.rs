@@ -50,10 +50,11 @@ pub use fleet::{Bounds, Cursor, FleetStatus, Log, LogEntry, NodeStatus, Page, Po
 pub use keys::Memory;
 pub use notice::Notice;
 pub use pacer::Pacer;
-pub use policy::{Ceilings, Effort, Policy, Priority, RampSetting, Tenant};
+pub use policy::{Ceilings, Effort, Policy, Priority, RampSetting, Tenant, TenantLimits};
 pub use price::{Price, add_costs};
+pub use quota::{Day, Spent};
 pub use record::{Attempt, CacheAction, CacheMiss, Details, Fate, Record};
 pub use reply::{Cause, Dimension, Head, HeaderPrecision, RampFigures, Reading, Refusal, Tokens, Usage};
 pub use request::{Content, Digest, Model, Prefix, Prompt, Request, Size};
-pub use status::{BudgetStatus, PoolStatus, Reason, WaitStatus};
+pub use status::{BudgetStatus, PoolStatus, Reason, TenantStatus, WaitStatus};
 pub use time::Time;

@@ -38,6 +38,9 @@ impl fmt::Display for Notice {
                 write!(f, "a call was refused or failed ({})", cause.name())?;
                 retry_after.map_or(Ok(()), |wait| write!(f, "; the API asks for a wait of {wait:.0?}"))
             }
+            Self::TurningAway(reason) if reason.is_budget() => {
+                write!(f, "refusing a tenant's calls, since its {}_usd is spent", reason.name())
+            }
             Self::TurningAway(reason) => {
                 write!(f, "turning calls away with a time to come back ({})", reason.name())
             }
@@ -75,7 +78,7 @@ impl NoticeFilter {
             Notice::Concurrency(_) => (None, None, Duration::ZERO),
             Notice::Holding(wait) => (wait.cause, Some(wait.reason), MINUTE),
             Notice::Throttle { cause, .. } => (Some(cause), None, MINUTE),
-            Notice::TurningAway(_) => (None, None, MINUTE),
+            Notice::TurningAway(reason) => (reason.is_budget().then_some(Cause::SpendCap), None, MINUTE),
             Notice::Outside { dimension, .. } => (Some(dimension.into()), None, 5 * MINUTE),
         };
         let quiet_until = self.quiet_until.entry((discriminant(notice), cause, reason)).or_default();

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Action, CallId, Caller, Cursor, Dimension, Ending, FleetStatus, Head, HeaderPrecision, LogEntry, Memory,
-    Page, Policy, PoolStatus, Refusal, Request, Time, Tokens, Verdict,
+    Action, CallId, Caller, Cursor, Day, Digest, Dimension, Ending, FleetStatus, Head, HeaderPrecision,
+    LogEntry, Memory, Page, Policy, PoolStatus, Refusal, Request, Spent, TenantStatus, Time, Tokens, Verdict,
     fleet::{Fleet, Progress},
     keys::REMEMBERED,
     pools::Pools,
@@ -25,10 +25,16 @@ impl Pacer {
         Self { pools: Pools::new(policy, precision, seed), fleet: None }
     }
 
+    /// No call is dropped, and nothing that has been learned or spent is forgotten.
+    pub fn set_policy(&mut self, now: Time, policy: Policy) {
+        self.pools.set_policy(now, policy);
+        self.on_time(now);
+    }
+
     /// Whether a call is given cache breakpoints. What it has `asked` for comes before the policy.
     pub fn adds_breakpoints(&self, caller: &Caller, asked: Option<bool>) -> bool {
         let (keys, policy) = (&self.pools.keys, &self.pools.shared.policy);
-        let wanted = asked.or_else(|| keys.tenant(caller, policy)?.auto_cache).unwrap_or(policy.auto_cache);
+        let wanted = asked.or_else(|| keys.tenant(caller, policy)?.1.auto_cache).unwrap_or(policy.auto_cache);
         wanted && !caller.recovers_itself && !keys.standing(caller, policy).passes_through
     }
 
@@ -70,6 +76,11 @@ impl Pacer {
         });
         self.pools.on_refusal(now, id, head, refusal);
         self.on_time(now);
+    }
+
+    /// What a call has cost by its reply's own figures. It comes just before the call's end.
+    pub fn on_bill(&mut self, id: CallId, usd: f64) {
+        self.pools.shared.tenants.on_bill(id, usd);
     }
 
     pub fn on_end(&mut self, now: Time, id: CallId, ending: Ending) {
@@ -118,6 +129,42 @@ impl Pacer {
         self.pools.status(now)
     }
 
+    /// In order of name.
+    pub fn tenants(&self) -> Vec<TenantStatus> {
+        let shared = &self.pools.shared;
+        let configured = shared.policy.tenants.iter();
+        let mut tenants: Vec<_> = configured.map(|(&id, tenant)| shared.tenants.status(id, tenant)).collect();
+        tenants.sort_by(|a, b| a.name.cmp(&b.name));
+        tenants
+    }
+
+    /// That of the tenant which an attempt's record names as its `account`.
+    pub fn tenant(&self, account: Digest) -> Option<TenantStatus> {
+        let shared = &self.pools.shared;
+        Some(shared.tenants.status(account, shared.policy.tenants.get(&account)?))
+    }
+
+    /// Budgets count by this day, until another is set.
+    pub fn set_day(&mut self, today: Day) {
+        self.pools.shared.tenants.spending.set_day(today);
+    }
+
+    /// Whether [`Pacer::take_spending`] would give anything new.
+    pub fn has_new_spending(&self) -> bool {
+        self.pools.shared.tenants.spending.has_changed
+    }
+
+    /// What the tenants have spent, for [`Pacer::recall_spending`] in a later run.
+    pub fn take_spending(&mut self) -> Vec<Spent> {
+        let spending = &mut self.pools.shared.tenants.spending;
+        spending.has_changed = false;
+        spending.all()
+    }
+
+    pub fn recall_spending(&mut self, spent: &[Spent]) {
+        self.pools.shared.tenants.spending.merge(spent);
+    }
+
     pub fn memory(&self) -> Memory {
         let pools =
             self.pools.iter().map(|((organization, name), pool)| (organization, name, pool.stated_limits()));
@@ -145,6 +192,7 @@ impl Pacer {
     ///
     /// The driver makes each exchange that it is asked for, and reports the page or the failure.
     pub fn join(&mut self, now: Time, node: u64, name: Arc<str>) {
+        self.pools.shared.tenants.spending.run = node;
         self.fleet = Some(Fleet::new(now, node, name));
     }
 
@@ -156,7 +204,11 @@ impl Pacer {
     /// To be called at [`Pacer::next_exchange`], or later. With no entry, the exchange only reads.
     pub fn begin_exchange(&mut self, now: Time) -> (Cursor, Option<LogEntry>) {
         let waiting = self.waiting_calls();
-        self.fleet.as_mut().map(|fleet| fleet.outbox.begin(now, waiting)).unwrap_or_default()
+        let spending = &mut self.pools.shared.tenants.spending;
+        self.fleet
+            .as_mut()
+            .map(|fleet| fleet.outbox.begin(now, waiting, || spending.publish(now)))
+            .unwrap_or_default()
     }
 
     /// The exchange with which a node that stops says so.

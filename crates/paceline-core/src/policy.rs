@@ -1,6 +1,12 @@
 //! What the operator may set. The defaults need no setting.
 
-use std::{collections::BTreeMap, num::NonZeroU64, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    num::{NonZeroU32, NonZeroU64},
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +49,7 @@ pub struct Effort {
     pub attempts: Option<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RampSetting {
     /// Tokens allowed in the first minute after a quiet time.
@@ -79,14 +85,25 @@ impl Ceilings {
     }
 }
 
-/// A configured group of keys and workspaces that share the quota as one.
-#[derive(Clone, Copy, Debug)]
+/// A configured group of callers that share the quota as one.
+#[derive(Clone, Debug)]
 pub struct Tenant {
-    pub id: Digest,
+    pub name: Arc<str>,
     pub weight: f64,
     pub highest_priority: Priority,
     /// In place of the policy's.
     pub auto_cache: Option<bool>,
+    pub limits: TenantLimits,
+}
+
+/// For all of a tenant's calls together, whatever their model.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct TenantLimits {
+    /// Requests, input tokens and output tokens.
+    pub per_minute: [Option<NonZeroU64>; 3],
+    pub max_in_flight: Option<NonZeroU32>,
+    pub daily_budget_usd: Option<f64>,
+    pub monthly_budget_usd: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -109,8 +126,12 @@ pub struct Policy {
     pub ceilings: Ceilings,
     /// By pool name. What these leave unset comes from `ceilings`.
     pub pool_ceilings: BTreeMap<String, Ceilings>,
-    /// By the digest of a key or of a workspace id.
+    /// By an id that is the same in every run and on every node.
     pub tenants: BTreeMap<Digest, Tenant>,
+    /// The tenant that the digest of a key, or of a workspace id, belongs to.
+    pub members: BTreeMap<Digest, Digest>,
+    /// For callers that belong to no tenant.
+    pub highest_priority: Priority,
 }
 
 impl Default for Policy {
@@ -128,6 +149,8 @@ impl Default for Policy {
             ceilings: Ceilings::default(),
             pool_ceilings: BTreeMap::new(),
             tenants: BTreeMap::new(),
+            members: BTreeMap::new(),
+            highest_priority: Priority::Interactive,
         }
     }
 }

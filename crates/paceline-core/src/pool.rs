@@ -69,6 +69,10 @@ impl Pool {
     }
 
     pub fn send(&mut self, cx: &mut Context, id: CallId, estimate: Estimate) {
+        if let Some(call) = self.schedule.call(id) {
+            let cost = self.traffic.cost(&estimate);
+            cx.shared.tenants.charge(cx.now, id, call.standing.flow.account, cost, call.caller.price);
+        }
         self.traffic.start(cx.now, cx.slots, id, self.schedule.candidate(cx.now, id), estimate, false);
         let verdict = self.schedule.on_sent(cx, id);
         cx.shared.actions.push_back(Action::Decide(id, verdict));
@@ -86,6 +90,7 @@ impl Pool {
         let Some((flight, cause)) = self.traffic.on_refusal(cx.now, cx.slots, id, head, refusal) else {
             return;
         };
+        cx.shared.tenants.settle(cx.now, id, flight.charged, false);
         if matches!(cause, Cause::SpendCap | Cause::Subscription) {
             self.stopped_by = Some((cause, flight.sent()));
         }
@@ -105,6 +110,12 @@ impl Pool {
     pub fn on_end(&mut self, cx: &mut Context, id: CallId, ending: &Ending) -> Option<Amounts> {
         let flight = self.traffic.on_end(cx.now, cx.slots, id, ending);
         let spent = flight.as_ref().map(|flight| flight.charged);
+        cx.shared.tenants.settle(
+            cx.now,
+            id,
+            spent.unwrap_or_default(),
+            matches!(ending, Ending::Complete(_)),
+        );
         if let Some(mut call) = self.schedule.on_end(cx, id, ending, spent) {
             let fate = match *ending {
                 Ending::Complete(_) | Ending::Unmeasured => Fate::Finished,
@@ -128,6 +139,9 @@ impl Pool {
     pub fn adopt(&mut self, cx: &mut Context, moved: MovedCall, standing: Standing) {
         let is_in_flight = moved.flight.is_some();
         if let Some(flight) = moved.flight {
+            let cost = self.traffic.cost(&flight.estimate);
+            let price = moved.call.as_ref().and_then(|call| call.caller.price);
+            cx.shared.tenants.charge(cx.now, flight.reservation.call, standing.flow.account, cost, price);
             self.traffic.adopt(cx.slots, flight, standing.flow.sender);
         }
         if let Some(mut call) = moved.call {
@@ -225,6 +239,10 @@ impl Pool {
                     && !Dimension::OF_POOL.iter().any(is_unstated)
             }),
             duration: cx.now.since(sent),
+            first_token: flight
+                .and_then(|flight| flight.began)
+                .filter(|_| call.request.streamed)
+                .map(|began| began.since(sent)),
             in_flight: flight.map_or(cx.slots.in_flight(), |flight| flight.slot.in_flight),
             estimated_input: estimate.input.tokens as u64,
             estimated_output: estimate.output.likely.tokens as u64,

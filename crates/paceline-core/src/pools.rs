@@ -14,7 +14,7 @@ use crate::{
     context::{Context, Shared},
     keys::{Identity, Keys, credential},
     pool::Pool,
-    quota::{Portion, Slots},
+    quota::{Portion, Slots, Tenants},
     schedule::Standing,
 };
 
@@ -59,8 +59,12 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub fn new(policy: Policy, precision: HeaderPrecision, seed: u64) -> Self {
+        let mut tenants = Tenants::default();
+        tenants.spending.run = seed;
+        tenants.configure(Time::default(), &policy);
         let shared = Shared {
             policy,
+            tenants,
             random: fastrand::Rng::with_seed(seed),
             actions: VecDeque::new(),
             calls_seen: 0,
@@ -79,6 +83,16 @@ impl Pools {
             changed: VecDeque::new(),
             pools_until_sweep: IDLE_POOLS_KEPT,
         }
+    }
+
+    /// Calls that are here already keep their class and their weight.
+    pub fn set_policy(&mut self, now: Time, policy: Policy) {
+        self.shared.tenants.configure(now, &policy);
+        self.shared.policy = policy;
+        self.change_all(now, |(_, name), pool, cx| {
+            cx.slots.configure(cx.shared.policy.max_in_flight);
+            pool.traffic.quota.set_ceilings(now, cx.shared.policy.ceilings_of(name));
+        });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (PoolKey, &Pool)> {

@@ -79,6 +79,8 @@ pub struct Attempt {
     pub queued: Duration,
     pub waited_for: Option<Cause>,
     pub duration: Duration,
+    /// From its sending until a streamed reply began.
+    pub first_token: Option<Duration>,
     /// The organization's calls in flight when it left, itself included.
     pub in_flight: u32,
     /// What was expected to count against the limits.
@@ -102,6 +104,15 @@ pub struct Attempt {
     pub ramp: RampFigures,
     /// The call was held by the operator's own ceiling or cap, not by a limit of the API's.
     pub held_by_setting: bool,
+}
+
+impl Attempt {
+    /// The input and output tokens that counted against the limits, if the reply stated its usage.
+    pub fn counted_tokens(&self) -> Option<[u64; 2]> {
+        let tokens = self.tokens?;
+        let free = if self.cache_reads_count { 0 } else { tokens.cache_read };
+        Some([tokens.prompt() - free, tokens.output])
+    }
 }
 
 /// An attempt with what only the HTTP exchange shows. It holds no credential, prompt or reply.

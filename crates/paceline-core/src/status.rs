@@ -25,6 +25,10 @@ pub enum Reason {
     Throttle,
     /// The operator's own ceiling, ramp or cap.
     Ceiling,
+    /// A ceiling or cap of the call's tenant.
+    TenantCeiling,
+    /// The tenant's calls in flight may spend the rest of its money.
+    TenantBudget,
     /// This node's part of a limit, while it cannot hear the other nodes.
     FleetShare,
     /// A burst leaves in growing waves, so that a hidden limit costs few refusals.
@@ -62,6 +66,10 @@ impl fmt::Display for WaitStatus {
             Reason::RetryAfter => write!(f, ": the API has just refused a call ({cause})"),
             Reason::Throttle => write!(f, ": it keeps to a limit learned from refusals ({cause})"),
             Reason::Ceiling => write!(f, ": it keeps to your own ceiling ({cause})"),
+            Reason::TenantCeiling => write!(f, ": it keeps to its tenant's ceiling ({cause})"),
+            Reason::TenantBudget => {
+                write!(f, ": its tenant's calls in flight may spend the rest of its budget")
+            }
             Reason::FleetShare => write!(f, ": this node keeps to its share of the fleet's limit ({cause})"),
             Reason::Waves => write!(f, ": a burst leaves in growing waves"),
             Reason::Outage => write!(f, ": the API is failing ({cause}), so one call a second tries it"),
@@ -102,4 +110,15 @@ pub struct PoolStatus {
     pub wait: Option<WaitStatus>,
     /// The organization's, learned or configured.
     pub most_in_flight: Option<u32>,
+}
+
+/// In a fleet, its figures are those of all nodes together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TenantStatus {
+    pub name: Arc<str>,
+    pub in_flight: u32,
+    pub spent_today_usd: f64,
+    pub spent_this_month_usd: f64,
+    pub daily_budget_usd: Option<f64>,
+    pub monthly_budget_usd: Option<f64>,
 }

@@ -67,7 +67,7 @@ impl Marking {
                 inner.cache_planner().plan_at(now, caller, request, outline, &wanted)
             }
             _ => {
-                let price = inner.models.prices.of(&request.model.name, Service::default());
+                let price = inner.models().prices.of(&request.model.name, Service::default());
                 let price = price.filter(|price| price.input > 0.0).unwrap_or(Price::PROPORTIONS);
                 inner.cache_planner().plan(now, caller, request, outline, &price)
             }

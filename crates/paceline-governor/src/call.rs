@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use paceline_claude::LongWaits;
-use paceline_core::{Caller, Cause, Details, Digest, FailurePatience, Request};
+use paceline_core::{Caller, Cause, Details, Digest, FailurePatience, Record, Request};
 
 use crate::auto_cache::Marking;
 
 pub(crate) type OnRefusal = Arc<dyn Fn(Cause, Option<&str>) + Send + Sync>;
+
+pub(crate) type OnRecord = Arc<dyn Fn(&Record) + Send + Sync>;
 
 /// A Messages call, read and ready for [`Governor::send`](crate::Governor::send).
 pub struct Call {
@@ -18,6 +20,7 @@ pub struct Call {
     pub(crate) details: Details,
     pub(crate) long_waits: LongWaits,
     pub(crate) on_refusal: Option<OnRefusal>,
+    pub(crate) on_record: Option<OnRecord>,
     pub(crate) marking: Option<Marking>,
 }
 
@@ -32,6 +35,7 @@ impl Call {
             request,
             details: self.details.clone(),
             on_refusal: self.on_refusal.clone(),
+            on_record: self.on_record.clone(),
             marking: None,
             ..*self
         })
@@ -53,6 +57,11 @@ impl Call {
         self.on_refusal = Some(Arc::new(report));
     }
 
+    /// If the governor has a recorder, `report` is shown each attempt's record. It is dropped when the call is over.
+    pub fn on_record(&mut self, report: impl Fn(&Record) + Send + Sync + 'static) {
+        self.on_record = Some(Arc::new(report));
+    }
+
     /// What its body asks for.
     pub fn request(&self) -> &Request {
         &self.request
@@ -63,10 +72,10 @@ impl Call {
         self.details.tenant.clone()
     }
 
-    /// Equal for calls with one key and one prompt, however their JSON is laid out.
+    /// Equal for calls with one caller and one prompt, however their JSON is laid out.
     pub fn prompt_digest(&self) -> Digest {
         let prompt = self.request.prompt.prefixes.last().map_or(0, |whole| whole.digest.0);
-        Digest(prompt ^ self.caller.key.0.rotate_left(42))
+        Digest(prompt ^ self.caller.account.unwrap_or(self.caller.key).0.rotate_left(42))
     }
 
     /// Of what the request holds besides its prompt.

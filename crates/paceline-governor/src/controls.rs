@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use paceline_core::{Cause, Priority};
+use paceline_core::{Cause, Digest, Priority};
 
 use crate::{AutoCache, OwnError};
 
@@ -21,13 +21,15 @@ pub struct Options {
     pub deadline: Option<Duration>,
 }
 
-/// All that the `paceline-*` headers can ask for.
+/// All that the `paceline-*` headers can ask for, and who has proved to be asking.
 #[derive(Clone, Debug, Default)]
 pub struct Controls {
     /// How the call is to queue.
     pub options: Options,
     /// In place of the governor's setting.
     pub auto_cache: Option<AutoCache>,
+    /// The id of the policy's tenant that the caller is, whatever its key. No header sets it.
+    pub account: Option<Digest>,
 }
 
 fn parse_switch(text: &str) -> Result<AutoCache, &'static str> {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
 use paceline_claude::{HEADER_PRECISION, Hasher, Models};
 use paceline_core::{
@@ -55,21 +56,38 @@ pub(crate) struct Inner {
     epoch: Instant,
     reset_alarm: Arc<Notify>,
     pub exchange_due: Arc<Notify>,
-    pub models: Arc<Models>,
+    pub spending_changed: Notify,
+    pub settings: ArcSwap<Settings>,
     pub hasher: Hasher,
     pub recorder: OnceLock<Recorder>,
     pub log: LogBudget,
     /// Models that were asked for fast mode, and ran at standard speed.
     standard_speed_only: Mutex<HashSet<Arc<str>>>,
     cache_planner: Mutex<CachePlanner>,
+}
+
+/// What reading a call needs to know, without the core's lock.
+pub(crate) struct Settings {
+    pub models: Arc<Models>,
     /// The policy adds cache breakpoints to some calls that do not ask for it.
     pub may_auto_cache: bool,
+    pub has_tenants: bool,
+}
+
+impl Settings {
+    pub fn new(policy: &Policy, models: Models) -> Arc<Self> {
+        Arc::new(Self {
+            models: Arc::new(models),
+            may_auto_cache: policy.auto_cache
+                || policy.tenants.values().any(|tenant| tenant.auto_cache == Some(true)),
+            has_tenants: !policy.tenants.is_empty(),
+        })
+    }
 }
 
 impl Inner {
     pub fn start(policy: Policy, models: Models, hasher: Hasher, seed: u64) -> Arc<Self> {
-        let may_auto_cache =
-            policy.auto_cache || policy.tenants.values().any(|tenant| tenant.auto_cache == Some(true));
+        let settings = ArcSwap::new(Settings::new(&policy, models));
         let state = State {
             pacer: Pacer::new(policy, HEADER_PRECISION, seed),
             waiters: HashMap::default(),
@@ -80,22 +98,26 @@ impl Inner {
             has_failed: false,
             is_cutting_off: false,
         };
-        let (state, models, reset_alarm) = (Mutex::new(state), Arc::new(models), Arc::new(Notify::new()));
+        let reset_alarm = Arc::new(Notify::new());
         let inner = Arc::new(Self {
-            state,
+            state: Mutex::new(state),
             epoch: Instant::now(),
             reset_alarm: reset_alarm.clone(),
             exchange_due: Arc::default(),
-            models,
+            spending_changed: Notify::new(),
+            settings,
             hasher,
             recorder: OnceLock::new(),
             log: LogBudget::new(),
             standard_speed_only: Mutex::default(),
             cache_planner: Mutex::default(),
-            may_auto_cache,
         });
         tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
         inner
+    }
+
+    pub fn models(&self) -> Arc<Models> {
+        self.settings.load().models.clone()
     }
 
     pub fn standard_speed_only(&self) -> MutexGuard<'_, HashSet<Arc<str>>> {
@@ -154,6 +176,9 @@ impl Inner {
         // With no time, that task is in an exchange, and will look again by itself.
         if state.awaited.0.is_some() && std::mem::replace(&mut state.awaited, awaited) != awaited {
             self.exchange_due.notify_one();
+        }
+        if state.pacer.has_new_spending() {
+            self.spending_changed.notify_one();
         }
         let result = then(&mut state, result);
         drop(state);

@@ -55,8 +55,9 @@ where
         match (verdict, last.take()) {
             (Verdict::Send { waited_for: cause }, _) => waited_for = cause.or(waited_for),
             (Verdict::TurnAway { reason, waited_for, retry_after }, _) => {
+                let over_budget = reservation.budget_error(reason).map(Answer::OverBudget);
                 history.extend(reservation.on_turn_away());
-                break (Answer::TurnedAway { reason, retry_after }, waited_for);
+                break (over_budget.unwrap_or(Answer::TurnedAway { reason, retry_after }), waited_for);
             }
             (Verdict::Relay { cause, is_final, .. }, Some(Ok(mut reply))) => {
                 if is_final {

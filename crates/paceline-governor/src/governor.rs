@@ -6,11 +6,16 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 use http_body::Body;
 use paceline_claude::{Habits, Models, read_call, read_caller, read_layout};
-use paceline_core::{Caller, Details, FleetStatus, Memory, PoolStatus};
+use paceline_core::{Caller, Details, FleetStatus, Memory, Policy, PoolStatus, Spent, TenantStatus};
 
 use crate::{
     Additions, AutoCache, Builder, Call, Controls, Failure, Options, Outcome, Permit, Recorder, Store,
-    StoreError, TurnedAway, auto_cache::Marking, controls::LONGEST_DEADLINE, driver::Inner, exchange, fleet,
+    StoreError, TurnedAway,
+    auto_cache::Marking,
+    budgets,
+    controls::LONGEST_DEADLINE,
+    driver::{Inner, Settings},
+    exchange, fleet,
     reservation::Reservation,
 };
 
@@ -62,7 +67,7 @@ impl Governor {
         options: &Options,
     ) -> Result<Permit, TurnedAway> {
         // Its holder sends the body, so nothing can be added to that.
-        let controls = Controls { options: options.clone(), auto_cache: Some(AutoCache::Off) };
+        let controls = Controls { options: options.clone(), auto_cache: Some(AutoCache::Off), account: None };
         let call = self.read(headers, body, &controls);
         Permit::wait(call.map(|call| Reservation::request(self.0.clone(), call))).await
     }
@@ -70,11 +75,12 @@ impl Governor {
     /// Reads a call for [`Governor::send`]. `None` if the body is not a Messages request, which is for the API
     /// to say. Takes time in proportion to the body.
     pub fn read(&self, headers: &HeaderMap, body: &[u8], controls: &Controls) -> Option<Call> {
-        let Inner { models, hasher, .. } = &*self.0;
-        let Controls { options, auto_cache } = controls;
+        let hasher = &self.0.hasher;
+        let Settings { models, may_auto_cache, has_tenants } = &**self.0.settings.load();
+        let Controls { options, auto_cache, account } = controls;
         let asked = auto_cache.as_ref().map(|choice| *choice != AutoCache::Off);
-        let adds_breakpoints = asked.unwrap_or(self.0.may_auto_cache) && {
-            let caller = read_caller(headers, false, hasher);
+        let adds_breakpoints = asked.unwrap_or(*may_auto_cache) && {
+            let caller = Caller { account: *account, ..read_caller(headers, false, hasher) };
             self.0.act(|state, _| state.pacer.adds_breakpoints(&caller, asked))
         };
         let (mut request, settings, layout) = match adds_breakpoints {
@@ -86,6 +92,8 @@ impl Governor {
             request.model = models.model(&request.model.name, false);
         }
         let caller = Caller {
+            account: *account,
+            price: has_tenants.then(|| budgets::price(models, &request)),
             tenant: options.tenant.as_ref().map(|tenant| hasher.digest(tenant.as_bytes())),
             priority: options.priority.unwrap_or_default(),
             deadline: options.deadline.map(|deadline| deadline.min(LONGEST_DEADLINE)),
@@ -107,6 +115,7 @@ impl Governor {
             details,
             long_waits: Habits::of(headers).long_waits,
             on_refusal: None,
+            on_record: None,
             marking,
         })
     }
@@ -125,7 +134,38 @@ impl Governor {
 
     /// Its model table, with the prices.
     pub fn models(&self) -> Arc<Models> {
-        self.0.models.clone()
+        self.0.models()
+    }
+
+    /// Replaces the policy and the model table. No call is dropped, and nothing learned or spent is forgotten.
+    pub fn reconfigure(&self, policy: Policy, models: Models) {
+        self.0.settings.store(Settings::new(&policy, models));
+        self.0.act(|state, now| state.pacer.set_policy(now, policy));
+    }
+
+    /// What each of the policy's tenants has spent, against its budgets.
+    pub fn tenants(&self) -> Vec<TenantStatus> {
+        self.0.act(|state, _| {
+            state.pacer.set_day(budgets::today());
+            state.pacer.tenants()
+        })
+    }
+
+    /// Waits until a tenant's spending has changed since [`Governor::spending`] last gave it.
+    pub async fn spending_changed(&self) {
+        while !self.0.act(|state, _| state.pacer.has_new_spending()) {
+            self.0.spending_changed.notified().await;
+        }
+    }
+
+    /// What the tenants have spent, for [`Governor::recall_spending`] in a later run.
+    pub fn spending(&self) -> Vec<Spent> {
+        self.0.act(|state, _| state.pacer.take_spending())
+    }
+
+    /// Counts what earlier runs have spent against the tenants' budgets.
+    pub fn recall_spending(&self, spent: &[Spent]) {
+        self.0.act(|state, _| state.pacer.recall_spending(spent));
     }
 
     /// Has every attempt from now on reported to `recorder`. Only the first one set counts.

@@ -24,6 +24,7 @@
 #![warn(missing_docs)]
 
 mod auto_cache;
+mod budgets;
 mod builder;
 mod call;
 mod controls;

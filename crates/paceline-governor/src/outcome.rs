@@ -45,6 +45,8 @@ pub enum Answer<B: Body, E> {
         /// The caller should not try again.
         is_final: bool,
     },
+    /// Never sent, because its tenant has spent a budget.
+    OverBudget(OwnError),
     /// Never sent.
     TurnedAway {
         /// Why not.
@@ -87,6 +89,7 @@ impl<B: Body, E> Outcome<B, E> {
     ) -> Result<Response<C>, F> {
         let mut reply = match self.answer {
             Answer::Reply(reply) => relayed(reply),
+            Answer::OverBudget(error) => own(error),
             Answer::Failed { failure, is_final } => own(failed(failure, is_final)?),
             Answer::TurnedAway { reason, retry_after } => {
                 let mut reply = own(OwnError::turned_away(reason, self.cause, retry_after));

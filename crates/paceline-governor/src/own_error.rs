@@ -39,6 +39,7 @@ impl OwnError {
         let (status, message) = match reason {
             Shed::Deadline => later("the call cannot start before its deadline"),
             Shed::QueueFull => later("the queue is full"),
+            Shed::DailyBudget | Shed::MonthlyBudget => later("a budget is spent"),
             Shed::ShuttingDown => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the gateway is shutting down; the call was not sent, so try it again".into(),
@@ -57,6 +58,7 @@ impl OwnError {
     pub fn reply(self) -> Response<Bytes> {
         let kind = match self.status {
             StatusCode::BAD_REQUEST => "invalid_request_error",
+            StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::FORBIDDEN => "permission_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",

@@ -63,6 +63,7 @@ pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens))
         fate: Fate::Finished,
         tokens: Some(tokens),
         queued: Duration::ZERO,
+        first_token: None,
         waited_for: None,
         estimated_input: 0,
         estimated_output: 0,

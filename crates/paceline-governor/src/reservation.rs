@@ -5,14 +5,16 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, HeaderValue};
 use paceline_claude::{Opening, ReplyReader, read_head};
 use paceline_core::{
-    CacheAction, CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Time, Tokens, Verdict,
+    CacheAction, CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Shed, Time, Tokens,
+    Verdict,
 };
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
-    Additions, Call,
+    Additions, Call, OwnError,
     auto_cache::Marking,
-    call::OnRefusal,
+    budgets,
+    call::{OnRecord, OnRefusal},
     driver::{Inner, State},
     record,
 };
@@ -44,6 +46,9 @@ pub(crate) struct Reservation {
     quiet_since: Option<Instant>,
     pub details: Details,
     on_refusal: Option<OnRefusal>,
+    on_record: Option<OnRecord>,
+    /// It may count against a tenant's budgets.
+    is_priced: bool,
     pub marking: Option<Marking>,
     pub on_end: Vec<Report>,
 }
@@ -52,10 +57,13 @@ impl Reservation {
     /// Boxed, because it is moved many times with its reply.
     pub fn request(
         inner: Arc<Inner>,
-        Call { caller, request, bytes, details, on_refusal, marking, .. }: Call,
+        Call { caller, request, bytes, details, on_refusal, on_record, marking, .. }: Call,
     ) -> Box<Self> {
         let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
         let id = inner.act(|state, now| {
+            if caller.price.is_some() {
+                state.pacer.set_day(budgets::today());
+            }
             let id = state.pacer.submit(now, caller, request, bytes);
             state.waiters.insert(id, waiter);
             id
@@ -71,6 +79,8 @@ impl Reservation {
             quiet_since: None,
             details,
             on_refusal,
+            on_record,
+            is_priced: caller.price.is_some(),
             marking,
             on_end: Vec::new(),
         })
@@ -142,6 +152,7 @@ impl Reservation {
         };
         // Only a failure is part of a history that anyone needs.
         let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
+        self.on_record.iter().for_each(|report| report(&record));
         self.on_end.drain(..).for_each(|report| report(&record));
         let shares: Vec<_> =
             self.used_elsewhere().into_iter().map(|used| record::of_other_pool(&record, used)).collect();
@@ -156,6 +167,20 @@ impl Reservation {
         reader.usage().map(|usage| usage.elsewhere).unwrap_or_default()
     }
 
+    /// For a call that has just been turned away, if a budget is why.
+    pub fn budget_error(&self, reason: Shed) -> Option<OwnError> {
+        let tenant = |state: &mut State, _| state.pacer.tenant(state.attempts.get(&self.id)?.account);
+        let tenant = reason.is_budget().then(|| self.inner.act(tenant))??;
+        Some(budgets::spent_error(reason, &tenant))
+    }
+
+    /// What its reply so far takes from its tenant's budgets.
+    fn billed_usd(&self) -> Option<f64> {
+        let Stage::Replying { reader, .. } = &self.stage else { return None };
+        let highest = || Some(budgets::highest_cost(&self.inner.models(), self.model.fast, &reader.usage()?));
+        self.details.cost_usd.or_else(highest)
+    }
+
     /// The record of a call that was turned away.
     pub fn on_turn_away(&mut self) -> Option<Record> {
         self.end_attempt(|_, _, _| {})
@@ -167,8 +192,7 @@ impl Reservation {
     }
 
     pub fn on_success(&mut self, head: &Head, headers: &HeaderMap) {
-        let reader =
-            ReplyReader::new(headers, &self.model, self.inner.models.clone(), self.inner.hasher.clone());
+        let reader = ReplyReader::new(headers, &self.model, self.inner.models(), self.inner.hasher.clone());
         self.marking.iter_mut().for_each(Marking::on_accepted);
         self.stage = Stage::Replying { reader: Box::new(reader), reported: None };
         self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, true));
@@ -268,7 +292,12 @@ impl Drop for Reservation {
                 }
             }
         };
+        let billed_usd = self.is_priced.then(|| self.billed_usd()).flatten();
         self.end_attempt(|state, now, id| {
+            if let Some(usd) = billed_usd {
+                state.pacer.set_day(budgets::today());
+                state.pacer.on_bill(id, usd);
+            }
             state.waiters.remove(&id);
             state.pacer.on_end(now, id, ending);
         });

@@ -10,7 +10,9 @@ use std::{
 
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, config::DbConfig};
 
-pub const VERSION: u32 = 2;
+use crate::{rows, sums::NewSums};
+
+pub const VERSION: u32 = 3;
 /// "Pace".
 const APPLICATION_ID: u32 = 0x5061_6365;
 const MAGIC: &[u8; 16] = b"SQLite format 3\0";
@@ -143,10 +145,11 @@ fn create(connection: &mut Connection) -> rusqlite::Result<()> {
     transaction.commit()
 }
 
+pub(crate) fn version(connection: &Connection) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
 fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
-    let version = |connection: &Connection| {
-        connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
-    };
     if version(connection)? == VERSION {
         return Ok(());
     }
@@ -156,7 +159,20 @@ fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
         transaction.execute_batch(include_str!("migration-to-2.sql"))?;
         transaction.pragma_update(None, "user_version", 2)?;
     }
+    if version(&transaction)? == 2 {
+        transaction.execute_batch(include_str!("migration-to-3.sql"))?;
+        sum_attempts(&transaction)?;
+        transaction.pragma_update(None, "user_version", 3)?;
+    }
     transaction.commit()
+}
+
+fn sum_attempts(connection: &Connection) -> rusqlite::Result<()> {
+    let mut sums = NewSums::default();
+    for record in connection.prepare("SELECT * FROM attempts")?.query_map([], rows::read)? {
+        sums.add(&record?);
+    }
+    sums.store(connection)
 }
 
 /// Moves the log into the file and empties it, so that nothing deleted lingers in either. False if a

@@ -9,12 +9,13 @@ use std::{
 };
 
 use paceline_core::{Cause, Digest, Fate, Record};
-use rusqlite::{Connection, OptionalExtension, Result, Row, named_params, params, types::Type};
+use rusqlite::{Connection, OptionalExtension, Result, Row, named_params, params};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     database::signed_now_ms,
     rows::{outcome_and_cause, signed},
+    sums::from_json,
 };
 
 /// How late a call that was turned away may come back. SDKs return on time, and a restart takes seconds.
@@ -62,7 +63,7 @@ pub struct Failure {
     pub body: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Letter {
     pub id: i64,
     pub ended_ms: u64,
@@ -119,7 +120,7 @@ impl Letter {
         body IS NOT NULL, may_have_run, continues_thread, history";
 
     pub(crate) fn read(row: &Row) -> Result<Self> {
-        let history = read_history(row, 10)?;
+        let history: Vec<Step> = from_json(row, 10)?;
         Ok(Self {
             id: row.get(0)?,
             ended_ms: row.get::<_, i64>(1)?.cast_unsigned(),
@@ -135,11 +136,6 @@ impl Letter {
             history,
         })
     }
-}
-
-fn read_history(row: &Row, column: usize) -> Result<Vec<Step>> {
-    serde_json::from_str(row.get_ref(column)?.as_str()?)
-        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
 }
 
 /// An earlier visit of this very call: its SDK has counted one more retry, or it was due back.
@@ -182,7 +178,7 @@ impl CallIdentity {
             ":sdk_retries": self.sdk_retries,
             ":arrived_ms": signed(self.arrived_ms),
         };
-        statement.query_row(values, |row| Ok((row.get(0)?, read_history(row, 1)?))).optional()
+        statement.query_row(values, |row| Ok((row.get(0)?, from_json(row, 1)?))).optional()
     }
 
     /// A letter that is already open, or that tells of attempts, stays until this visit has an outcome.

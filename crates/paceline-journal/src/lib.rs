@@ -5,14 +5,17 @@ mod database;
 pub mod diagnosis;
 mod journal;
 mod letters;
+mod period;
 mod reader;
 mod retention;
 mod rows;
+pub mod sums;
 pub mod text;
 mod writer;
 
 pub use database::{Error, VERSION, now_ms};
 pub use journal::{Health, Journal, LONGEST_WAIT};
 pub use letters::{CallIdentity, Failure, Letter, Source, Step};
+pub use period::Period;
 pub use reader::{Reader, purge_letters};
 pub use retention::Retention;

@@ -10,9 +10,10 @@ use paceline_core::Record;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior};
 
 use crate::{
-    Error, Letter,
+    Error, Letter, Period,
     database::{self, signed_now_ms},
     rows,
+    sums::{Sum, Sums},
 };
 
 /// For a diagnosis that is reading meanwhile to end.
@@ -31,12 +32,12 @@ impl Reader {
 
     /// In order of ending. Durations are kept to the microsecond.
     pub fn for_each(&self, since_ms: u64, visit: impl FnMut(&Record)) -> Result<(), Error> {
-        Self::merge(std::slice::from_ref(self), since_ms, visit)
+        Self::merge(std::slice::from_ref(self), Period::since(since_ms), visit)
     }
 
     /// The attempts of several journals in order of ending. One that is in two copies comes once.
-    pub fn merge(readers: &[Self], since_ms: u64, mut visit: impl FnMut(&Record)) -> Result<(), Error> {
-        let query = "SELECT * FROM attempts WHERE ended_ms >= ? ORDER BY ended_ms";
+    pub fn merge(readers: &[Self], period: Period, mut visit: impl FnMut(&Record)) -> Result<(), Error> {
+        let query = "SELECT * FROM attempts WHERE ended_ms >= ? AND ended_ms < ? ORDER BY ended_ms";
         let failed = |source: usize| move |error| Error::of(&readers[source].path, error);
         let mut statements = Vec::new();
         for (source, reader) in readers.iter().enumerate() {
@@ -44,7 +45,7 @@ impl Reader {
         }
         let (mut streams, mut heads) = (Vec::new(), BTreeMap::new());
         for (source, statement) in statements.iter_mut().enumerate() {
-            streams.push(statement.query_map([clamped(since_ms)], rows::read).map_err(failed(source))?);
+            streams.push(statement.query_map(period.as_parameters(), rows::read).map_err(failed(source))?);
         }
         let mut advance = |source: usize, heads: &mut BTreeMap<_, _>| {
             let next = streams[source].next().transpose().map_err(failed(source));
@@ -66,6 +67,50 @@ impl Reader {
         Ok(())
     }
 
+    /// Adds the period's sums, and gives the period that they cover. That is wider where it begins or ends inside
+    /// a step whose attempts have been removed.
+    pub fn add_sums<S: Sum>(&self, sums: &mut Sums<S>, period: Period) -> Result<Period, Error> {
+        let alone = std::slice::from_ref(self);
+        if !self.has_sums()? {
+            return Self::merge(alone, period, |record| sums.add(record)).map(|()| period);
+        }
+        let removed_until_ms = self.removed_until_ms()?;
+        let outer = period.rounded_to(S::STEP_MS);
+        let first_whole_ms = period.since_ms.next_multiple_of(S::STEP_MS);
+        let last_whole_ms = period.until_ms / S::STEP_MS * S::STEP_MS;
+        let covered = Period {
+            since_ms: if period.since_ms > removed_until_ms { period.since_ms } else { outer.since_ms },
+            until_ms: if last_whole_ms > removed_until_ms { period.until_ms } else { outer.until_ms },
+        };
+        let whole_steps = Period {
+            since_ms: if covered.since_ms == period.since_ms { first_whole_ms } else { outer.since_ms },
+            until_ms: if covered.until_ms == period.until_ms { last_whole_ms } else { outer.until_ms },
+        };
+        sums.load(&self.connection, whole_steps).map_err(|error| Error::of(&self.path, error))?;
+        let before = Period { until_ms: whole_steps.since_ms, ..covered };
+        let after = Period { since_ms: whole_steps.until_ms.max(whole_steps.since_ms), ..covered };
+        for part in [before, after] {
+            Self::merge(alone, part.within(covered), |record| sums.add(record))?;
+        }
+        Ok(covered)
+    }
+
+    /// Attempts that ended up to this time may have been removed.
+    pub fn removed_until_ms(&self) -> Result<u64, Error> {
+        if !self.has_sums()? {
+            return Ok(0);
+        }
+        let until_ms = self.connection.query_row("SELECT until_ms FROM removals", [], |row| row.get(0));
+        until_ms.map(i64::cast_unsigned).map_err(|error| Error::of(&self.path, error))
+    }
+
+    /// Reading does not migrate a journal.
+    fn has_sums(&self) -> Result<bool, Error> {
+        database::version(&self.connection)
+            .map(|version| version >= 3)
+            .map_err(|error| Error::of(&self.path, error))
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -78,9 +123,15 @@ impl Reader {
 
     /// The newest open letters, newest first.
     pub fn letters(&self, limit: usize) -> Result<Vec<Letter>, Error> {
+        self.letters_before(i64::MAX, limit)
+    }
+
+    /// The same, of those with a lower id.
+    pub fn letters_before(&self, id: i64, limit: usize) -> Result<Vec<Letter>, Error> {
         let columns = Letter::COLUMNS;
-        let query = format!("SELECT {columns} FROM letters WHERE opens_ms <= ? ORDER BY id DESC LIMIT ?");
-        self.query(&query, [signed_now_ms(), clamped(limit as u64)], Letter::read)
+        let query =
+            format!("SELECT {columns} FROM letters WHERE +opens_ms <= ? AND id < ? ORDER BY id DESC LIMIT ?");
+        self.query(&query, [signed_now_ms(), id, clamped(limit as u64)], Letter::read)
     }
 
     /// The open letters, and the calls that were turned away and are still expected back.

@@ -6,6 +6,11 @@ use rusqlite::{Connection, Result};
 
 const DAY: Duration = Duration::from_secs(86_400);
 const MOST_LETTERS: i64 = 100_000;
+/// The sums by minute are kept for at least this long, so that the last month can be drawn whole.
+const MINUTES_KEPT: Duration = Duration::from_hours(62 * 24);
+/// When the file is too large, they keep a quarter of it, at about this size each. The sums by day always stay.
+const MINUTE_BYTES: i64 = 400;
+const OLDEST_MINUTES: &str = "DELETE FROM minutes WHERE start_ms < (SELECT start_ms FROM minutes ORDER BY start_ms DESC LIMIT 1 OFFSET ?)";
 /// New rows wait meanwhile, so a large excess goes in several turns.
 const LONGEST_TURN: Duration = Duration::from_millis(300);
 
@@ -33,8 +38,15 @@ impl Retention {
         // About a hundredth of what fits.
         let step = (most_bytes >> 16).clamp(10, 2_000);
         let remove_attempts = |before_ms: i64| {
-            let oldest = "SELECT rowid FROM attempts WHERE ended_ms < ? ORDER BY ended_ms LIMIT ?";
-            connection.execute(&format!("DELETE FROM attempts WHERE rowid IN ({oldest})"), [before_ms, step])
+            let oldest = "SELECT ended_ms FROM attempts WHERE ended_ms < ? ORDER BY ended_ms LIMIT ?";
+            let newest = format!("SELECT max(ended_ms) FROM ({oldest})");
+            let Some(until_ms) =
+                connection.query_row(&newest, [before_ms, step], |row| row.get::<_, Option<i64>>(0))?
+            else {
+                return Ok(0);
+            };
+            connection.execute("UPDATE removals SET until_ms = max(until_ms, ?)", [until_ms])?;
+            connection.execute("DELETE FROM attempts WHERE ended_ms <= ?", [until_ms])
         };
         let remove_letters = |count: i64| {
             connection.execute(
@@ -54,12 +66,19 @@ impl Retention {
         if count > MOST_LETTERS {
             letters += remove_letters(count - MOST_LETTERS)?;
         }
+        connection.execute("DELETE FROM minutes WHERE start_ms < ?", [before(self.age.max(MINUTES_KEPT))])?;
         while remove_attempts(before(self.age))? > 0 && began.elapsed() < LONGEST_TURN {}
         while number(used)? > most_bytes {
-            if number(used_by_letters)? > most_bytes / 2 || remove_attempts(i64::MAX)? == 0 {
-                letters += remove_letters(1 + count / 100)?;
-            }
-            if began.elapsed() > LONGEST_TURN {
+            let removed = match number(used_by_letters)? > most_bytes / 2 {
+                true => 0,
+                false => {
+                    remove_attempts(i64::MAX)?
+                        + connection.execute(OLDEST_MINUTES, [most_bytes / MINUTE_BYTES / 4])?
+                }
+            };
+            let removed_letters = if removed == 0 { remove_letters(1 + count / 100)? } else { 0 };
+            letters += removed_letters;
+            if removed + removed_letters == 0 || began.elapsed() > LONGEST_TURN {
                 break;
             }
         }

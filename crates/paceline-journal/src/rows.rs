@@ -1,4 +1,4 @@
-//! A [`Record`] as a row of `attempts`, and back. Both follow the order of the columns in `schema.sql` and its migration.
+//! A [`Record`] as a row of `attempts`, and back. Both follow the order of the columns in `schema.sql` and its migrations.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use serde::{
     de::{DeserializeOwned, value::StrDeserializer},
 };
 
-const COLUMNS: usize = 60;
+const COLUMNS: usize = 61;
 
 pub(crate) fn insert<'a>(connection: &Connection, records: impl Iterator<Item = &'a Record>) -> Result<()> {
     let mut statement =
@@ -52,6 +52,7 @@ pub(crate) fn insert<'a>(connection: &Connection, records: impl Iterator<Item = 
         attempt.outside.iter().try_for_each(|share| put(&[share]))?;
         put(&[&details.limit_headers.as_deref().unwrap_or("{}")])?;
         put(&[&details.cost_usd, &details.auto_cache.map(CacheAction::name), &details.auto_cache_saved_usd])?;
+        put(&[&attempt.first_token.map(micros)])?;
         statement.raw_execute()?;
     }
     Ok(())
@@ -64,7 +65,8 @@ pub(crate) fn read(row: &Row) -> Result<Record> {
     let (organization_id, workspace_id, request_id, status) =
         (row.get()?, row.get()?, row.get()?, row.get()?);
     let (fate, message) = (row.fate()?, row.get()?);
-    let attempt = Attempt {
+    let mut attempt = Attempt {
+        first_token: None,
         pool,
         number,
         sdk_retries,
@@ -106,11 +108,14 @@ pub(crate) fn read(row: &Row) -> Result<Record> {
         message,
         ..Details::default()
     };
-    // Reading does not migrate a journal of version 1.
-    if row.row.as_ref().column_count() == COLUMNS {
+    // Reading does not migrate a journal of an earlier version, which has fewer columns.
+    if row.has_more() {
         details.cost_usd = row.get()?;
         details.auto_cache = row.named()?;
         details.auto_cache_saved_usd = row.get()?;
+    }
+    if row.has_more() {
+        attempt.first_token = row.figure()?.map(Duration::from_micros);
     }
     Ok(Record { ended_ms, call, attempt, details })
 }
@@ -144,6 +149,10 @@ struct Columns<'a> {
 }
 
 impl<'a> Columns<'a> {
+    fn has_more(&self) -> bool {
+        self.next < self.row.as_ref().column_count()
+    }
+
     fn get<T: FromSql>(&mut self) -> Result<T> {
         self.next += 1;
         self.row.get(self.next - 1)
@@ -193,7 +202,7 @@ impl<'a> Columns<'a> {
             Some("failed") => self.named()?.map(Fate::Failed),
             outcome => {
                 let names = (outcome.unwrap_or_default(), self.text()?);
-                let turned_away = [Shed::Deadline, Shed::QueueFull, Shed::ShuttingDown].map(Fate::TurnedAway);
+                let turned_away = Shed::ALL.map(Fate::TurnedAway);
                 let mut others =
                     [Fate::Finished, Fate::Rejected, Fate::Abandoned].into_iter().chain(turned_away);
                 others.find(|&fate| outcome_and_cause(fate) == names)

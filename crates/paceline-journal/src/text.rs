@@ -1,5 +1,7 @@
 //! Numbers, times and other people's words, as every report and message writes them.
 
+use jiff::{Timestamp, tz::TimeZone};
+
 /// Rounded, with thousands separators.
 pub fn number(value: f64) -> String {
     let digits = format!("{:.0}", value.max(0.0));
@@ -38,6 +40,19 @@ pub fn span(seconds: f64) -> String {
         120..7_200 => in_units(whole, "min", "s"),
         _ => in_units(whole / 60, "h", "min"),
     }
+}
+
+/// Two moments by this machine's clock. The second has its day only if that is another.
+pub fn clock_times(from_ms: u64, to_ms: u64) -> String {
+    let local = |ms: u64| {
+        Timestamp::from_millisecond(ms as i64).unwrap_or_default().to_zoned_datetime(TimeZone::system())
+    };
+    let (from, to) = (local(from_ms), local(to_ms));
+    format!(
+        "{} to {}",
+        from.strftime("%F %T"),
+        to.strftime(if from.date() == to.date() { "%T %Z" } else { "%F %T %Z" })
+    )
 }
 
 pub fn count(count: u64, noun: &str) -> String {

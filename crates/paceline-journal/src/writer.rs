@@ -20,6 +20,7 @@ use crate::{
     database::{self, signed_now_ms},
     journal::{Entry, Shared},
     rows,
+    sums::NewSums,
 };
 
 const LARGEST_BATCH: usize = 2_048;
@@ -221,7 +222,10 @@ fn commit(connection: &mut Connection, batch: &[Entry]) -> rusqlite::Result<()> 
         Entry::Attempt(record) => Some(&**record),
         _ => None,
     });
-    rows::insert(&transaction, attempts)?;
+    rows::insert(&transaction, attempts.clone())?;
+    let mut sums = NewSums::default();
+    attempts.for_each(|record| sums.add(record));
+    sums.store(&transaction)?;
     for entry in batch {
         match entry {
             Entry::Arrival(visit) => visit.arrive(&transaction)?,

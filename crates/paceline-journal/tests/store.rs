@@ -10,7 +10,10 @@ use std::{
 };
 
 use paceline_core::*;
-use paceline_journal::{CallIdentity, Error, Failure, Journal, Reader, Retention};
+use paceline_journal::{
+    CallIdentity, Error, Failure, Journal, Period, Reader, Retention,
+    sums::{Sums, Use},
+};
 use rusqlite::Connection;
 use sample::sample;
 use tempfile::TempDir;
@@ -83,14 +86,22 @@ fn a_journal_of_version_1_is_read_and_added_to() {
     let (_folder, path) = place();
     Connection::open(&path).unwrap().execute_batch(include_str!("journal-version-1.sql")).unwrap();
     assert_eq!(read(&path, 0), [sample(1)]);
+    let input_tokens = || {
+        let mut days = Sums::<Use>::default();
+        Reader::open(&path).unwrap().add_sums(&mut days, Period::ALL).unwrap();
+        days.0.values().map(|used| used.input_tokens).sum::<u64>()
+    };
+    assert_eq!(input_tokens(), 10);
     let journal = Journal::open(&path, FOR_EVER);
     let mut priced = sample(2);
+    priced.attempt.first_token = Some(Duration::from_millis(3));
     priced.details.cost_usd = Some(0.25);
     priced.details.auto_cache = Some(paceline_core::CacheAction::Marked);
     priced.details.auto_cache_saved_usd = Some(-0.01);
     journal.record(priced.clone());
     settle(&journal);
     assert_eq!(read(&path, 0), [sample(1), priced]);
+    assert_eq!(input_tokens(), 20);
     let (letter, body) = Reader::open(&path).unwrap().letter(1).unwrap().unwrap();
     assert_eq!((&*letter.cause, letter.history.len(), body.as_deref()), ("deadline", 1, Some("{}")));
 }
@@ -163,6 +174,6 @@ fn journals_merge_by_time_and_a_copy_adds_only_what_is_new() {
 
     let readers = [&copy, &other, &first, &other].map(|path| Reader::open(path).unwrap());
     let mut times = Vec::new();
-    Reader::merge(&readers, 0, |record| times.push(record.ended_ms)).unwrap();
+    Reader::merge(&readers, Period::since(0), |record| times.push(record.ended_ms)).unwrap();
     assert_eq!(times, [1, 2, 3, 3, 4]);
 }

@@ -173,7 +173,7 @@ fn a_neighbours_share_a_concurrency_cap_and_a_limit_to_ask_for_are_measured() {
         );
     }
     let saturated = diagnose(&run(CASES[6].1(6), false));
-    assert!(figure(&saturated, "raise_limit", "ask_for").is_some_and(|limit| limit > 200_000.0));
+    assert!(figure(&saturated, "raise_limit", "mean_per_minute").is_some_and(|limit| limit > 200_000.0));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 const LONGEST_NAME: usize = 128;
 
 /// The flags, and the `[redis]` table of the file.
-#[derive(Args, Clone, Default, Deserialize)]
+#[derive(Args, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a [redis] table, with the URL as its url")]
 pub struct RedisSettings {
     /// Share the quota with every gateway that uses this Redis or Valkey, such as redis://host:6379

@@ -23,3 +23,5 @@ mod redact;
 mod session;
 mod spending;
 mod state;
+mod telemetry;
+mod tls;

@@ -7,13 +7,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
-use paceline_core::{Digest, Memory};
+use anyhow::{Context, Result, ensure};
+use paceline_core::{Digest, Memory, Spent};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::proxy::Origin;
 
 const MEMORY_FORMAT: u32 = 1;
+const SPENDING_FORMAT: u32 = 1;
 const LONGEST_LOG: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -23,6 +24,12 @@ struct Saved {
     fleet: Option<Digest>,
     #[serde(flatten)]
     memory: Memory,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedSpending {
+    format: u32,
+    spent: Vec<Spent>,
 }
 
 #[derive(Clone)]
@@ -122,7 +129,7 @@ impl State {
 }
 
 pub struct Writer {
-    state: State,
+    pub state: State,
     _lock: File,
     saved: Memory,
     /// Set for a gateway that callers reach by its address, and so can serve with no files.
@@ -197,6 +204,31 @@ impl Writer {
                 Err(error) => tracing::warn!("cannot save the learned limits: {error}"),
             }
         }
+    }
+
+    /// A file that cannot be read is a reason to stop, since every budget would start afresh.
+    pub fn load_spending(&self) -> Result<Vec<Spent>> {
+        let path = self.state.0.join("spending.json");
+        let advice = || {
+            format!(
+                "cannot read what tenants have spent from {}; restore it, or remove it to count from nothing",
+                path.display()
+            )
+        };
+        let saved: SavedSpending = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            bytes => serde_json::from_slice(&bytes.with_context(advice)?).with_context(advice)?,
+        };
+        ensure!(
+            saved.format == SPENDING_FORMAT,
+            "{} is from a newer Paceline; upgrade this one",
+            path.display()
+        );
+        Ok(saved.spent)
+    }
+
+    pub fn save_spending(&self, spent: Vec<Spent>) -> io::Result<()> {
+        self.write("spending.json", &serde_json::to_vec(&SavedSpending { format: SPENDING_FORMAT, spent })?)
     }
 
     pub fn open_log(&self) -> Result<BoundedLog> {

@@ -15,8 +15,8 @@ import { openPage } from "./browser.ts";
 import { BINARY, CALL, start, startRedis, temporaryDirectory } from "./rig.ts";
 
 const MARKUP = "</script><img src=x onerror=alert(1)>{data}";
-const PHONE = { width: 360, height: 740 };
-const PLOTS = ["Headroom", "Throughput against the limit", "Refusals"];
+const PHONE = { width: 390, height: 740 };
+const PLOTS = ["Quota left", "Use against the limit", "Time in line", "Refused or failed"];
 
 function callAs(client: Anthropic, tenant: string, call = CALL) {
   return client.messages.create(call, { headers: { "paceline-tenant": tenant } });
@@ -30,18 +30,18 @@ async function assertFitsAPhone(page: Page) {
 test("the dashboard goes from empty to live to stale, and loads nothing from elsewhere", async (t) => {
   const { client, admin, server } = await start(t, { flags: "--itpm 6000" });
   const { page, panel, requests, complaints } = await openPage(t, admin);
-  await panel("No calls yet").getByText("paceline exec").waitFor();
+  await panel("No calls yet").getByText(`ANTHROPIC_BASE_URL=${client.baseURL}`).waitFor();
 
   // Two of these spend the budget, and the third waits for most of a minute.
   const large = { ...CALL, messages: [{ role: "user" as const, content: "word ".repeat(2_700) }] };
   await callAs(client, MARKUP, large);
   const waiting = Promise.allSettled([1, 2, 3].map(() => callAs(client.withOptions({ maxRetries: 0 }), "b", large)));
   const pool = panel(CALL.model);
-  await pool.getByText("Binding: input tokens").waitFor();
+  await pool.getByText("Held up by: input tokens").waitFor();
   await pool.locator(".wait", { hasText: /waits about .*: the input tokens budget must refill/ }).waitFor();
   await pool.locator(".binding", { hasText: "6,000 a minute" }).waitFor();
-  for (const name of [...PLOTS, "Queue"]) await pool.getByRole("img", { name, exact: true }).waitFor();
-  await pool.locator("path.area.input_tokens[d^=M]").first().waitFor({ state: "attached" });
+  for (const name of PLOTS) await pool.getByRole("img", { name, exact: true }).waitFor();
+  await pool.locator("path.line.input_tokens[d^=M]").first().waitFor({ state: "attached" });
   await panel("Diagnosis").locator(".verdict", { hasText: CALL.model }).waitFor();
   await panel("Tenants").getByText(MARKUP).waitFor();
   assert.equal(await page.locator("img").count(), 0);
@@ -67,7 +67,8 @@ test("a dead letter is listed, with its names as text", async (t) => {
   const row = panel("Dead letters").getByRole("row", { name: "overloaded" });
   await row.getByText(MARKUP).waitFor();
   await row.getByText("claude-<img src=x>").waitFor();
-  await panel("claude-<img src=x>").getByText("Recent refusals").waitFor();
+  await panel("claude-<img src=x>").getByText("Calls are failing").waitFor();
+  assert.equal(await page.locator(".good").count(), 0);
   assert.equal(await page.locator("img").count(), 0);
   await assertFitsAPhone(page);
   assert.deepEqual(complaints, []);
@@ -125,7 +126,7 @@ test("the report is one file with plots, and names no key", async (t) => {
   const { page, panel, requests, complaints } = await openPage(t, url);
   await panel("Diagnosis").getByText("nothing binds").waitFor();
   for (const name of PLOTS) await panel(CALL.model).getByRole("img", { name, exact: true }).waitFor();
-  await page.getByRole("img", { name: "Headroom" }).hover();
+  await page.getByRole("img", { name: "Quota left" }).hover();
   await page.locator(".legend .requests", { hasText: /^\d+%$/ }).waitFor();
   await panel("Tenants").getByText(MARKUP).waitFor();
   await panel("Tenants")
@@ -133,4 +134,45 @@ test("the report is one file with plots, and names no key", async (t) => {
     .waitFor();
   await assertFitsAPhone(page);
   assert.deepEqual([requests, complaints], [[url], []]);
+});
+
+test("after a restart the page shows what happened before it, and any earlier period", async (t) => {
+  const first = await start(t, { flags: "--server-error-chance 1", settings: "max_attempts = 3" });
+  await assert.rejects(callAs(first.client, "nightly"));
+  first.server.kill("SIGTERM");
+  await once(first.server, "close");
+  const { admin } = await start(t, { upstream: first.emulator, stateDirectory: first.state });
+  const { page, panel, complaints } = await openPage(t, admin);
+  await panel("Diagnosis").locator(".verdict.warn", { hasText: "server errors" }).waitFor();
+  await page.locator(".tile", { hasText: "Refused or failed" }).getByText("3", { exact: true }).waitFor();
+  await panel(CALL.model).locator("path.bars[d^=M]").waitFor({ state: "attached" });
+  await page.getByRole("link", { name: "Last month" }).click();
+  await panel("Tenants").getByText("last month").waitFor();
+  await panel("Tenants").getByText("nightly").waitFor();
+  await page.getByLabel("From").fill("2020-01-01T00:00");
+  await page.getByLabel("to", { exact: true }).fill("2020-01-02T00:00");
+  await panel("Diagnosis").getByText("No calls were recorded in this period.").waitFor();
+  assert.deepEqual(complaints, []);
+});
+
+test("on a phone under live traffic nothing is cut off, and scrolling, selection and hover last", async (t) => {
+  const settings = "[tenants.search]\nworkspaces = ['wrkspc_1']\ndaily_budget_usd = 5";
+  const { client, admin } = await start(t, { settings });
+  const traffic = setInterval(() => callAs(client, "a-team-with-a-very-long-name".repeat(3)).catch(() => {}), 100);
+  t.after(() => clearInterval(traffic));
+  const { page, panel, complaints } = await openPage(t, admin, { viewport: PHONE });
+  await panel("Budgets").getByText("$0.00 of $5.00").waitFor();
+  const calls = panel("Tenants").locator("td[data-heading=Calls]");
+  await calls.waitFor();
+  await panel(CALL.model).getByRole("heading").selectText();
+  await page.getByRole("img", { name: "Time in line" }).hover();
+  const scrolled = await page.evaluate("scrollY");
+  await calls.filter({ hasNotText: await calls.innerText() }).waitFor();
+
+  assert.ok(Number(scrolled) > 0);
+  assert.deepEqual(await page.evaluate("[scrollY, String(getSelection()).trim()]"), [scrolled, CALL.model]);
+  assert.equal(await page.locator(".moment:not(:empty)").count(), 1);
+  const isCutOff = "(node) => node.getBoundingClientRect().right > innerWidth";
+  assert.equal(await page.evaluate(`[...document.querySelectorAll("body *")].filter(${isCutOff}).length`), 0);
+  assert.deepEqual(complaints, []);
 });

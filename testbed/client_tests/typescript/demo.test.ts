@@ -15,7 +15,7 @@ test("the demo shows its dashboard, ends with its diagnosis and leaves nothing b
   const output = text(demo.stdout);
   const [announcement] = await once(demo.stderr, "data");
   const { page } = await openPage(t, /http:\S+/.exec(announcement)?.[0] ?? assert.fail(announcement));
-  await page.getByText("Binding: input tokens").waitFor();
+  await page.getByText("Held up by: input tokens").waitFor();
 
   const { calls, paceline, diagnosis } = JSON.parse(await output);
   const [pool] = diagnosis.pools;

@@ -41,6 +41,7 @@ interface Options {
   upstream?: string;
   descriptors?: number;
   serveFlags?: string[];
+  stateDirectory?: string;
 }
 
 /** A test, or whatever else cleans up when it ends. */
@@ -51,7 +52,7 @@ export interface Scope {
 export async function start(t: Scope, options: Options = {}) {
   const { flags, settings = "", upstream, descriptors, serveFlags = [] } = options;
   const emulator = await startEmulator(t, flags);
-  const state = temporaryDirectory(t);
+  const state = options.stateDirectory ?? temporaryDirectory(t);
   const config = join(state, "paceline.toml");
   writeFileSync(config, QUICK_RETRIES + settings);
   // With neither -S nor -H, ulimit sets the hard limit too.
@@ -81,7 +82,7 @@ export async function start(t: Scope, options: Options = {}) {
       assert.ok(Date.now() < giveUp, JSON.stringify(latest));
     }
   };
-  return { client, statuses, stats, statsOnce, admin, target, server, emulator };
+  return { client, statuses, stats, statsOnce, admin, target, server, emulator, state };
 }
 
 export async function startEmulator(t: Scope, flags = "") {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use crate::{Digest, Ending, Head, Priority, Refusal, Request, Tokens, amounts::Amounts};
+use crate::{Digest, Ending, Head, Priority, Refusal, Request, Spent, Tokens, amounts::Amounts};
 
 /// One entry of the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,9 @@ pub struct LogEntry {
     pub(crate) events: Vec<(f32, Event)>,
     /// All of them, each time, so that a missed entry leaves none behind.
     pub(crate) lines: Vec<Line>,
+    /// The counts of tenants' money that have changed, and now and then all that the node knows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) spent: Vec<Spent>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +71,8 @@ impl Progress {
 pub(crate) struct CallStarted {
     pub key: Digest,
     pub named_workspace: Option<Digest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub account: Option<Digest>,
     pub tenant: Option<Digest>,
     pub subscription: bool,
     /// As far as its node knows them.

@@ -194,6 +194,7 @@ impl Fleet {
                 self.peers.expect_back(now, node);
             }
             self.peers.expire(now, pools);
+            pools.shared.tenants.spending.live_runs = self.peers.nodes();
             if std::mem::replace(&mut self.link, Link::Joined) == Link::Lost {
                 self.rejoin(now, pools);
             }
@@ -211,6 +212,9 @@ impl Fleet {
             self.nodes_when_lost = self.peers.nodes();
             self.keep_to_share(now, pools);
         }
+        let spending = &mut pools.shared.tenants.spending;
+        spending.live_runs.clear();
+        spending.publish_all_at = now;
         self.flights.clear();
         self.peers.abandon_calls(now, pools);
         for claim in self.outbox.on_loss(now) {
@@ -301,6 +305,7 @@ fn call_started(key: &PoolKey, pool: &Pool, id: CallId, estimate: &Estimate) -> 
     Some(CallStarted {
         key: call.caller.key,
         named_workspace: call.caller.workspace,
+        account: call.caller.account,
         tenant: call.caller.tenant,
         subscription: call.standing.is_subscription,
         organization: key.0,

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, mem::take, sync::Arc, time::Duration};
 
 use super::entry::{CallStarted, Event, Line, LogEntry, Progress};
-use crate::{CallId, Cursor, Time, pools::PoolKey};
+use crate::{CallId, Cursor, Spent, Time, pools::PoolKey};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// The least time between exchanges that only read.
@@ -111,7 +111,12 @@ impl Outbox {
     }
 
     /// Starts an exchange, and gives the entry if it has one.
-    pub fn begin(&mut self, now: Time, waiting: usize) -> (Cursor, Option<LogEntry>) {
+    pub fn begin(
+        &mut self,
+        now: Time,
+        waiting: usize,
+        spent: impl FnOnce() -> Vec<Spent>,
+    ) -> (Cursor, Option<LogEntry>) {
         let appends = self.publish_at <= now;
         self.under_way = Some(Exchange { appends, claims: take(&mut self.claims) });
         if !appends {
@@ -131,6 +136,7 @@ impl Outbox {
             is_last: false,
             events: self.events.drain(..).map(aged).collect(),
             lines: self.lines.values().flatten().cloned().collect(),
+            spent: spent(),
         };
         (self.cursor, Some(entry))
     }

@@ -78,6 +78,7 @@ impl Peer {
             }
             Progress::Withdrawn => {
                 pools.change_pool_of(at, id, |pool, cx| {
+                    cx.shared.tenants.refund(at, id);
                     let Some(flight) = pool.traffic.withdraw(at, cx.slots, id) else { return };
                     let refund = pool.traffic.cost(&flight.estimate).scaled(-1.0);
                     pool.schedule.charge_turn(at, &pool.traffic, standing, refund, None);
@@ -94,6 +95,7 @@ impl Peer {
         let &CallStarted {
             key,
             named_workspace,
+            account,
             tenant,
             subscription,
             organization,
@@ -101,7 +103,8 @@ impl Peer {
             priority,
             ..
         } = started;
-        let caller = Caller { key, workspace: named_workspace, tenant, priority, ..Caller::default() };
+        let caller =
+            Caller { key, workspace: named_workspace, account, tenant, priority, ..Caller::default() };
         if !pools.keys.is_known(&caller) {
             pools.set_identity(at, &caller, Identity { organization, workspace, subscription });
         }
@@ -117,7 +120,9 @@ impl Peer {
                 waits_out_outages: false,
             };
             let estimate = pool.traffic.estimate(at, &candidate);
-            pool.schedule.charge_turn(at, &pool.traffic, standing, pool.traffic.cost(&estimate), None);
+            let cost = pool.traffic.cost(&estimate);
+            pool.schedule.charge_turn(at, &pool.traffic, standing, cost, None);
+            cx.shared.tenants.charge(at, id, standing.flow.account, cost, None);
             pool.traffic.start(at, cx.slots, id, candidate, estimate, is_paid);
         });
         self.flights.insert(flight, (id, standing));
@@ -136,6 +141,7 @@ impl Peers {
     }
 
     pub fn replay(&mut self, at: Time, pools: &mut Pools, entry: &Arc<LogEntry>, link: Link) {
+        pools.shared.tenants.spending.merge(&entry.spent);
         let new =
             || Peer { said: entry.clone(), heard: at, flights: BTreeMap::new(), unended: BTreeMap::new() };
         let peer = self.nodes.entry(entry.node).or_insert_with(new);

@@ -11,7 +11,7 @@ use crate::{
     estimate::Pace,
     pool::Pool,
     pools::PoolKey,
-    schedule::{Blocked, Call, STARVED_AFTER},
+    schedule::{Blocked, Call, STARVED_AFTER, Scope},
     traffic::{Ahead, Load, Precedence},
 };
 
@@ -88,7 +88,7 @@ impl Turns {
             Some(Line {
                 organization: key.0,
                 pool: key.1.clone(),
-                held_by: blocked.is_senders.then_some(flow.sender.workspace),
+                held_by: (blocked.scope == Scope::Key).then_some(flow.sender.workspace),
                 priority: flow.sender.priority,
                 since: self.turn_began(pool.schedule.call(blocked.id)?),
                 // All that it waits for, or others would keep the level just short of it.
@@ -101,7 +101,14 @@ impl Turns {
                 backlog: pool.schedule.backlog(flow),
             })
         };
-        let lines = pool.schedule.blocked.iter().filter_map(line).collect();
+        // A call that only its tenant's limits hold needs no room left for it.
+        let lines = pool
+            .schedule
+            .blocked
+            .iter()
+            .filter(|blocked| blocked.scope != Scope::Tenant)
+            .filter_map(line)
+            .collect();
         for priority in Priority::ALL.into_iter().filter(|&priority| !pool.schedule.has_class(priority)) {
             self.since[priority as usize] = None;
         }

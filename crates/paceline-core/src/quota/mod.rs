@@ -13,6 +13,8 @@ mod own_limits;
 mod portion;
 mod probation;
 mod slots;
+mod spending;
+mod tenants;
 mod throttle;
 mod waves;
 
@@ -26,6 +28,8 @@ use outage::Outage;
 use own_limits::OwnLimits;
 pub(crate) use portion::Portion;
 pub(crate) use slots::{Slot, Slots};
+pub use spending::{Day, Spent};
+pub(crate) use tenants::Tenants;
 use throttle::{Signal, Throttle};
 use waves::Waves;
 
@@ -216,6 +220,11 @@ impl Quota {
                 ));
             }
         }
+    }
+
+    pub fn set_ceilings(&mut self, now: Time, ceilings: Ceilings) {
+        self.own.set(ceilings, &self.whole);
+        self.on_limits(now);
     }
 
     /// From now on this node spends only `part` of each limit or, with `None`, shares the whole again.

@@ -37,11 +37,6 @@ pub(super) struct OwnLimits {
 
 impl OwnLimits {
     pub fn new(now: Time, settings: Ceilings) -> Self {
-        let ramps =
-            [(Dimension::InputTokens, settings.input_ramp), (Dimension::OutputTokens, settings.output_ramp)];
-        let ramps = ramps
-            .into_iter()
-            .filter_map(|(dimension, setting)| Some(ConfiguredRamp::new(dimension, setting?)));
         let ceiling = |dimension, reason, limit| Ceiling {
             dimension,
             reason,
@@ -52,7 +47,7 @@ impl OwnLimits {
         Self {
             settings,
             ceilings: Dimension::OF_POOL.into_iter().filter_map(fixed).collect(),
-            ramps: ramps.collect(),
+            ramps: ramps_of(&settings).collect(),
             assumed_output: Some(ceiling(
                 Dimension::OutputTokens,
                 Reason::ExpectedOutput,
@@ -61,6 +56,18 @@ impl OwnLimits {
             share: None,
             all_heard_from: Time::default(),
         }
+    }
+
+    /// [`OwnLimits::follow`] must come next, which shapes the ceilings.
+    pub fn set(&mut self, settings: Ceilings, stated: &Limits) {
+        let is_set = |dimension| settings.on(dimension, stated.budget(dimension).limit()).is_some();
+        self.ceilings.retain(|ceiling| ceiling.reason != Reason::Ceiling || is_set(ceiling.dimension));
+        if (settings.input_ramp, settings.output_ramp)
+            != (self.settings.input_ramp, self.settings.output_ramp)
+        {
+            self.ramps = ramps_of(&settings).collect();
+        }
+        self.settings = settings;
     }
 
     /// The operator's ceiling per minute.
@@ -224,4 +231,10 @@ impl OwnLimits {
     fn find_mut(&mut self, dimension: Dimension, reason: Reason) -> Option<&mut Ceiling> {
         self.ceilings.iter_mut().find(|ceiling| (ceiling.dimension, ceiling.reason) == (dimension, reason))
     }
+}
+
+fn ramps_of(settings: &Ceilings) -> impl Iterator<Item = ConfiguredRamp> {
+    let ramps =
+        [(Dimension::InputTokens, settings.input_ramp), (Dimension::OutputTokens, settings.output_ramp)];
+    ramps.into_iter().filter_map(|(dimension, setting)| Some(ConfiguredRamp::new(dimension, setting?)))
 }

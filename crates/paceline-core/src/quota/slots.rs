@@ -67,6 +67,10 @@ impl Slots {
         Self { configured, ..Self::default() }
     }
 
+    pub fn configure(&mut self, cap: Option<u32>) {
+        self.configured = cap;
+    }
+
     pub fn cap(&self) -> Option<u32> {
         self.learned.as_ref().map(Learned::loosened).into_iter().chain(self.configured).min()
     }

@@ -153,10 +153,13 @@ impl Call {
         self.priority() != Priority::Interactive && !self.caller.recovers_itself
     }
 
-    /// Tells identical calls from one key from all others.
+    /// Tells identical calls of one caller from all others.
     pub fn fingerprint(&self) -> Digest {
         let prompt = self.request.prompt.prefixes.last().map(|whole| whole.digest).unwrap_or_default();
-        prompt.with(self.request.kind.0).with(self.caller.key.0).with(self.bytes)
+        prompt
+            .with(self.request.kind.0)
+            .with(self.caller.account.unwrap_or(self.caller.key).0)
+            .with(self.bytes)
     }
 
     /// How long after its arrival it may start. `silence` is how long its caller will then hear nothing: a caller

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{call::Call, queue::Queue};
+use super::{Blocked, Scope, call::Call, queue::Queue};
 use crate::{
     Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
 };
@@ -18,6 +18,7 @@ const CROWDED: f64 = 0.9;
 pub(super) struct Forecast<'a> {
     pub queue: &'a Queue,
     pub traffic: &'a Traffic,
+    pub blocked: &'a [Blocked],
     /// What other nodes have waiting.
     pub elsewhere: &'a [(Priority, Amounts)],
     pub call: &'a Call,
@@ -49,7 +50,12 @@ impl Forecast<'_> {
 
     fn wait(&self, cx: &Context, own: Amounts, counts_learned: bool) -> Wait {
         let flow = self.call.standing.flow;
-        let (mut in_pool, in_workspace) = self.queue.work_during(flow, self.call.standing.weight, own);
+        // A line that its tenant's own limits hold is not ahead of anyone else.
+        let is_held = |account| {
+            self.blocked.iter().any(|held| held.scope == Scope::Tenant && held.flow.account == account)
+        };
+        let (mut in_pool, in_workspace) =
+            self.queue.work_during(flow, self.call.standing.weight, own, is_held);
         let here = in_pool;
         for &(priority, backlog) in self.elsewhere.iter().filter(|_| counts_learned) {
             if priority < flow.sender.priority {

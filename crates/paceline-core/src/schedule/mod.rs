@@ -24,7 +24,7 @@ use wait_causes::WaitCauses;
 use waiting::Calls;
 
 use crate::{
-    CallId, Dimension, Ending, Priority, Reason, Refusal, Shed, Time, Verdict, WaitStatus,
+    CallId, Cause, Dimension, Ending, Priority, Reason, Refusal, Shed, Time, Verdict, WaitStatus,
     amounts::Amounts,
     context::Context,
     estimate::Estimate,
@@ -50,8 +50,26 @@ pub(crate) struct Blocked {
     pub estimate: Estimate,
     pub wait: Wait,
     pub since: Time,
-    /// It holds up only its own key.
-    pub is_senders: bool,
+    pub scope: Scope,
+}
+
+impl Blocked {
+    fn holds_up(&self, other: &FlowKey) -> bool {
+        let is_shared = match self.scope {
+            Scope::Pool => true,
+            Scope::Key => self.flow.sender.key == other.sender.key,
+            Scope::Tenant => self.flow.account == other.account,
+        };
+        is_shared && self.flow.sender.priority <= other.sender.priority
+    }
+}
+
+/// Whose calls a wait holds up.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Scope {
+    Pool,
+    Key,
+    Tenant,
 }
 
 /// A call that is over without a reply, for the pool to record and answer.
@@ -160,8 +178,12 @@ impl Schedule {
         let policy = &cx.shared.policy;
         let is_over_cap = cx.shared.waiting_calls >= policy.max_queued_calls
             || cx.shared.waiting_bytes.saturating_add(call.bytes) > policy.max_queued_bytes;
-        // A pool with no line of its own is not made to pay for another's.
-        let is_full = (is_over_cap && !self.calls.queue.is_empty())
+        // A pool or a configured tenant with no line of its own is not made to pay for another's.
+        let has_line = match policy.tenants.contains_key(&flow.account) {
+            true => self.calls.queue.has_account(flow.account),
+            false => !self.calls.queue.is_empty(),
+        };
+        let is_full = (is_over_cap && has_line)
             || self.crowding.should_turn_away(
                 cx,
                 &call,
@@ -177,6 +199,8 @@ impl Schedule {
         self.calls.queue.expect_input(flow, if may_be_cached { 0.0 } else { traffic.cost(&estimate).input });
         if cx.shared.is_draining {
             self.give_up(cx, traffic, id, Shed::ShuttingDown);
+        } else if let Some(budget) = cx.shared.tenants.spent_budget(flow.account).filter(|_| is_paced) {
+            self.refuse(cx, id, budget);
         } else if is_paced && is_full {
             self.give_up(cx, traffic, id, Shed::QueueFull);
         } else if is_paced && can_come_back && self.forecast(traffic, id, &estimate).is_hopeless(cx) {
@@ -199,6 +223,7 @@ impl Schedule {
 
     pub fn remove(&mut self, cx: &mut Context, id: CallId) -> Option<Call> {
         self.blocked.retain(|blocked| blocked.id != id);
+        cx.shared.tenants.refund(cx.now, id);
         self.calls.remove(cx, id)
     }
 
@@ -288,32 +313,36 @@ impl Schedule {
         }
         self.blocked.clear();
         loop {
-            let is_free = |flow: &FlowKey| {
-                self.blocked.iter().all(|held| {
-                    held.flow.sender.key != flow.sender.key
-                        || held.flow.sender.priority > flow.sender.priority
-                })
-            };
+            let is_free = |flow: &FlowKey| !self.blocked.iter().any(|held| held.holds_up(flow));
             let Some((flow, id)) = self.calls.queue.heads(cx.now).find(|(flow, _)| is_free(flow)) else {
                 break;
             };
+            if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
+                self.refuse(cx, id, budget);
+                continue;
+            }
             let candidate = self.candidate(cx.now, id);
             let estimate = traffic.estimate(cx.now, &candidate);
             if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
                 self.calls.set_state(cx, id, state, Some(until));
                 continue;
             }
+            let wait = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
+            if !wait.is_over() {
+                self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, scope: Scope::Tenant });
+                continue;
+            }
             let first = precedence(&self.calls[id], self.own_precedence(cx.now, flow.sender.priority));
-            let (wait, is_senders) = match traffic.check(cx.now, cx.slots, &candidate, &estimate, &first) {
-                Check::SenderWaits(wait) => (wait, true),
-                Check::PoolWaits(wait) => (wait, false),
+            let (wait, scope) = match traffic.check(cx.now, cx.slots, &candidate, &estimate, &first) {
+                Check::SenderWaits(wait) => (wait, Scope::Key),
+                Check::PoolWaits(wait) => (wait, Scope::Pool),
                 Check::Go => {
                     self.offer(cx, traffic, id, &estimate);
                     return Some((id, estimate));
                 }
             };
-            self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, is_senders });
-            if !is_senders {
+            self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, scope });
+            if scope == Scope::Pool {
                 break;
             }
         }
@@ -323,18 +352,22 @@ impl Schedule {
     }
 
     /// Checks whether an offered call may still leave.
-    pub fn confirm(&self, cx: &Context, traffic: &Traffic, id: CallId) -> Option<Estimate> {
+    pub fn confirm(&self, cx: &mut Context, traffic: &Traffic, id: CallId) -> Option<Estimate> {
         let candidate = self.candidate(cx.now, id);
         let estimate = traffic.estimate(cx.now, &candidate);
         // The reserve was there when it was offered, and a higher class on another node is welcome to it.
         let check = traffic.check(cx.now, cx.slots, &candidate, &estimate, &Precedence::default());
-        let can_leave =
-            matches!(check, Check::Go) && self.reason_to_step_aside(cx.now, traffic, id, &estimate).is_none();
+        cx.shared.tenants.refund(cx.now, id);
+        let account = self.calls[id].standing.flow.account;
+        let can_leave = matches!(check, Check::Go)
+            && cx.shared.tenants.check(cx.now, account, traffic.cost(&estimate)).is_over()
+            && self.reason_to_step_aside(cx.now, traffic, id, &estimate).is_none();
         can_leave.then_some(estimate)
     }
 
     /// Returns an offered call to its place, with its turn.
     pub fn take_back(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
+        cx.shared.tenants.refund(cx.now, id);
         let estimate = self.set_latest_start(cx, traffic, id);
         self.charge_turn(
             cx.now,
@@ -387,6 +420,13 @@ impl Schedule {
 
     fn offer(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, estimate: &Estimate) {
         let call = &self.calls[id];
+        cx.shared.tenants.charge(
+            cx.now,
+            id,
+            call.standing.flow.account,
+            traffic.cost(estimate),
+            call.caller.price,
+        );
         let position = call.can_wait().then_some(call.position);
         self.charge_turn(cx.now, traffic, call.standing, traffic.cost(estimate), position);
         self.calls.set_state(cx, id, State::Offered, None);
@@ -454,6 +494,7 @@ impl Schedule {
         Forecast {
             queue: &self.calls.queue,
             traffic,
+            blocked: &self.blocked,
             elsewhere: &self.elsewhere,
             call: &self.calls[id],
             cost,
@@ -480,6 +521,11 @@ impl Schedule {
         };
         self.tickets.issue(cx.now, &self.calls[id], verdict);
         self.conclude(cx, id, verdict);
+    }
+
+    fn refuse(&mut self, cx: &mut Context, id: CallId, budget: Shed) {
+        let waited_for = Some(Cause::SpendCap);
+        self.conclude(cx, id, Verdict::TurnAway { reason: budget, waited_for, retry_after: Duration::ZERO });
     }
 
     fn conclude(&mut self, cx: &mut Context, id: CallId, verdict: Verdict) {

@@ -205,6 +205,10 @@ impl Queue {
         !self.classes[priority as usize].turns.is_empty()
     }
 
+    pub fn has_account(&self, account: Digest) -> bool {
+        self.classes.iter().any(|class| class.flows_of_account.contains_key(&account))
+    }
+
     fn siblings(&self, key: FlowKey) -> u32 {
         self.classes[key.sender.priority as usize].flows_of_account.get(&key.account).copied().unwrap_or(1)
     }
@@ -235,12 +239,22 @@ impl Queue {
     }
 
     /// The work that will leave while a flow sends `own`: in all, and in its workspace.
-    pub fn work_during(&self, key: FlowKey, weight: f64, own: Amounts) -> (Amounts, Amounts) {
+    pub fn work_during(
+        &self,
+        key: FlowKey,
+        weight: f64,
+        own: Amounts,
+        is_left_out: impl Fn(Digest) -> bool,
+    ) -> (Amounts, Amounts) {
         let own_share = weight / f64::from(self.siblings(key));
         let mut in_pool = own;
         let mut in_workspace = own;
         let turns = self.classes[..=key.sender.priority as usize].iter().flat_map(|class| &class.turns);
-        for other in turns.map(|turn| turn.3).filter(|&other| other != key).take(FLOWS_COUNTED) {
+        for other in turns
+            .map(|turn| turn.3)
+            .filter(|&other| other != key && !is_left_out(other.account))
+            .take(FLOWS_COUNTED)
+        {
             let flow = &self.flows[&other];
             let mut work = flow.typical_cost().scaled(flow.calls.len() as f64);
             if other.sender.priority == key.sender.priority {

@@ -27,7 +27,10 @@ pub(crate) struct Binding {
 
 impl Binding {
     pub fn of(wait: Wait) -> Option<Self> {
-        Some(Self { cause: wait.cause?, is_setting: wait.reason == Reason::Ceiling })
+        Some(Self {
+            cause: wait.cause?,
+            is_setting: matches!(wait.reason, Reason::Ceiling | Reason::TenantCeiling),
+        })
     }
 }
 

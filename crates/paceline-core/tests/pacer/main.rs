@@ -8,6 +8,7 @@ mod overload;
 mod queueing;
 mod records;
 mod refusals;
+mod tenants;
 
 use std::{collections::HashMap, time::Duration};
 

@@ -44,9 +44,20 @@ fn constant_interactive_load_does_not_starve_a_batch_call() {
 
 #[test]
 fn tenants_divide_their_keys_share_and_configuration_sets_weight_and_highest_class() {
-    let heavy = Tenant { id: Digest(50), weight: 2.0, highest_priority: Priority::Normal, auto_cache: None };
+    let heavy = Tenant {
+        name: "heavy".into(),
+        limits: TenantLimits::default(),
+        weight: 2.0,
+        highest_priority: Priority::Normal,
+        auto_cache: None,
+    };
     let ceilings = Ceilings { requests_per_minute: 600.try_into().ok(), ..Ceilings::default() };
-    let mut rig = Rig::with(Policy { tenants: [(Digest(3), heavy)].into(), ceilings, ..Policy::default() });
+    let mut rig = Rig::with(Policy {
+        tenants: [(Digest(50), heavy)].into(),
+        members: [(Digest(3), Digest(50))].into(),
+        ceilings,
+        ..Policy::default()
+    });
     let callers = [
         (1, None, Priority::Normal),
         (2, Some(1), Priority::Normal),

@@ -4,8 +4,8 @@ use std::fmt;
 
 use paceline_core::Cause;
 
-use super::Diagnosis;
-use crate::text::printable;
+use super::{Diagnosis, PoolDiagnosis};
+use crate::text::{clock_times, count, printable, span};
 
 pub fn limit_name(cause: Cause) -> &'static str {
     match cause {
@@ -40,20 +40,41 @@ impl fmt::Display for Diagnosis {
             printable(&format!("{}{organization}", pool.pool))
         });
         for (name, pool) in names.clone().zip(&self.pools) {
-            writeln!(f, "{name}: {}", printable(&pool.verdict))?;
+            let judged = pool.spells.iter().find(|spell| spell.is_judged);
+            let when = judged.map(|spell| format!("from {}, ", clock_times(spell.from_ms, spell.to_ms)));
+            writeln!(f, "{name}: {}{}", when.unwrap_or_default(), printable(&pool.verdict))?;
         }
-        let item = |f: &mut fmt::Formatter<'_>, text: &str| {
-            let options = textwrap::Options::new(100).initial_indent("  - ").subsequent_indent("    ");
-            writeln!(f, "{}", textwrap::fill(&printable(text), options))
-        };
-        for (name, pool) in names.zip(&self.pools) {
-            writeln!(f, "\nEvidence for {name}")?;
-            pool.evidence.iter().try_for_each(|line| item(f, line))?;
-            if !pool.remedies.is_empty() {
-                writeln!(f, "\nWhat to change for {name}")?;
-            }
-            pool.remedies.iter().try_for_each(|remedy| item(f, &remedy.text))?;
-        }
-        Ok(())
+        names.zip(&self.pools).try_for_each(|(name, pool)| write_details(f, &name, pool))
     }
+}
+
+fn write_details(f: &mut fmt::Formatter<'_>, name: &str, pool: &PoolDiagnosis) -> fmt::Result {
+    if !pool.spells.is_empty() {
+        writeln!(f, "\nBusy spells of {name}")?;
+    }
+    for spell in &pool.spells {
+        let length = span((spell.to_ms - spell.from_ms) as f64 / 1e3);
+        write_item(f, &format!("{} ({length}): {}", clock_times(spell.from_ms, spell.to_ms), spell.verdict))?;
+    }
+    if pool.spells_left_out > 0 {
+        write_item(
+            f,
+            &format!(
+                "{} too. Narrow the period to see them.",
+                count(pool.spells_left_out as u64, "milder spell")
+            ),
+        )?;
+    }
+    let is_one_spells = pool.spells.iter().any(|spell| spell.is_judged);
+    writeln!(f, "\nEvidence for {name}{}", if is_one_spells { ", from its worst spell" } else { "" })?;
+    pool.evidence.iter().try_for_each(|line| write_item(f, line))?;
+    if !pool.remedies.is_empty() {
+        writeln!(f, "\nWhat to change for {name}")?;
+    }
+    pool.remedies.iter().try_for_each(|remedy| write_item(f, &remedy.text))
+}
+
+fn write_item(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
+    let options = textwrap::Options::new(100).initial_indent("  - ").subsequent_indent("    ");
+    writeln!(f, "{}", textwrap::fill(&printable(text), options))
 }

@@ -1,11 +1,14 @@
 //! Which limit binds, on what evidence, and what to change. One pass over the records, in memory
 //! that does not grow with their number.
 
+mod callers;
 mod describe;
 mod money;
 mod overlap;
 mod remedies;
 mod report;
+mod review;
+mod spells;
 mod stacking;
 mod tally;
 mod timeline;
@@ -22,6 +25,7 @@ use overlap::Overlap;
 use paceline_core::{Digest, Dimension, Record};
 pub use remedies::HOW_TO_SPLIT;
 pub use report::*;
+pub use review::Review;
 use tally::Tally;
 
 /// Pools beyond this many are left out: they come from mistyped models or bad keys.
@@ -46,12 +50,12 @@ pub struct Diagnoser {
     prices: Option<PriceList>,
 }
 
-type PriceList = Box<dyn Fn(&Record) -> Pricing>;
+type PriceList = Arc<dyn Fn(&Record) -> Pricing>;
 
 impl Diagnoser {
     /// One that also says what calls cost. By default no model has a price.
-    pub fn with_prices(prices: impl Fn(&Record) -> Pricing + 'static) -> Self {
-        Self { prices: Some(Box::new(prices)), ..Self::default() }
+    fn with_prices(prices: PriceList) -> Self {
+        Self { prices: Some(prices), ..Self::default() }
     }
 
     pub fn add(&mut self, record: &Record) {
@@ -117,20 +121,25 @@ impl Diagnoser {
             PoolDiagnosis {
                 pool: pool.to_string(),
                 organization: masked("org", *organization),
+                from_ms: tally.from_ms,
+                to_ms: tally.to_ms,
                 cause: verdict.cause,
+                is_troubled: verdict.cause.is_some() || verdict.trouble.is_some(),
+                is_api_slow: tally.is_api_slow(),
                 attempts: tally.attempts,
                 cost_usd: tally.money.cost(),
                 is_thin: verdict.is_thin,
                 verdict: verdict.sentence(tally),
                 evidence: verdict::evidence(tally, &verdict),
                 remedies: remedies::all(tally, &verdict),
-                tenants: tally.heaviest_tenants(),
+                tenants: tally.callers.heaviest(verdict.cause.and_then(verdict::budget_of)),
                 timeline: tally.timeline.report(),
+                ..PoolDiagnosis::default()
             }
         };
         let mut pools: Vec<_> = self.pools.iter().map(diagnose).collect();
         pools.sort_by_cached_key(|pool| {
-            (pool.cause.is_none(), u64::MAX - pool.attempts, pool.pool.clone(), pool.organization.clone())
+            (!pool.is_troubled, u64::MAX - pool.attempts, pool.pool.clone(), pool.organization.clone())
         });
         Diagnosis { from_ms, to_ms, pools }
     }

@@ -1,6 +1,6 @@
 //! What to change, each with a figure from the traffic itself.
 
-use paceline_core::{CacheMiss, Cause, Dimension};
+use paceline_core::{CacheMiss, Cause, Dimension, Priority};
 
 use super::{
     Remedy,
@@ -31,7 +31,13 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
                 Cause::Concurrency => "max_in_flight".into(),
                 _ => format!("{}_per_minute or share", cause.name()),
             };
-            vec![remedy("raise_setting", format!("Raise {setting} in Paceline's settings."), [])]
+            vec![remedy(
+                "raise_setting",
+                format!(
+                    "Raise {setting} in Paceline's settings, for the pool or for the tenant that waited."
+                ),
+                [],
+            )]
         }
         Some(Cause::Requests) => vec![smooth(tally, Dimension::Requests), merge(tally), batches(tally)],
         Some(Cause::InputTokens) => {
@@ -59,6 +65,10 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
     let input_binds = verdict.cause == Some(Cause::InputTokens) && !verdict.is_setting;
     let inside_block = tally.misses.get_key_value(&CacheMiss::InsideBlock);
     let general = [
+        verdict
+            .cause
+            .filter(|cause| !cause.is_failure() && !verdict.is_setting)
+            .and_then(|_| priorities(tally)),
         cache_prefix(tally, false).filter(|_| !input_binds),
         inside_block.filter(|_| !input_binds).and_then(|(&miss, &missed)| cache_miss(tally, miss, missed)),
         dimension.and_then(|dimension| raise_limit(tally, dimension)),
@@ -131,6 +141,22 @@ fn smooth(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
     )
 }
 
+fn priorities(tally: &Tally) -> Option<Remedy> {
+    let waits = tally.waits.values().fold(Sum::default(), |all, waits| Sum {
+        count: all.count + waits.count,
+        total: all.total + waits.total,
+    });
+    let priority =
+        tally.callers.only_waiting_priority().filter(|&priority| priority != Priority::Background)?;
+    let text = format!(
+        "If people wait for some of these calls, let those go first. All that waited were {}, so they stood in one line for {} on average. Send \
+         paceline-priority: interactive with the calls that people wait for, and background with the rest.",
+        priority.name(),
+        span(waits.mean()),
+    );
+    remedy("priorities", text, [("mean_wait_seconds", waits.mean())]).filter(|_| waits.mean() >= 1.0)
+}
+
 fn merge(tally: &Tally) -> Option<Remedy> {
     let (gain, _) = gain(tally, Dimension::Requests, 1.0 / GREATEST_GAIN);
     let [input, output] = [Dimension::InputTokens, Dimension::OutputTokens]
@@ -146,9 +172,10 @@ fn merge(tally: &Tally) -> Option<Remedy> {
 fn batches(tally: &Tally) -> Option<Remedy> {
     let text = format!(
         "Move work that can wait to Message Batches, which has limits of its own: up to {} here. `paceline batch --via batches` does that for a file.",
-        count(tally.calls, "call")
+        count(tally.patient_calls, "call")
     );
-    remedy("message_batches", text, [("calls", tally.calls as f64)]).filter(|_| tally.calls > 0)
+    remedy("message_batches", text, [("calls", tally.patient_calls as f64)])
+        .filter(|_| tally.patient_calls > 0)
 }
 
 fn cache_prefix(tally: &Tally, input_binds: bool) -> Option<Remedy> {
@@ -246,7 +273,8 @@ fn trim(tally: &Tally) -> Option<Remedy> {
 }
 
 fn heaviest_tenants(tally: &Tally) -> Option<Remedy> {
-    let (tenants, used) = (tally.heaviest_tenants(), tally.budget(Dimension::InputTokens).used);
+    let (tenants, used) =
+        (tally.callers.heaviest(Some(Dimension::InputTokens)), tally.budget(Dimension::InputTokens).used);
     tenants.get(1)?;
     let shares: Vec<_> = tenants
         .iter()
@@ -263,11 +291,11 @@ fn shorten(tally: &Tally) -> Option<Remedy> {
         gain(tally, Dimension::OutputTokens, 0.75),
     );
     let text = format!(
-        "Ask for shorter replies, or less thinking. They average {} tokens; a quarter less would allow {}. Lowering max_tokens (now {}) does not \
+        "Ask for shorter replies, or less thinking. They average {} tokens; a quarter less would allow {}. Lowering max_tokens (now up to {}) does not \
          help, since only what is generated counts.",
         number(mean),
         gain_in_words(gain, Dimension::OutputTokens),
-        number(tally.max_tokens.mean()),
+        number(tally.largest_max_tokens.unwrap_or(0) as f64),
     );
     remedy("shorter_replies", text, [("mean_output_tokens", mean), ("gain", gain.0)])
 }
@@ -370,27 +398,18 @@ fn raise_limit(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
     let (limit, used) = (tally.budget(dimension).limit?, tally.per_minute(dimension));
     let is_at_ceiling =
         tally.seconds_at_work >= LONG && used >= 0.85 * limit * (1.0 - outside_share(tally, dimension));
-    // Beyond this another budget binds, and a higher limit gains nothing.
-    let useful = limit * gain(tally, dimension, 1.0 / GREATEST_GAIN).0;
-    let ask = wanted_per_minute(tally, dimension).min(useful).max(1.25 * limit);
-    let digit = 10f64.powf(ask.log10().floor() - 1.0);
-    let (ask, peak) = ((ask / digit).ceil() * digit, tally.timeline.peak_per_minute(dimension as usize));
+    let peak = tally.timeline.peak_per_minute(dimension as usize);
     let text = format!(
-        "Ask for a limit of {} {dimension} a minute. For the request: {} a minute on average over {}, {} in the busiest minute (a full bucket included), against a limit of {}; \
-         {} of prompt tokens are read from the cache.",
-        number(ask),
+        "Ask for a higher limit on {dimension}. You used {} a minute on average over {}, and {} in the busiest minute, against a limit of {}; \
+         {} of prompt tokens were read from the cache.",
         number(used),
         span(tally.seconds_at_work),
         number(peak),
         number(limit),
         percent(tally.cache_reads / tally.prompt_tokens.max(1.0)),
     );
-    remedy(
-        "raise_limit",
-        text,
-        [("ask_for", ask), ("limit", limit), ("mean_per_minute", used), ("peak_per_minute", peak)],
-    )
-    .filter(|_| is_at_ceiling)
+    remedy("raise_limit", text, [("limit", limit), ("mean_per_minute", used), ("peak_per_minute", peak)])
+        .filter(|_| is_at_ceiling)
 }
 
 fn outside(tally: &Tally, binding: Option<Dimension>) -> Option<Remedy> {

@@ -1,15 +1,17 @@
 //! The sums that a pool's diagnosis is drawn from.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use paceline_core::{Attempt, CacheMiss, Cause, Dimension, Fate, RampFigures, Record};
+use paceline_core::{Attempt, CacheMiss, Cause, Dimension, Fate, Priority, RampFigures, Record};
 
 use super::{
-    TenantUse, masked,
+    callers::Callers,
     money::Money,
     stacking::Stacking,
     timeline::{Slot, Slots},
 };
+
+use crate::sums::is_slow;
 
 /// A budget with less than this share left is running low.
 pub(super) const LOW: f64 = 0.1;
@@ -19,8 +21,8 @@ const SHALLOW: f64 = 0.7;
 const NOTABLE_WAIT: f64 = 0.25;
 /// A longer pause between calls does not count as time at work.
 const LONGEST_PAUSE: f64 = 60.0;
-const MOST_TENANTS: usize = 10_000;
-const TENANTS_SHOWN: usize = 20;
+/// The share of the replies that must be slow for the API to be called slow.
+const SLOW_SHARE: f64 = 0.25;
 /// Output is spent over a call's life, which is counted in this many parts.
 const OUTPUT_PARTS: u64 = 4;
 
@@ -68,13 +70,19 @@ pub(super) struct Tally {
     /// The last refusal that no wait cures, and when that call was sent.
     stop: Option<(u64, Cause)>,
     last_accepted_ms: u64,
-    /// First attempts, the SDK's retries aside.
-    pub calls: u64,
+    /// First attempts that nobody waits for, the SDK's retries aside.
+    pub patient_calls: u64,
     /// Errors that have nothing to do with limits, by status.
     pub rejections: BTreeMap<u16, u64>,
     /// Seconds, by the limit waited for and whether that is the operator's own.
     pub waits: BTreeMap<(Cause, bool), Sum>,
+    /// Calls that were turned away: by the limit that they waited for, if that is known, and all by the reason.
     pub turned_away: BTreeMap<Cause, u64>,
+    pub unsent: BTreeMap<&'static str, u64>,
+    /// Callers that hung up before their calls had left.
+    pub left_in_line: u64,
+    pub first_token: Sum,
+    pub slow_replies: u64,
     /// Indexed by [`Dimension`].
     pub budgets: [Budget; 4],
     pub prompt_tokens: f64,
@@ -84,7 +92,7 @@ pub(super) struct Tally {
     pub misses: BTreeMap<CacheMiss, Sum>,
     /// Counted input by its power of two.
     pub sizes: BTreeMap<u32, Sum>,
-    pub max_tokens: Sum,
+    pub largest_max_tokens: Option<u64>,
     pub duration: Sum,
     pub most_in_flight: u32,
     /// The organization's, if it drew a refusal.
@@ -96,7 +104,7 @@ pub(super) struct Tally {
     pub money: Money,
     pub stacking: Stacking,
     pub timeline: Slots,
-    tenants: HashMap<String, TenantUse>,
+    pub callers: Callers,
 }
 
 impl Tally {
@@ -110,9 +118,15 @@ impl Tally {
                 *self.turned_away.entry(cause).or_default() += 1;
             } else if waited >= NOTABLE_WAIT {
                 self.waits.entry((cause, attempt.held_by_setting)).or_default().add(waited);
+                self.callers.add_wait(record, cause, waited);
             }
         }
         if attempt.number == 0 {
+            self.left_in_line += u64::from(attempt.fate == Fate::Abandoned);
+            if let Fate::TurnedAway(reason) = attempt.fate {
+                *self.unsent.entry(reason.name()).or_default() += 1;
+                self.timeline.add(sent_ms, &Slot { refusals: 1, ..Slot::default() });
+            }
             // An advisor or a fallback spent these for a call to another pool.
             if let Some(tokens) = attempt.tokens {
                 let input = tokens.prompt().saturating_sub(tokens.cache_read) as f64;
@@ -128,13 +142,17 @@ impl Tally {
         self.attempts += 1;
         let mut slot = Slot { attempts: 1, waited, ..Slot::default() };
         self.read_budgets(attempt, &mut slot);
-        self.calls += u64::from(attempt.number == 1 && attempt.sdk_retries == 0);
+        let is_new_call = attempt.number == 1 && attempt.sdk_retries == 0;
+        self.patient_calls += u64::from(is_new_call && attempt.priority != Priority::Interactive);
         match attempt.fate {
             Fate::Failed(cause) => {
                 slot.refusals = 1;
                 self.add_failure(attempt, cause, sent_ms);
             }
-            Fate::Rejected => *self.rejections.entry(record.details.status.unwrap_or(0)).or_default() += 1,
+            Fate::Rejected => {
+                slot.refusals = 1;
+                *self.rejections.entry(record.details.status.unwrap_or(0)).or_default() += 1;
+            }
             _ => {}
         }
         if matches!(attempt.fate, Fate::Finished | Fate::Abandoned) || attempt.tokens.is_some() {
@@ -202,10 +220,9 @@ impl Tally {
         }
     }
 
-    fn add_spending(&mut self, Record { attempt, details, .. }: &Record) -> [f64; 3] {
-        let (input, output) = attempt.tokens.map_or((attempt.estimated_input, 0), |tokens| {
-            (tokens.prompt() - if attempt.cache_reads_count { 0 } else { tokens.cache_read }, tokens.output)
-        });
+    fn add_spending(&mut self, record: &Record) -> [f64; 3] {
+        let attempt = &record.attempt;
+        let [input, output] = attempt.counted_tokens().unwrap_or([attempt.estimated_input, 0]);
         let used = [1.0, input as f64, output as f64];
         self.accepted += 1;
         self.budgets
@@ -221,22 +238,15 @@ impl Tally {
             self.misses.entry(miss).or_default().add(used[1]);
         }
         self.sizes.entry(input.max(1).ilog2()).or_default().add(used[1]);
-        attempt.max_tokens.into_iter().for_each(|most| self.max_tokens.add(most as f64));
+        self.largest_max_tokens = self.largest_max_tokens.max(attempt.max_tokens);
+        attempt.first_token.into_iter().for_each(|delay| self.first_token.add(delay.as_secs_f64()));
+        self.slow_replies += u64::from(is_slow(attempt));
         self.duration.add(attempt.duration.as_secs_f64());
         self.most_in_flight = self.most_in_flight.max(attempt.in_flight);
         if attempt.fate != Fate::Finished {
             self.undelivered.add(used[1] + used[2]);
         }
-        let name = details.tenant.as_deref().map_or_else(|| masked("key", attempt.key), str::to_owned);
-        let name = if self.tenants.len() < MOST_TENANTS || self.tenants.contains_key(&name) {
-            name
-        } else {
-            "others".into()
-        };
-        let tenant = self.tenants.entry(name).or_default();
-        tenant.attempts += 1;
-        tenant.input_tokens = tenant.input_tokens.saturating_add(input);
-        tenant.output_tokens = tenant.output_tokens.saturating_add(output);
+        self.callers.add_use(record, input, output);
         used
     }
 
@@ -248,14 +258,7 @@ impl Tally {
         60.0 * self.budget(dimension).used / self.seconds_at_work.max(60.0)
     }
 
-    pub fn heaviest_tenants(&self) -> Vec<TenantUse> {
-        let mut tenants: Vec<_> = self
-            .tenants
-            .iter()
-            .map(|(name, used)| TenantUse { tenant: name.clone(), ..used.clone() })
-            .collect();
-        tenants.sort_by(|a, b| (b.input_tokens, &a.tenant).cmp(&(a.input_tokens, &b.tenant)));
-        tenants.truncate(TENANTS_SHOWN);
-        tenants
+    pub fn is_api_slow(&self) -> bool {
+        self.slow_replies > 1 && self.slow_replies as f64 >= SLOW_SHARE * self.accepted as f64
     }
 }

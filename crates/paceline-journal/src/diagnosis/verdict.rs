@@ -24,6 +24,8 @@ pub(super) struct Verdict {
     /// What binds is the operator's own ceiling or cap.
     pub is_setting: bool,
     pub is_thin: bool,
+    /// What is wrong, if no limit is to blame.
+    pub trouble: Option<String>,
 }
 
 pub(super) fn budget_of(cause: Cause) -> Option<Dimension> {
@@ -87,7 +89,42 @@ pub(super) fn judge(tally: &Tally) -> Verdict {
     Verdict {
         cause,
         is_setting: is_setting.unwrap_or(false),
-        is_thin: tally.attempts < THIN_BELOW && stopper.is_none(),
+        is_thin: tally.attempts < THIN_BELOW && stopper.is_none() && tally.unsent.is_empty(),
+        trouble: other_trouble(tally),
+    }
+}
+
+fn other_trouble(tally: &Tally) -> Option<String> {
+    let all = (tally.attempts + tally.unsent.values().sum::<u64>()).max(1) as f64;
+    let is_common = |times: &u64| *times as f64 >= NOTABLE_FAULT_SHARE * all;
+    let rejected = tally.rejections.iter().filter(|(_, times)| is_common(times)).map(|(status, &times)| {
+        let hint = if *status == 401 { ", which means that the API does not take the key" } else { "" };
+        (
+            times,
+            format!(
+                "{} of calls fail with status {status}{hint}; no limit is to blame",
+                percent(times as f64 / all)
+            ),
+        )
+    });
+    let unsent = tally.unsent.iter().filter(|(_, times)| is_common(times)).map(|(reason, &times)| {
+        (
+            times,
+            format!("{} of calls were not sent, because {}", percent(times as f64 / all), why_unsent(reason)),
+        )
+    });
+    let slow = tally
+        .is_api_slow()
+        .then(|| (tally.slow_replies, "the API itself was slow, and no limit is to blame".into()));
+    rejected.chain(unsent).chain(slow).max().map(|(_, words)| words)
+}
+
+fn why_unsent(reason: &str) -> &'static str {
+    match reason {
+        "deadline" => "they could not start before their deadline",
+        "queue_full" => "the queue was full",
+        "shutting_down" => "the gateway was stopping",
+        _ => "their tenant's budget was spent",
     }
 }
 
@@ -101,10 +138,7 @@ impl Verdict {
     pub fn sentence(&self, tally: &Tally) -> String {
         let finding =
             match (self.cause, self.cause.and_then(budget_of).map(|dimension| tally.budget(dimension))) {
-                (None, _) if tally.accepted == 0 => {
-                    "no call has been accepted, and no limit is to blame".into()
-                }
-                (None, _) => "nothing binds".into(),
+                (None, _) => self.trouble.clone().unwrap_or("nothing binds".into()),
                 (Some(cause), _) if self.is_setting => {
                     format!("held by your own setting, under {}", limit_name(cause))
                 }
@@ -165,9 +199,19 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             name => name.into(),
         };
         lines.push(format!(
-            "{} waited for {what}, {} on average.",
-            count(waits.count, "call"),
+            "Calls waited {} for {what}, {} on average.",
+            count(waits.count, "time"),
             span(waits.mean())
+        ));
+    }
+    // Short holds as a precaution are not worth naming anyone for.
+    if verdict.cause.is_some() {
+        lines.extend(tally.callers.who_waited());
+    }
+    if tally.left_in_line > 0 {
+        lines.push(format!(
+            "{} hung up while waiting, so those calls were never sent.",
+            count(tally.left_in_line, "caller")
         ));
     }
     for (status, &times) in &tally.rejections {
@@ -176,12 +220,14 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             count(times, "attempt")
         ));
     }
-    if let turned_away @ 1.. = tally.turned_away.values().sum() {
+    for (reason, &times) in &tally.unsent {
         lines.push(format!(
-            "{} could not start in time and got a time to come back.",
-            count(turned_away, "call")
+            "Paceline answered {} unsent, because {}.",
+            count(times, "call"),
+            why_unsent(reason)
         ));
     }
+    lines.extend(speed_of_api(tally));
     for dimension in Dimension::ALL {
         let budget = tally.budget(dimension);
         let Some((limit, lowest)) = budget.limit.zip(budget.lowest) else { continue };
@@ -196,8 +242,13 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             String::new()
         };
         let over = if tally.seconds_at_work < 60.0 { "in under a minute" } else { "a minute on average" };
+        let burst = if used > 1.005 * limit {
+            " That is possible because a full budget can be spent at once, on top of its refill."
+        } else {
+            ""
+        };
         lines.push(format!(
-            "{} {dimension} {over}, {} of {whose} limit of {}. Its lowest headroom was {}{low}.",
+            "{} {dimension} {over}, {} of {whose} limit of {}.{burst} Its lowest headroom was {}{low}.",
             number(used),
             percent(used / limit),
             number(limit),
@@ -208,4 +259,22 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         lines.push("No reply stated its limits, so only refusals and waits can show one.".into());
     }
     lines
+}
+
+fn speed_of_api(tally: &Tally) -> Option<String> {
+    let to_begin = (tally.first_token.count > 0)
+        .then(|| format!(" and {} to begin a stream", span(tally.first_token.mean())));
+    let judgement = match tally.is_api_slow() {
+        true => {
+            format!("{} of its replies were slow", percent(tally.slow_replies as f64 / tally.accepted as f64))
+        }
+        false => "it was not slow".into(),
+    };
+    let whole = span(tally.duration.mean());
+    (tally.accepted > 0).then(|| {
+        format!(
+            "On average the API took {whole} for a reply{}, so {judgement}.",
+            to_begin.unwrap_or_default()
+        )
+    })
 }

@@ -23,6 +23,7 @@ pub fn sample(ended_ms: u64) -> Record {
         queued: Duration::from_micros(5),
         waited_for: Some(Cause::OutputTokens),
         duration: Duration::from_micros(6),
+        first_token: None,
         in_flight: 7,
         estimated_input: 8,
         estimated_output: 9,

@@ -12,7 +12,7 @@ pub use buckets::shallow_depth;
 pub use outcome::{Outcome, Sent, Waits};
 pub use recording::Recording;
 pub use scenario::{Limits, Scenario};
-pub use search::smallest_limits;
+pub use search::{smallest_limit, smallest_limits};
 pub use traffic::{Call, Hidden, Pace, Program, Traffic};
 
 /// In one run, which keeps them all in memory.

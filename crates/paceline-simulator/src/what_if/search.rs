@@ -6,22 +6,30 @@ use crate::Sender;
 /// A search ends when its bounds are this close.
 const PRECISION: f64 = 1.02;
 
+fn is_met(outcome: &Outcome, p95_wait: f64) -> bool {
+    outcome.finished == outcome.calls && outcome.wait_seconds.is_some_and(|waits| waits.p95 <= p95_wait)
+}
+
+/// The smallest limit on requests, input or output, by `index`, if there were no other. `None` if none is enough.
+pub fn smallest_limit(scenario: Scenario, index: usize, guess: u64, p95_wait: f64) -> Option<u64> {
+    let is_enough = |limit| {
+        let limits = std::array::from_fn(|other| (other == index).then_some(limit));
+        is_met(&Scenario { limits, ..scenario }.run(Sender::Paceline), p95_wait)
+    };
+    Some(least(guess, is_enough)).filter(|&limit| limit < AMPLE)
+}
+
 /// With what they give. If no limits are high enough, what comes of having none.
 pub fn smallest_limits(scenario: Scenario, p95_wait: f64) -> (Option<[u64; 3]>, Outcome) {
     let run = |limits: Limits| Scenario { limits, ..scenario }.run(Sender::Paceline);
-    let is_met = |outcome: &Outcome| {
-        outcome.finished == outcome.calls && outcome.wait_seconds.is_some_and(|waits| waits.p95 <= p95_wait)
-    };
+    let is_met = |outcome: &Outcome| is_met(outcome, p95_wait);
     let unlimited = run([None; 3]);
     if !is_met(&unlimited) {
         return (None, unlimited);
     }
     let minutes = (unlimited.seconds + p95_wait) / 60.0 + 1.0;
     let guesses = scenario.traffic.totals().map(|total| (total as f64 / minutes) as u64);
-    let alone = |index: usize| {
-        let only = |limit| std::array::from_fn(|other| (other == index).then_some(limit));
-        least(guesses[index], |limit| is_met(&run(only(limit))))
-    };
+    let alone = |index: usize| smallest_limit(scenario, index, guesses[index], p95_wait).unwrap_or(AMPLE);
     let each = std::thread::scope(|scope| {
         [0, 1, 2]
             .map(|index| scope.spawn(move || alone(index)))

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{HeaderMap, uri::Authority};
+use http::{request::Parts, uri::Authority};
 
 /// The flags of the admin port.
 #[derive(clap::Args, Default)]
@@ -24,10 +24,10 @@ pub enum Denial {
 
 impl Access {
     /// Fails if the port would be open to other machines with no token.
-    pub fn check(self, address: SocketAddr) -> Result<Self> {
+    pub fn check(&self, address: SocketAddr) -> Result<Self> {
         // A token that was read from a file tends to end in a line break.
         let admin_token =
-            self.admin_token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
+            self.admin_token.as_ref().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
         ensure!(
             admin_token.is_some() || address.ip().to_canonical().is_loopback(),
             "other machines could reach the admin port at {address}; set PACELINE_ADMIN_TOKEN or \
@@ -36,9 +36,9 @@ impl Access {
         Ok(Self { admin_token })
     }
 
-    pub(super) fn admit(&self, headers: &HeaderMap) -> Result<(), Denial> {
+    pub(super) fn admit(&self, Parts { headers, uri, .. }: &Parts) -> Result<(), Denial> {
         let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-        let host = header("host").unwrap_or_default();
+        let host = header("host").or(uri.authority().map(Authority::as_str)).unwrap_or_default();
         let is_own =
             |origin: &str| origin.split_once("://").is_some_and(|(_, at)| at.eq_ignore_ascii_case(host));
         // Browsers send no Origin for a script or an image, but do say who asks. A link may be followed.

@@ -1,24 +1,23 @@
 //! What operators see of a running gateway: the admin port, and the facts behind `status`.
 
 mod access;
+mod client;
 mod findings;
 mod fleet;
-mod history;
 mod metrics;
 mod page;
 mod routes;
 pub mod sheet;
 mod snapshot;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 pub use access::Access;
-pub use findings::diagnose;
+pub use client::{AdminClient, AdminFlags};
+pub use findings::LetterQuestion;
 pub use fleet::{FleetUse, FleetView};
-use history::History;
 use metrics::Metrics;
-use paceline_core::{Attempt, Record};
-use paceline_journal::{Journal, now_ms};
+use paceline_journal::now_ms;
 pub use page::report;
 pub use routes::serve;
 pub use snapshot::{BudgetView, JournalView, PoolView, Snapshot};
@@ -27,35 +26,35 @@ use crate::proxy::Gateway;
 
 pub struct Monitor {
     gateway: Arc<Gateway>,
-    journal: Journal,
-    is_observing: bool,
     metrics: Metrics,
-    history: History,
 }
 
 impl Monitor {
-    pub fn new(gateway: Arc<Gateway>, journal: Journal, is_observing: bool) -> Arc<Self> {
-        Arc::new(Self {
-            gateway,
-            journal,
-            is_observing,
-            metrics: Metrics::new(),
-            history: History::default(),
-        })
-    }
-
-    /// Runs on the call's path, so it only adds to counters.
-    pub fn observe(&self, record: &Record) {
-        self.metrics.add(record);
-        self.history.add(&record.attempt);
+    /// From now on each attempt is counted, and written to the journal.
+    pub fn start(gateway: Arc<Gateway>) -> Arc<Self> {
+        let monitor = Arc::new(Self { gateway, metrics: Metrics::new() });
+        let observer = monitor.clone();
+        monitor.gateway.governor.record_with(Arc::new(move |mut record| {
+            let Gateway { rules, letters, recent, .. } = &*observer.gateway;
+            rules.load().name_tenant(&mut record);
+            record.attempt.fingerprint = letters.blind(record.attempt.fingerprint);
+            recent.add(&record);
+            observer.metrics.add(&record);
+            letters.journal.record(record);
+        }));
+        monitor
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let health = self.journal.health();
+        let health = self.gateway.letters.journal.health();
         let pools = PoolView::sorted(self.gateway.governor.status());
         Snapshot {
             at_ms: now_ms(),
-            is_observing: self.is_observing,
+            is_observing: self.gateway.rules.load().is_observing,
+            holds_key: self.gateway.rules.load().held_key.is_some(),
+            last_minute: self.gateway.recent.last_minute(),
+            unknown_tokens: self.gateway.unknown_tokens.load(Ordering::Relaxed),
+            tenants: self.gateway.governor.tenants(),
             journal: JournalView {
                 unwritten: health.unwritten,
                 problem: health.problem,
@@ -76,11 +75,4 @@ impl Monitor {
     pub fn is_degraded(&self) -> bool {
         self.gateway.governor.fleet().is_some_and(|fleet| fleet.is_degraded)
     }
-}
-
-/// The input and output tokens that counted against the limits, if the reply stated its usage.
-fn counted_tokens(attempt: &Attempt) -> Option<[u64; 2]> {
-    let tokens = attempt.tokens?;
-    let free = if attempt.cache_reads_count { 0 } else { tokens.cache_read };
-    Some([tokens.prompt() - free, tokens.output])
 }

@@ -4,14 +4,28 @@ use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header, request::Parts};
 use http_body_util::Full;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, task::JoinHandle, time::MissedTickBehavior};
+use hyper::{body::Incoming, service::service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinHandle,
+};
 
-use super::{Access, Monitor, access::Denial, findings::Findings, history, now_ms, page};
-use crate::proxy::accept;
+use super::{
+    Access, Monitor,
+    access::Denial,
+    findings::{Findings, Topic},
+    page,
+};
+use crate::{
+    proxy::accept,
+    tls::{self, Certificate},
+};
 
 /// More would use the descriptors that calls need. The oldest gives way, so that a health check gets in.
 const MOST_CONNECTIONS: usize = 48;
@@ -32,43 +46,46 @@ struct Port {
     monitor: Arc<Monitor>,
     access: Access,
     findings: Findings,
+    certificate: Option<Certificate>,
+    /// The base URL for callers.
+    gateway_url: String,
 }
 
-pub async fn serve(listener: TcpListener, monitor: Arc<Monitor>, access: Access) {
-    let findings = Findings::new(monitor.journal.path().to_owned(), monitor.gateway.governor.models());
-    let port = Arc::new(Port { monitor, access, findings });
-    let converse = async {
-        let mut open = VecDeque::<JoinHandle<_>>::new();
-        loop {
-            let (stream, port) = (TokioIo::new(accept(&listener).await), port.clone());
-            let service = service_fn(move |request: Request<Incoming>| {
-                let port = port.clone();
-                async move { Ok::<_, Infallible>(port.answer(request.into_parts().0).await) }
-            });
-            open.retain(|connection| !connection.is_finished());
-            if open.len() == MOST_CONNECTIONS
-                && let Some(oldest) = open.pop_front()
-            {
-                oldest.abort();
-                _ = oldest.await;
-            }
-            let connection = http1::Builder::new().timer(TokioTimer::new()).serve_connection(stream, service);
-            open.push_back(tokio::spawn(connection));
-        }
-    };
-    tokio::join!(converse, keep_history(&port.monitor));
-}
-
-async fn keep_history(monitor: &Monitor) {
-    let mut steps = tokio::time::interval(history::STEP);
-    steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+pub async fn serve(
+    listener: TcpListener,
+    monitor: Arc<Monitor>,
+    access: Access,
+    certificate: Option<Certificate>,
+    gateway_url: String,
+) {
+    let findings = Findings::new(monitor.gateway.letters.journal.path().to_owned());
+    let port = Arc::new(Port { monitor, access, findings, certificate, gateway_url });
+    let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
-        steps.tick().await;
-        monitor.history.sample(now_ms(), &monitor.gateway.governor.status());
+        let stream = accept(&listener).await;
+        open.retain(|connection| !connection.is_finished());
+        if open.len() == MOST_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
+            _ = oldest.await;
+        }
+        open.push_back(tokio::spawn(port.clone().converse(stream)));
     }
 }
 
 impl Port {
+    async fn converse(self: Arc<Self>, stream: TcpStream) {
+        let Ok((stream, _)) = tls::open(stream, self.certificate.as_ref()).await else { return };
+        let service = service_fn(move |request: Request<Incoming>| {
+            let port = self.clone();
+            async move { Ok::<_, Infallible>(port.answer(request.into_parts().0).await) }
+        });
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder.http1().timer(TokioTimer::new());
+        _ = builder.serve_connection(TokioIo::new(stream), service).await;
+    }
+
     async fn answer(&self, request: Parts) -> Reply {
         if request.uri.path() == "/healthz" {
             return match self.monitor.gateway.connections.closing.is_cancelled() {
@@ -87,7 +104,7 @@ impl Port {
                 false => reply(StatusCode::OK, TEXT, "ok\n"),
             };
         }
-        if let Err(denial) = self.access.admit(&request.headers) {
+        if let Err(denial) = self.access.admit(&request) {
             return deny(denial);
         }
         if !matches!(request.method, Method::GET | Method::HEAD) {
@@ -95,21 +112,31 @@ impl Port {
             reply.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             return reply;
         }
-        let found = self.get(request.uri.path()).await;
+        let found = self.get(&request.uri).await;
         found.unwrap_or_else(|error| reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error:#}\n")))
     }
 
-    async fn get(&self, path: &str) -> Result<Reply> {
+    async fn get(&self, target: &Uri) -> Result<Reply> {
         let monitor = &self.monitor;
-        let (content_type, body): (_, Bytes) = match path {
-            "/" => ("text/html; charset=utf-8", page::dashboard()?.into()),
+        let ask = |topic| {
+            let mut query = form_urlencoded::parse(target.query().unwrap_or_default().as_bytes());
+            let question = query.find(|(name, _)| name == "q").map(|(_, json)| json.into_owned());
+            self.findings.answer(topic, question.unwrap_or("{}".into()), monitor.gateway.governor.models())
+        };
+        let (content_type, body): (_, Bytes) = match target.path() {
+            "/" => ("text/html; charset=utf-8", page::dashboard(&self.gateway_url)?.into()),
             "/metrics" => (
                 "text/plain; version=0.0.4; charset=utf-8",
                 monitor.metrics.encode(&monitor.snapshot())?.into(),
             ),
             "/api/status" => (JSON, serde_json::to_vec(&monitor.snapshot())?.into()),
-            "/api/history" => (JSON, serde_json::to_vec(&monitor.history.plots())?.into()),
-            "/api/diagnosis" => (JSON, self.findings.json().await?),
+            "/api/upstream" => {
+                (JSON, serde_json::to_vec(&monitor.gateway.upstream.origin.to_string())?.into())
+            }
+            "/api/overview" => (JSON, ask(Topic::Overview).await?),
+            "/api/diagnosis" => (JSON, ask(Topic::Diagnosis).await?),
+            "/api/usage" => (JSON, ask(Topic::Usage).await?),
+            "/api/letters" => (JSON, ask(Topic::Letters).await?),
             _ => return Ok(reply(StatusCode::NOT_FOUND, TEXT, "not found; try /, /metrics or /healthz\n")),
         };
         Ok(reply(StatusCode::OK, content_type, body))

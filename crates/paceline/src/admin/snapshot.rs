@@ -2,16 +2,18 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus, WaitStatus};
+use paceline_core::{BudgetStatus, Cause, Dimension, PoolStatus, TenantStatus, WaitStatus};
 use paceline_journal::diagnosis::masked;
 use serde::{Deserialize, Serialize};
 
 use super::FleetView;
+use crate::proxy::LastMinute;
 
 /// A budget with less than this left binds even if no call waits, as none does when only observing.
 const NEARLY_SPENT: f64 = 0.1;
 
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Snapshot {
     pub at_ms: u64,
     pub is_observing: bool,
@@ -19,8 +21,13 @@ pub struct Snapshot {
     pub pools: Vec<PoolView>,
     pub fleet: Option<FleetView>,
     /// The requests that have been forwarded without pacing, by kind.
-    #[serde(default)]
     pub unpaced: BTreeMap<String, u64>,
+    pub holds_key: bool,
+    /// Requests that were refused for lack of a known token, since the gateway started.
+    pub unknown_tokens: u64,
+    pub last_minute: LastMinute,
+    /// The configured ones.
+    pub tenants: Vec<TenantStatus>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -70,11 +77,16 @@ pub struct BudgetView {
 }
 
 impl PoolView {
-    /// In an order that holds still from one look to the next.
+    /// Those that bind first, in an order that otherwise holds still from one look to the next.
     pub fn sorted(pools: impl IntoIterator<Item = PoolStatus>) -> Vec<Self> {
         let mut pools: Vec<_> = pools.into_iter().map(Self::new).collect();
         pools.sort_by_cached_key(|pool| {
-            (Reverse(pool.headroom.is_some()), pool.pool.clone(), pool.organization.clone())
+            (
+                pool.binding.is_none(),
+                Reverse(pool.headroom.is_some()),
+                pool.pool.clone(),
+                pool.organization.clone(),
+            )
         });
         pools
     }

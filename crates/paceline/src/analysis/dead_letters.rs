@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets::NOTHING};
 use jiff::Timestamp;
@@ -17,7 +17,14 @@ use paceline_journal::{
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::{cli::Target, files::OutputFile};
+use crate::{
+    admin::{AdminClient, AdminFlags, LetterQuestion},
+    cli::Target,
+    files::OutputFile,
+};
+
+/// Letters that are read at once, and listed under one heading.
+const PAGE: usize = 5_000;
 
 #[derive(Args)]
 pub struct DeadLetters {
@@ -26,6 +33,8 @@ pub struct DeadLetters {
     /// Give the result as JSON
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    admin: AdminFlags,
     #[command(flatten)]
     target: Target,
 }
@@ -61,7 +70,36 @@ enum Action {
 }
 
 impl DeadLetters {
-    pub fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
+        match self.admin.one()? {
+            Some(gateway) => self.ask(&gateway).await,
+            None => self.read_journal(),
+        }
+    }
+
+    async fn ask(self, gateway: &AdminClient) -> Result<()> {
+        match self.action.unwrap_or(Action::List { limit: None }) {
+            Action::List { limit } => {
+                let question = LetterQuestion { before: i64::MAX, limit: limit.unwrap_or(usize::MAX) };
+                let letters: Vec<Letter> = gateway.ask("letters", &question).await?;
+                list(&mut BufWriter::new(io::stdout()), letters.into_iter().map(Ok), self.json)
+            }
+            Action::Show { id } => {
+                let question = LetterQuestion { before: id.saturating_add(1), limit: 1 };
+                let letters: Vec<Letter> = gateway.ask("letters", &question).await?;
+                let letter =
+                    letters.first().filter(|letter| letter.id == id).with_context(|| no_letter(id))?;
+                show(&mut io::stdout(), letter, None, self.json)
+            }
+            Action::Export { .. } | Action::Purge { .. } => {
+                bail!(
+                    "the admin port shows no prompt and changes nothing, so export and purge must run on the gateway's own host"
+                )
+            }
+        }
+    }
+
+    fn read_journal(self) -> Result<()> {
         let path = self.target.state()?.journal_path();
         let reader = match Reader::open(&path) {
             Err(missing @ Error::Missing(_)) => {
@@ -73,13 +111,11 @@ impl DeadLetters {
         let (reader, out) = (reader.as_ref(), &mut BufWriter::new(io::stdout().lock()));
         match self.action.unwrap_or(Action::List { limit: None }) {
             Action::List { limit } => {
-                let letters = open_letters(reader, limit.unwrap_or(usize::MAX))?;
-                if self.json { write_json(out, &letters)? } else { list(out, &letters)? }
+                list(out, open_letters(reader)?.take(limit.unwrap_or(usize::MAX)), self.json)?;
             }
             Action::Show { id } => {
                 let found = reader.map(|reader| reader.letter(id)).transpose()?.flatten();
-                let (letter, body) = found
-                    .with_context(|| format!("there is no letter {id}; `dead-letters list` gives the ids"))?;
+                let (letter, body) = found.with_context(|| no_letter(id))?;
                 show(out, &letter, body, self.json)?;
             }
             Action::Export { output: None } => export(out, reader)?,
@@ -101,23 +137,51 @@ impl DeadLetters {
     }
 }
 
-/// Says what else there is, since a list that seems whole would mislead.
-fn open_letters(reader: Option<&Reader>, limit: usize) -> Result<Vec<Letter>> {
-    let Some(reader) = reader else { return Ok(Vec::new()) };
-    if let (_, expected @ 1..) = reader.count_letters()? {
-        say!("paceline: not yet letters: {} turned away and expected back", count(expected, "call"));
-    }
-    if let Some(unwritten @ 1..) = reader.unwritten() {
-        say!("paceline: the journal could not write {}, so letters may be missing", count(unwritten, "row"));
-    }
-    Ok(reader.letters(limit)?)
+fn no_letter(id: i64) -> String {
+    format!("there is no letter {id}; `dead-letters list` gives the ids")
 }
 
-fn list(out: &mut impl Write, letters: &[Letter]) -> io::Result<()> {
-    if letters.is_empty() {
-        return writeln!(out, "No dead letters.");
+/// Newest first. It says what else there is, since a list that seems whole would mislead.
+fn open_letters(reader: Option<&Reader>) -> Result<impl Iterator<Item = Result<Letter, Error>>> {
+    if let Some((_, expected @ 1..)) = reader.map(Reader::count_letters).transpose()? {
+        say!("paceline: not yet letters: {} turned away and expected back", count(expected, "call"));
     }
-    let rows = letters.iter().map(|letter| {
+    if let Some(unwritten @ 1..) = reader.and_then(Reader::unwritten) {
+        say!("paceline: the journal could not write {}, so letters may be missing", count(unwritten, "row"));
+    }
+    let first = reader.map(|reader| reader.letters(PAGE));
+    let pages = std::iter::successors(first, move |page| {
+        Some(reader?.letters_before(page.as_ref().ok()?.last()?.id, PAGE))
+    });
+    Ok(pages.flat_map(|page| {
+        page.map_or_else(|error| vec![Err(error)], |letters| letters.into_iter().map(Ok).collect())
+    }))
+}
+
+/// A page at a time, so that memory does not grow with their number.
+fn list(
+    out: &mut impl Write,
+    letters: impl Iterator<Item = Result<Letter, Error>>,
+    json: bool,
+) -> Result<()> {
+    let mut letters = letters.peekable();
+    if json {
+        write!(out, "[")?;
+        for (index, letter) in letters.enumerate() {
+            write!(
+                out,
+                "{}{}",
+                if index == 0 { "" } else { "," },
+                printable(&serde_json::to_string(&letter?)?)
+            )?;
+        }
+        writeln!(out, "]")?;
+        return Ok(out.flush()?);
+    }
+    if letters.peek().is_none() {
+        writeln!(out, "No dead letters.")?;
+    }
+    let row = |letter: Letter| {
         [
             letter.id.to_string(),
             time(letter.ended_ms),
@@ -125,11 +189,16 @@ fn list(out: &mut impl Write, letters: &[Letter]) -> io::Result<()> {
             letter.model.clone(),
             letter.tenant.clone().unwrap_or_default(),
             letter.history.iter().filter(|step| step.attempt > 0).count().to_string(),
-            obstacle(letter).unwrap_or("yes").to_owned(),
-            source(letter).unwrap_or_default(),
+            obstacle(&letter).unwrap_or("yes").to_owned(),
+            source(&letter).unwrap_or_default(),
         ]
-    });
-    write_table(out, ["id", "time", "cause", "model", "tenant", "attempts", "exportable", "input"], rows)
+    };
+    while letters.peek().is_some() {
+        let page: Vec<_> = letters.by_ref().take(PAGE).collect::<Result<_, _>>()?;
+        let header = ["id", "time", "cause", "model", "tenant", "attempts", "exportable", "input"];
+        write_table(out, header, page.into_iter().map(row))?;
+    }
+    Ok(out.flush()?)
 }
 
 fn show(out: &mut impl Write, letter: &Letter, body: Option<String>, json: bool) -> Result<()> {
@@ -198,15 +267,16 @@ fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
         params: BTreeMap<String, &'a RawValue>,
     }
     let (mut exported, mut left_out) = (0, BTreeMap::new());
-    let letters = open_letters(reader, usize::MAX)?;
-    for letter in letters.iter().rev() {
+    let ids: Vec<_> =
+        open_letters(reader)?.map(|letter| letter.map(|letter| letter.id)).collect::<Result<_, _>>()?;
+    for &id in ids.iter().rev() {
         // One at a time, as bodies may be large. One that has closed meanwhile is gone.
-        let Some((_, body)) = reader.map(|reader| reader.letter(letter.id)).transpose()?.flatten() else {
+        let Some((letter, body)) = reader.map(|reader| reader.letter(id)).transpose()?.flatten() else {
             continue;
         };
         // In JSON these can only be spacing.
         let body = body.unwrap_or_default().replace(['\n', '\r', '\t'], " ");
-        match (obstacle(letter), serde_json::from_str(&body)) {
+        match (obstacle(&letter), serde_json::from_str(&body)) {
             (None, Ok(params)) => {
                 let custom_id = format!("letter-{}-{}", letter.id, letter.body_hash);
                 let mut line = Line { custom_id, params };

@@ -1,25 +1,38 @@
 //! The diagnosis of what one journal holds, or several: as text, as JSON, or as a page to share.
 
+mod question;
+
 use std::{
     io::{Write, stdout},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Args;
-use jiff::{Span, SpanRelativeTo};
-use paceline_journal::{Error, Reader, diagnosis::Diagnosis, now_ms};
+use jiff::tz::TimeZone;
+use paceline_journal::diagnosis::Diagnosis;
+pub use question::Question;
 
-use crate::{admin, cli::Target, files::OutputFile, proxy::Origin, state::State};
+use super::{journals, simulate::parse_seconds};
+use crate::{
+    admin::{self, AdminFlags},
+    cli::{Target, period::PeriodFlags},
+    files::OutputFile,
+};
 
 #[derive(Args)]
 pub struct Diagnose {
     /// Journals or state directories of several gateways, to judge as one [default: this machine's]
-    #[arg(value_name = "JOURNAL")]
+    #[arg(value_name = "JOURNAL", conflicts_with = "admin")]
     journals: Vec<PathBuf>,
-    /// How far back to look, such as 90s, 15m, 2h or 7d [default: all that is kept]
-    #[arg(long, value_name = "TIME", value_parser = parse_milliseconds)]
-    since: Option<u64>,
+    #[command(flatten)]
+    period: PeriodFlags,
+    /// Look only at this tenant's calls
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// A limit to ask for is the smallest under which 95 calls in 100 wait no longer than this
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_seconds)]
+    p95_wait: f64,
     /// Print the diagnosis as JSON
     #[arg(long)]
     json: bool,
@@ -27,19 +40,23 @@ pub struct Diagnose {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[command(flatten)]
+    admin: AdminFlags,
+    #[command(flatten)]
     target: Target,
 }
 
-pub(crate) fn parse_milliseconds(text: &str) -> Result<u64, &'static str> {
-    let duration = text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
-    let milliseconds = duration.ok().and_then(|duration| duration.as_millis().try_into().ok());
-    milliseconds.ok_or("give a number and a unit, such as 90s, 15m, 2h or 7d")
-}
-
 impl Diagnose {
-    pub fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
         let page = self.html.as_deref().map(OutputFile::page).transpose()?;
-        let diagnosis = self.read()?;
+        let diagnosis = self.read().await?;
+        if diagnosis.pools.is_empty() {
+            match self.period.is_given() || self.tenant.is_some() {
+                true => {
+                    say!("paceline: leave out --since, --until and --tenant to look at all that is kept.")
+                }
+                false => say!("paceline: send calls through `paceline exec` or `paceline serve` first."),
+            }
+        }
         if let Some(page) = page {
             page.write_page(&admin::report(&diagnosis)?)?;
         }
@@ -50,65 +67,14 @@ impl Diagnose {
         Ok(())
     }
 
-    fn read(&self) -> Result<Diagnosis> {
-        let readers = match self.open() {
-            Err(error)
-                if self.journals.is_empty() && matches!(error.downcast_ref(), Some(Error::Missing(_))) =>
-            {
-                say!(
-                    "paceline: {error}. Send calls through `paceline exec` or `paceline serve` first, or name \
-                     the gateway's --state-dir and --upstream."
-                );
-                return Ok(Diagnosis::default());
-            }
-            readers => readers?,
-        };
-        let diagnosis = admin::diagnose(
-            &readers,
-            self.since.map_or(0, |since| now_ms().saturating_sub(since)),
-            self.target.config()?.models().into(),
-        )?;
-        for reader in &readers {
-            if let Some(unwritten @ 1..) = reader.unwritten() {
-                let path = reader.path().display();
-                say!("paceline: {unwritten} rows could not be written to {path}, so the figures may be low.");
-            }
+    async fn read(&self) -> Result<Diagnosis> {
+        let period = self.period.resolve(TimeZone::system())?;
+        let question =
+            Question { period, tenant: self.tenant.clone(), p95_wait_seconds: Some(self.p95_wait) };
+        if let Some(gateway) = self.admin.one()? {
+            return gateway.ask("diagnosis", &question).await;
         }
-        if diagnosis.pools.is_empty() {
-            match self.since {
-                Some(_) => say!("paceline: leave out --since to look at all that is kept."),
-                None => say!("paceline: send calls through `paceline exec` or `paceline serve` first."),
-            }
-        }
-        Ok(diagnosis)
+        let readers = journals::open(&self.journals, &self.target)?;
+        question.answer(&readers, self.target.config()?.models().into(), u64::MAX)
     }
-
-    fn open(&self) -> Result<Vec<Reader>> {
-        if self.journals.is_empty() {
-            return Ok(vec![Reader::open(self.target.state()?.journal_path())?]);
-        }
-        let upstream =
-            self.target.config()?.upstream.map(|url| Origin::parse(&url, "--upstream")).transpose()?;
-        self.journals.iter().map(|path| Ok(Reader::open(journal_at(path, upstream.as_ref())?)?)).collect()
-    }
-}
-
-/// Takes a journal, an upstream's folder or a whole state directory.
-pub(crate) fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
-    if !path.is_dir() {
-        return Ok(path.to_owned());
-    }
-    let own = State::at(path).journal_path();
-    if let Some(upstream) = upstream.filter(|_| !own.exists()) {
-        return Ok(State::of(path, upstream).journal_path());
-    }
-    let mut found = State::all(path).map(|state| state.journal_path()).filter(|journal| journal.exists());
-    let first = found.next().filter(|_| !own.exists());
-    // Copying loses the times that tell which was used last.
-    ensure!(
-        first.is_none() || found.next().is_none(),
-        "{} holds several journals; name each that you mean, or pick one with --upstream",
-        path.display()
-    );
-    Ok(first.unwrap_or(own))
 }

@@ -4,4 +4,6 @@ pub(crate) mod dead_letters;
 pub(crate) mod diagnose;
 pub(crate) mod estimate;
 pub mod explain;
+mod journals;
 pub(crate) mod simulate;
+pub(crate) mod usage;

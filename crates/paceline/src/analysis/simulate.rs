@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
+use jiff::{Span, SpanRelativeTo};
 use paceline_claude::{Hasher, Models, Tier};
 use paceline_core::{Policy, Tokens};
 use paceline_journal::text::{number, printable};
@@ -21,7 +22,6 @@ use paceline_simulator::{
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::diagnose::parse_milliseconds;
 use crate::{
     cli::{Target, limits::LimitFlags},
     files::OutputFile,
@@ -82,11 +82,11 @@ fn parse_share(text: &str) -> Result<f64, &'static str> {
     share.ok_or("give a share from 0 to 1, or from 0% to 100%")
 }
 
-fn parse_seconds(text: &str) -> Result<f64, &'static str> {
-    let seconds =
-        text.parse().or_else(|_| parse_milliseconds(text).map(|milliseconds| milliseconds as f64 / 1e3));
-    seconds
+pub(super) fn parse_seconds(text: &str) -> Result<f64, &'static str> {
+    let with_unit = || text.parse::<Span>()?.to_duration(SpanRelativeTo::days_are_24_hours());
+    text.parse()
         .ok()
+        .or_else(|| with_unit().ok().map(|duration| duration.as_secs_f64()))
         .filter(|seconds| (0.0..=1e8).contains(seconds))
         .ok_or("give seconds, or a time such as 500ms or 2m")
 }

@@ -7,17 +7,19 @@ use clap::Subcommand;
 use signal_hook::consts::SIGXFSZ;
 use tokio::runtime::Builder;
 
-use super::{completions, demo, emulate, exec, logs::Logs, serve, status};
+use super::{completions, demo, emulate, exec, logs::Logs, serve, status, token};
 use crate::{
-    analysis::{dead_letters, diagnose, estimate, explain, simulate},
+    analysis::{dead_letters, diagnose, estimate, explain, simulate, usage},
     batch, probe,
 };
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the gateway
-    #[command(after_help = "Example:\n  paceline serve\n  export ANTHROPIC_BASE_URL=http://127.0.0.1:8429")]
-    Serve(serve::Serve),
+    #[command(
+        after_help = "Examples:\n  paceline serve\n  export ANTHROPIC_BASE_URL=http://127.0.0.1:8429\n\n  paceline serve --config team.toml --check\n\nSIGHUP reloads the settings, the key's file and the certificate. SIGTERM lets running calls finish, and then stops."
+    )]
+    Serve(Box<serve::Serve>),
     /// Run a command with its Claude API calls paced
     #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
     Exec(exec::Exec),
@@ -29,9 +31,17 @@ pub enum Command {
     /// Show each pool's budgets and queue
     #[command(after_help = "Example:\n  paceline status --watch")]
     Status(status::Status),
+    /// Show calls, tokens, cost and waits, by tenant, model, priority or day. Its days and times are in UTC
+    #[command(
+        after_help = "Examples:\n  paceline usage --since yesterday\n  paceline usage --since 2027-01 --by tenant,day --csv > january.csv"
+    )]
+    Usage(usage::Usage),
+    /// Make a token for a tenant of a gateway that holds the API key
+    #[command(after_help = "Example:\n  paceline token")]
+    Token(token::Token),
     /// Say which limit binds, on what evidence, and what to change
     #[command(
-        after_help = "Examples:\n  paceline diagnose --since 2h --html report.html\n  paceline diagnose node-a/ node-b/"
+        after_help = "Examples:\n  paceline diagnose --since 2h --html report.html\n  paceline diagnose --since 22:00 --until 6am --tenant search\n  paceline diagnose node-a/ node-b/"
     )]
     Diagnose(diagnose::Diagnose),
     /// Say what an API error means and what helps. Needs no gateway
@@ -93,9 +103,11 @@ impl Command {
                 Self::Exec(exec) => return exec.run().await,
                 Self::Batch(batch) => return batch.run().await,
                 Self::Status(status) => status.run().await?,
-                Self::Diagnose(diagnose) => diagnose.run()?,
+                Self::Diagnose(diagnose) => diagnose.run().await?,
+                Self::Usage(usage) => usage.run().await?,
+                Self::Token(token) => token.run()?,
                 Self::Explain(explain) => explain.run()?,
-                Self::DeadLetters(letters) => letters.run()?,
+                Self::DeadLetters(letters) => letters.run().await?,
                 Self::Estimate(estimate) => estimate.run()?,
                 Self::Probe(probe) => return probe.run().await,
                 Self::Simulate(simulate) => simulate.run()?,

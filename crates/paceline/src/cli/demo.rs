@@ -24,7 +24,7 @@ use paceline_claude::{Models, Service};
 use paceline_core::{Policy, Tokens};
 use paceline_emulator::{Emulator, Settings, count_tokens};
 use paceline_governor::Governor;
-use paceline_journal::{Journal, Reader, Retention, diagnosis::Diagnosis, text::cost};
+use paceline_journal::{Journal, Period, Reader, Retention, diagnosis::Diagnosis, text::cost};
 use serde::Serialize;
 use serde_json::json;
 use tempfile::TempDir;
@@ -33,6 +33,7 @@ use tokio::net::TcpListener;
 use super::stop_signals;
 use crate::{
     admin::{self, Access, Monitor},
+    analysis::diagnose::Question,
     config::Config,
     proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream, bind},
 };
@@ -185,18 +186,14 @@ impl Stage {
     async fn start(api: SocketAddr, auto_caches: bool) -> Result<Self> {
         let upstream = Upstream::new(Origin::parse(&format!("http://{api}"), "")?)?;
         let governor = Governor::builder().policy(Policy::default()).auto_cache(auto_caches).build();
-        let gateway = Gateway::new(governor, upstream, &Config::default(), LetterRecorder::off());
         let state = TempDir::new().context("cannot make a temporary directory; set TMPDIR")?;
         let journal = Journal::open(&state.path().join("journal.sqlite"), Retention::default());
-        let monitor = Monitor::new(gateway.clone(), journal.clone(), false);
-        let (observer, recorder) = (monitor.clone(), journal.clone());
-        gateway.governor.record_with(Arc::new(move |record| {
-            observer.observe(&record);
-            recorder.record(record);
-        }));
+        let gateway =
+            Gateway::new(governor, upstream, &Config::default(), LetterRecorder::temporary(journal.clone()));
+        let monitor = Monitor::start(gateway.clone());
         let ((listener, address), (admin, dashboard)) = (free_port().await?, free_port().await?);
         tokio::spawn(gateway.clone().serve(listener, Arc::new(Endpoint::default())));
-        tokio::spawn(admin::serve(admin, monitor, Access::default()));
+        tokio::spawn(admin::serve(admin, monitor, Access::default(), None, format!("http://{address}")));
         Ok(Self { gateway, journal, address, dashboard, _state: state })
     }
 
@@ -204,7 +201,8 @@ impl Stage {
         // A call is recorded just after its caller has the reply.
         self.gateway.shut_down().await;
         self.journal.flush();
-        Ok(admin::diagnose(&[Reader::open(self.journal.path())?], 0, self.gateway.governor.models())?)
+        let question = Question { period: Period::ALL, tenant: None, p95_wait_seconds: None };
+        question.answer(&[Reader::open(self.journal.path())?], self.gateway.governor.models(), u64::MAX)
     }
 }
 

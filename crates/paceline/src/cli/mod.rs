@@ -9,10 +9,13 @@ pub(crate) mod emulation;
 mod exec;
 pub(crate) mod limits;
 mod logs;
+pub(crate) mod period;
+mod reload;
 mod serve;
 mod signals;
 mod status;
 mod target;
+mod token;
 
 use std::{env, io, process::ExitCode};
 

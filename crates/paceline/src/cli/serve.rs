@@ -1,24 +1,39 @@
 //! The two commands that are a gateway: `serve`, and the one that `exec` starts.
 
 use std::{
+    io::{Write, stdout},
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{Result, bail, ensure};
+use arc_swap::ArcSwap;
 use clap::{Args, builder::BoolishValueParser};
-use paceline_claude::BASE_URL_VARIABLES;
-use tokio::time::{Instant, sleep};
+use paceline_claude::{BASE_URL_VARIABLES, Hasher};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{Instant, sleep},
+};
 
-use super::{Target, auto_cache::AutoCacheFlag, inherited_base_url, logs::Logs, stop_signals};
+use super::{
+    Target,
+    auto_cache::AutoCacheFlag,
+    inherited_base_url,
+    logs::Logs,
+    reload::{Reloader, Settings},
+    signals::stop_signals_but_hang_up,
+    stop_signals,
+};
 use crate::{
     admin::{self, Access},
     config::Config,
     fleet::RedisSettings,
     node::Node,
-    proxy::{Endpoint, Origin, bind},
+    proxy::{Endpoint, Origin, bind, resolve},
     session,
     state::{State, Writer},
+    telemetry::Telemetry,
 };
 
 /// How long a gateway that is stopping still answers on its ports. A successor can have them after that.
@@ -49,6 +64,15 @@ pub struct Serve {
     /// The address of the dashboard, /metrics and /healthz [default: 127.0.0.1:8430]
     #[arg(long, env = "PACELINE_ADMIN", value_name = "ADDRESS")]
     admin: Option<String>,
+    /// A certificate and its chain, in PEM form. Both ports then speak only TLS
+    #[arg(long, env = "PACELINE_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM form
+    #[arg(long, env = "PACELINE_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Test the settings, the API key's source and the certificate, and end. A running gateway is not disturbed
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     mode: Mode,
     #[command(flatten)]
@@ -64,12 +88,36 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub async fn run(self) -> Result<()> {
+    /// The file as it is now, with the flags taking precedence.
+    fn config(&self) -> Result<Config> {
         let mut config = self.mode.apply(self.target.config()?);
         config.auto_cache = self.auto_cache.alone().unwrap_or(config.auto_cache);
+        config.listen = self.listen.clone().unwrap_or(config.listen);
+        config.admin = self.admin.clone().unwrap_or(config.admin);
+        config.tls_cert = self.tls_cert.clone().or(config.tls_cert);
+        config.tls_key = self.tls_key.clone().or(config.tls_key);
+        Ok(config)
+    }
+
+    async fn check(&self, config: &Config, settings: &Settings) -> Result<()> {
+        resolve(&config.listen, "--listen").await?;
+        self.access.check(resolve(&config.admin, "--admin").await?)?;
+        config.upstream.as_ref().map(|upstream| Origin::parse(upstream, "--upstream")).transpose()?;
+        Ok(writeln!(stdout(), "The settings are sound: {settings}.")?)
+    }
+
+    pub async fn run(self) -> Result<()> {
+        // First, since its default would end the process.
+        let hang_ups = signal(SignalKind::hangup())?;
+        let config = self.config()?;
+        let settings = Settings::read(&config, &Hasher::new([0; 32]))?;
         let fleet = self.redis.fleet(&config.redis)?;
-        let listener = bind(self.listen.as_ref().unwrap_or(&config.listen), "--listen").await?;
-        let admin = bind(self.admin.as_ref().unwrap_or(&config.admin), "--admin").await?;
+        let telemetry = Telemetry::from_environment()?;
+        if self.check {
+            return self.check(&config, &settings).await;
+        }
+        let listener = bind(&config.listen, "--listen").await?;
+        let admin = bind(&config.admin, "--admin").await?;
         let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
         let access = self.access.check(admin_address)?;
         let root = State::root(config.state_dir.as_deref())?;
@@ -100,20 +148,38 @@ impl Serve {
         };
         writer.bears_full_disk = true;
         let node = Node::start(&config, fleet, origin.clone(), writer, Some(address)).await?;
+        if let Some(telemetry) = telemetry {
+            node.gateway.telemetry.get_or_init(|| telemetry);
+        }
+        let certificate = settings.tls.map(|tls| Arc::new(ArcSwap::from_pointee(tls)));
+        let scheme = if certificate.is_some() { "https" } else { "http" };
+        if settings.rules.held_key.is_some() && certificate.is_none() && !address.ip().is_loopback() {
+            tracing::warn!(
+                "tokens reach this gateway in clear; give --tls-cert and --tls-key, unless a proxy before it ends TLS"
+            );
+        }
+        let endpoint = Arc::new(Endpoint { certificate: certificate.clone(), ..Endpoint::default() });
+        let url = format!("{scheme}://{address}");
         let ports = [
-            tokio::spawn(node.gateway.clone().serve(listener, Arc::new(Endpoint::default()))).abort_handle(),
-            tokio::spawn(admin::serve(admin, node.monitor.clone(), access)).abort_handle(),
+            tokio::spawn(node.gateway.clone().serve(listener, endpoint)).abort_handle(),
+            tokio::spawn(admin::serve(admin, node.monitor.clone(), access, certificate.clone(), url.clone()))
+                .abort_handle(),
         ];
+        let reloader = Reloader {
+            gateway: node.gateway.clone(),
+            hasher: node.hasher.clone(),
+            certificate,
+            at_start: config,
+        };
+        tokio::spawn(reloader.run(hang_ups, move || self.config()));
         let closing = node.gateway.connections.closing.clone();
         tokio::spawn(async move {
             closing.cancelled().await;
             sleep(PORTS_KEPT_FOR).await;
             ports.iter().for_each(|port| port.abort());
         });
-        let stop = stop_signals()?;
-        tracing::info!(
-            "listening on http://{address}, forwarding to {origin}; dashboard at http://{admin_address}"
-        );
+        let stop = stop_signals_but_hang_up()?;
+        tracing::info!("listening on {url}, forwarding to {origin}; dashboard at {scheme}://{admin_address}");
         node.until(std::future::pending(), stop).await;
         Ok(())
     }

@@ -14,8 +14,17 @@ const ECHO: Duration = Duration::from_millis(500);
 
 /// Listens from now on, and gives a future for the next request to stop each time it is called.
 pub fn stop_signals() -> Result<impl AsyncFnMut()> {
+    listen(!ignores_hang_ups())
+}
+
+/// The same, for a command to which SIGHUP means something else.
+pub fn stop_signals_but_hang_up() -> Result<impl AsyncFnMut()> {
+    listen(false)
+}
+
+fn listen(stops_on_hang_up: bool) -> Result<impl AsyncFnMut()> {
     let mut kinds = vec![SignalKind::terminate(), SignalKind::interrupt(), SignalKind::quit()];
-    kinds.extend((!ignores_hang_ups()).then(SignalKind::hangup));
+    kinds.extend(stops_on_hang_up.then(SignalKind::hangup));
     let mut signals = kinds.iter().map(|&kind| signal(kind)).collect::<Result<Vec<_>, _>>()?;
     let mut last: Option<Instant> = None;
     Ok(async move || {

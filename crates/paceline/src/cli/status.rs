@@ -14,7 +14,11 @@ use clap::Args;
 use serde::Serialize;
 
 use super::Target;
-use crate::{admin::Snapshot, session, state::State};
+use crate::{
+    admin::{AdminFlags, Snapshot},
+    session,
+    state::State,
+};
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -27,6 +31,8 @@ pub struct Status {
     /// Print JSON, one line for each look
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    admin: AdminFlags,
     #[command(flatten)]
     target: Target,
 }
@@ -41,17 +47,16 @@ struct Report {
 
 impl Status {
     pub async fn run(self) -> Result<()> {
+        let gateway = self.admin.one()?;
         let mut last = None;
         loop {
-            let state = self.target.state()?;
-            let report = match self.ask_running(&state).await? {
-                Some((upstream, snapshot)) => Report { is_running: true, upstream: Some(upstream), snapshot },
-                // With no gateway, nothing adds to the journal.
-                None => last.filter(|last: &Report| !last.is_running).unwrap_or_else(|| Report {
-                    is_running: false,
-                    upstream: None,
-                    snapshot: last_known::read(&state.journal_path()),
-                }),
+            let report = match &gateway {
+                Some(gateway) => Report {
+                    is_running: true,
+                    upstream: Some(gateway.ask("upstream", &()).await?),
+                    snapshot: gateway.ask("status", &()).await?,
+                },
+                None => self.on_this_machine(last).await?,
             };
             let shown = match (self.json, self.watch) {
                 (true, _) => serde_json::to_string(&report)? + "\n",
@@ -66,6 +71,19 @@ impl Status {
             last = Some(report);
             tokio::time::sleep(WATCH_EVERY).await;
         }
+    }
+
+    async fn on_this_machine(&self, last: Option<Report>) -> Result<Report> {
+        let state = self.target.state()?;
+        Ok(match self.ask_running(&state).await? {
+            Some((upstream, snapshot)) => Report { is_running: true, upstream: Some(upstream), snapshot },
+            // With no gateway, nothing adds to the journal.
+            None => last.filter(|last| !last.is_running).unwrap_or_else(|| Report {
+                is_running: false,
+                upstream: None,
+                snapshot: last_known::read(&state.journal_path()),
+            }),
+        })
     }
 
     /// Unless an upstream is named, any gateway that runs says more than one that has stopped.

@@ -4,7 +4,8 @@
 use std::{
     convert::Infallible,
     io::ErrorKind,
-    pin::pin,
+    net::SocketAddr,
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,8 +15,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use http::{HeaderValue, Request, Version, header};
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper::{
+    body::Incoming,
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulConnection,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
@@ -23,9 +31,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_io_timeout::TimeoutStream;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 
-use super::{Endpoint, Gateway};
+use super::{Endpoint, Gateway, Reply};
+use crate::tls;
 
 /// The kernel cuts this to its own limit.
 const BACKLOG: u32 = 65_535;
@@ -39,14 +48,21 @@ const IDLE_FOR: Duration = Duration::from_secs(120);
 const CROWDED_IDLE_FOR: Duration = Duration::from_secs(2);
 /// A caller that has stopped reading would keep its slot and its upstream call for ever.
 const LONGEST_STALL: Duration = Duration::from_secs(120);
+/// Calls that wait in line hold their streams, so a caller needs far more than is usual.
+const MOST_STREAMS: u32 = 2_000;
+/// Uploads that wait for room in memory fill their streams' windows, and must leave some for the others.
+const CONNECTION_WINDOW: u32 = 16 << 20;
+const STREAM_WINDOW: u32 = 512 << 10;
 /// For calls that are cut off before their reply to be told so.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
-pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
+pub async fn resolve(address: &str, flag: &str) -> Result<SocketAddr> {
     let mut found = tokio::net::lookup_host(address).await.into_iter().flatten();
-    let address = found
-        .next()
-        .with_context(|| format!("{flag} must be an address such as 127.0.0.1:8429, not {address:?}"))?;
+    found.next().with_context(|| format!("{flag} must be an address such as 127.0.0.1:8429, not {address:?}"))
+}
+
+pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
+    let address = resolve(address, flag).await?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address).and_then(|()| socket.listen(BACKLOG)).map_err(|error| match error.kind() {
@@ -127,61 +143,117 @@ pub(super) async fn serve(gateway: Arc<Gateway>, listener: TcpListener, endpoint
     }
 }
 
+/// What a connection's requests have in common.
+struct Conversation {
+    gateway: Arc<Gateway>,
+    endpoint: Arc<Endpoint>,
+    has_asked: AtomicBool,
+    lacks_chunks: AtomicBool,
+}
+
+impl Conversation {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
+        let version = request.version();
+        self.has_asked.store(true, Ordering::Relaxed);
+        self.lacks_chunks.store(version == Version::HTTP_10, Ordering::Relaxed);
+        let mut reply = self.gateway.handle(request, &self.endpoint).await;
+        let connections = &self.gateway.connections;
+        let should_close = connections.closing.is_cancelled() || connections.room.available_permits() == 0;
+        if should_close && version != Version::HTTP_2 {
+            reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(reply)
+    }
+
+    /// Ends when the gateway stops, or others wait to connect.
+    async fn unwelcome(&self) {
+        let connections = &self.gateway.connections;
+        tokio::select! {
+            () = connections.closing.cancelled() => {}
+            () = connections.crowded.notified() => sleep(CROWDED_IDLE_FOR).await,
+        }
+        if !self.has_asked.load(Ordering::Relaxed) {
+            // Its first request is most likely on the way.
+            sleep(CROWDED_IDLE_FOR * if connections.closing.is_cancelled() { 1 } else { 5 } / 2).await;
+        }
+    }
+
+    /// Gives whether it ended in good order.
+    async fn run(&self, mut connection: Pin<&mut impl GracefulConnection>) -> bool {
+        let conversation = async {
+            tokio::select! {
+                biased;
+                ending = &mut connection => return ending.is_ok(),
+                () = self.unwelcome() => {}
+            }
+            connection.as_mut().graceful_shutdown();
+            connection.await.is_ok()
+        };
+        let cut_off = async {
+            self.gateway.connections.cut_off.cancelled().await;
+            sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            biased;
+            is_whole = conversation => is_whole,
+            () = cut_off => false,
+        }
+    }
+}
+
+/// Runs the streams of HTTP/2, so that a stop waits for them too.
+#[derive(Clone)]
+struct Streams(TaskTracker);
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        self.0.spawn(stream);
+    }
+}
+
 async fn converse(
     gateway: Arc<Gateway>,
     stream: TcpStream,
     endpoint: Arc<Endpoint>,
     _room: OwnedSemaphorePermit,
 ) {
-    let (connections, has_asked) = (&gateway.connections, AtomicBool::new(false));
-    let lacks_chunks = AtomicBool::new(false);
-    let service = service_fn(|request: Request<_>| {
-        Box::pin(async {
-            has_asked.store(true, Ordering::Relaxed);
-            lacks_chunks.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
-            let mut reply = gateway.handle(request, &endpoint).await;
-            if connections.closing.is_cancelled() || connections.room.available_permits() == 0 {
-                reply.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            }
-            Ok::<_, Infallible>(reply)
-        })
-    });
+    let conversation =
+        Arc::new(Conversation { gateway, endpoint, has_asked: false.into(), lacks_chunks: false.into() });
+    let opening = timeout(IDLE_FOR, Box::pin(tls::open(stream, conversation.endpoint.certificate.as_ref())));
+    let opened = tokio::select! {
+        biased;
+        opened = opening => opened,
+        () = conversation.unwelcome() => return,
+    };
+    let Ok(Ok((stream, is_http2))) = opened else { return };
+    let mut stream = TimeoutStream::new(stream);
+    // A batch that is suspended will want its paid replies.
+    stream.set_write_timeout(conversation.endpoint.batch.is_none().then_some(LONGEST_STALL));
+    let io = TokioIo::new(Box::pin(stream));
+    let shared = conversation.clone();
+    let service = service_fn(move |request| Box::pin(shared.clone().answer(request)));
+    if is_http2 {
+        let mut builder = http2::Builder::new(Streams(conversation.gateway.connections.open.clone()));
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(IDLE_FOR)
+            .keep_alive_timeout(LONGEST_STALL)
+            .auto_date_header(false);
+        builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD as u32);
+        builder.initial_connection_window_size(CONNECTION_WINDOW).initial_stream_window_size(STREAM_WINDOW);
+        conversation.run(Box::pin(builder.serve_connection(io, service)).as_mut()).await;
+        return;
+    }
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
     builder.max_header_size(LARGEST_HEAD).max_buf_size(LARGEST_HEAD);
-    let mut stream = TimeoutStream::new(stream);
-    // A batch that is suspended will want its paid replies.
-    stream.set_write_timeout(endpoint.batch.is_none().then_some(LONGEST_STALL));
-    let mut connection = builder.serve_connection(TokioIo::new(Box::pin(stream)), service);
-    let is_unwelcome = async {
-        tokio::select! {
-            () = connections.closing.cancelled() => {}
-            () = connections.crowded.notified() => sleep(CROWDED_IDLE_FOR).await,
-        }
-        if !has_asked.load(Ordering::Relaxed) {
-            // Its first request is most likely on the way.
-            sleep(CROWDED_IDLE_FOR * if connections.closing.is_cancelled() { 1 } else { 5 } / 2).await;
-        }
-    };
-    let conversation = async {
-        tokio::select! {
-            biased;
-            ending = &mut connection => return ending,
-            () = is_unwelcome => std::pin::Pin::new(&mut connection).graceful_shutdown(),
-        }
-        (&mut connection).await
-    };
-    let is_cut_off = async {
-        connections.cut_off.cancelled().await;
-        sleep(LAST_WORDS).await;
-    };
-    let is_whole = tokio::select! {
-        biased;
-        ending = conversation => ending.is_ok(),
-        () = is_cut_off => false,
-    };
-    if !is_whole && lacks_chunks.load(Ordering::Relaxed) {
-        // In HTTP/1.0, which reverse proxies still speak, only a reset tells a cut stream from a whole one.
-        _ = connection.into_parts().io.inner().get_ref().set_zero_linger();
+    let mut connection = builder.serve_connection(io, service);
+    let is_whole = conversation.run(Pin::new(&mut connection)).await;
+    // In HTTP/1.0, which reverse proxies still speak, only a reset tells a cut stream from a whole one.
+    if !is_whole
+        && conversation.lacks_chunks.load(Ordering::Relaxed)
+        && let Either::Left(socket) = connection.into_parts().io.inner().get_ref()
+    {
+        _ = socket.set_zero_linger();
     }
 }

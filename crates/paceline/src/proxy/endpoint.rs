@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::{BatchTracker, Outcome};
-use crate::spending::Spending;
+use crate::{spending::Spending, tls::Certificate};
 
 #[derive(Default)]
 pub struct Endpoint {
@@ -14,6 +14,7 @@ pub struct Endpoint {
     /// Set for a command's own address.
     pub events: Option<UnboundedSender<Event>>,
     pub batch: Option<BatchTracker>,
+    pub certificate: Option<Certificate>,
 }
 
 /// What a command hears from its gateway.
@@ -119,7 +120,7 @@ impl CallReport {
                 self.effort.waited_for = outcome.cause;
                 self.end(CallEnding::TurnedAway { retry_after_seconds: retry_after.as_secs() });
             }
-            Answer::Reply(_) | Answer::Failed { .. } => self.end(CallEnding::Failed),
+            Answer::Reply(_) | Answer::Failed { .. } | Answer::OverBudget(_) => self.end(CallEnding::Failed),
         }
     }
 

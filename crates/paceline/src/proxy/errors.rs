@@ -26,6 +26,33 @@ pub fn foreign_page() -> OwnError {
     OwnError { status: StatusCode::FORBIDDEN, ..OwnError::invalid("foreign_page", message) }
 }
 
+pub fn unknown_token() -> OwnError {
+    let message = "invalid x-api-key; this gateway takes only the tokens that its operator has issued";
+    OwnError { status: StatusCode::UNAUTHORIZED, ..OwnError::invalid("unknown_token", message) }
+}
+
+pub fn closed_path() -> OwnError {
+    let message =
+        "a token opens only Messages, token counting and the model list; other paths need a key of your own";
+    OwnError { status: StatusCode::FORBIDDEN, ..OwnError::invalid("closed_path", message) }
+}
+
+pub fn unreadable_call() -> OwnError {
+    let message =
+        "the body must be a JSON object that names a model, plain or in gzip or deflate; it was not sent";
+    OwnError::invalid("unreadable_call", message)
+}
+
+pub fn unreadable_error(status: StatusCode) -> OwnError {
+    OwnError {
+        status,
+        ..OwnError::invalid(
+            "unreadable_error",
+            "the upstream's error could not be read, and so is not passed on",
+        )
+    }
+}
+
 pub fn body_too_large(most_bytes: usize) -> OwnError {
     let limit = if most_bytes == LARGEST_BODY { "the API's limit" } else { "this gateway's room in memory" };
     let message = &format!("the request's body is over {limit} of {} MB; it was not sent", most_bytes >> 20);

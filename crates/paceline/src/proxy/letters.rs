@@ -2,7 +2,6 @@
 
 use std::{
     borrow::Cow,
-    collections::HashMap,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
@@ -15,7 +14,7 @@ use paceline_governor::{Answer, Call};
 use paceline_journal::{CallIdentity, Failure, Journal, LONGEST_WAIT, Source, now_ms};
 use tokio::{sync::oneshot, time::timeout};
 
-use super::{Outcome, ParseLane};
+use super::{Outcome, ParseLane, Rules};
 
 /// The gateway's side of the journal.
 pub struct LetterRecorder {
@@ -23,14 +22,12 @@ pub struct LetterRecorder {
     /// With this machine's own secret.
     pub hasher: Hasher,
     pub is_in_fleet: bool,
-    pub keeps_bodies: bool,
-    /// The names of the configured tenants.
-    pub tenants: HashMap<Digest, Arc<str>>,
 }
 
 /// A call under way. Its body is looked at only if it fails, or if a letter may match it.
 pub(super) struct PendingCall {
     letters: Arc<LetterRecorder>,
+    rules: Arc<Rules>,
     key: Digest,
     prompt: Digest,
     tenant: Option<Arc<str>>,
@@ -47,19 +44,9 @@ pub(super) struct PendingCall {
 }
 
 impl LetterRecorder {
-    /// One that keeps no letters.
-    pub fn off() -> Self {
-        let (journal, tenants) = Default::default();
-        Self { journal, hasher: Hasher::new([0; 32]), is_in_fleet: false, keeps_bodies: false, tenants }
-    }
-
-    /// Puts the configured tenant's name before the one that the caller gave.
-    pub fn name_tenant(&self, record: &mut Record) {
-        if let Some(configured) = self.tenants.get(&record.attempt.account) {
-            let named = record.details.tenant.take();
-            let joined = named.map(|named| format!("{configured}/{named}").into());
-            record.details.tenant = joined.or_else(|| Some(configured.clone()));
-        }
+    /// For a gateway whose state does not outlive it.
+    pub fn temporary(journal: Journal) -> Self {
+        Self { journal, hasher: Hasher::new([0; 32]), is_in_fleet: false }
     }
 
     /// A fleet's hashes may have no secret, and in a copied journal would confirm a guessed prompt.
@@ -81,12 +68,14 @@ impl LetterRecorder {
         head: &Parts,
         body: &Bytes,
         source: Option<Source>,
+        rules: &Arc<Rules>,
     ) -> Option<PendingCall> {
         if !self.journal.is_on() {
             return None;
         }
         let pending = PendingCall {
             letters: self.clone(),
+            rules: rules.clone(),
             key: self.blind(call.caller().key),
             prompt: self.blind(call.prompt_digest()),
             tenant: call.tenant(),
@@ -120,7 +109,7 @@ impl PendingCall {
         let (retry_after, is_final) = match &mut outcome.answer {
             Answer::Reply(reply) if outcome.cause.is_none() => {
                 // A stream may last minutes, and neither its body nor the buffer behind a header must.
-                if !self.letters.keeps_bodies {
+                if !self.rules.keeps_bodies {
                     (self.body, self.encoding, self.lane) = Default::default();
                 }
                 let (filing, filed) = self.lane.map(|_| oneshot::channel()).unzip();
@@ -134,6 +123,7 @@ impl PendingCall {
                 return reply.body_mut().on_end(move |record| self.on_reply_end(history, record, filing));
             }
             Answer::TurnedAway { retry_after, .. } => (Some(*retry_after), false),
+            Answer::OverBudget(_) => return,
             _ if !outcome.is_exhausted && outcome.cause != Some(Cause::Interrupted) => return,
             Answer::Reply(reply) => {
                 (None, reply.headers().get("x-should-retry").is_some_and(|value| value == "false"))
@@ -170,8 +160,8 @@ impl PendingCall {
     fn file(self, mut history: Vec<Record>, retry_after: Option<Duration>, is_final: bool) {
         let decoded = self.decoded();
         let visit = self.visit.clone().unwrap_or_else(|| self.visit(&decoded));
-        let body = self.letters.keeps_bodies.then(|| String::from_utf8(decoded.into_owned()).ok()).flatten();
-        history.iter_mut().for_each(|record| self.letters.name_tenant(record));
+        let body = self.rules.keeps_bodies.then(|| String::from_utf8(decoded.into_owned()).ok()).flatten();
+        history.iter_mut().for_each(|record| self.rules.name_tenant(record));
         let failure =
             Failure { history, retry_after, is_final, continues_thread: self.continues_thread, body };
         self.letters.journal.on_failure(visit, failure);

@@ -6,23 +6,35 @@ mod connections;
 mod endpoint;
 mod errors;
 mod headers;
+mod held_key;
 mod letters;
 mod origin;
 mod parse_pool;
 mod paths;
+mod recent;
+mod rules;
 mod tracking;
 mod unpaced;
 mod upstream;
 mod via;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
+use arc_swap::ArcSwap;
 use bodies::Intake;
 pub use bodies::LARGEST_BODY;
 use bytes::Bytes;
-pub use connections::{Connections, accept, bind, raise_descriptor_limit};
+pub use connections::{Connections, accept, bind, raise_descriptor_limit, resolve};
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
-use http::{Method, Request, Response, request::Parts};
+pub use held_key::{HeldKey, TokenDigest, token_digest};
+use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 pub use letters::LetterRecorder;
@@ -31,30 +43,36 @@ use paceline_claude::narrow_accept_encoding;
 use paceline_core::Shed;
 use paceline_governor::{Additions, Call, Controls, Failure, Governor, Options, OwnError, Relay};
 use parse_pool::ParseLane;
+pub use recent::LastMinute;
+use recent::Recent;
+pub use rules::Rules;
 use tokio::net::TcpListener;
 use tracking::TrackedCall;
 pub use tracking::{BatchSettings, BatchTracker, CALL_HEADER, LONGEST_SILENCE, longest_without_output};
 pub use unpaced::Unpaced;
 use unpaced::UnpacedCounts;
 use upstream::Upload;
-pub use upstream::Upstream;
+pub use upstream::{Download, Upstream};
 use via::Via;
 
-use crate::config::Config;
+use crate::{config::Config, telemetry::Telemetry};
 
 /// The upstream's body, or one of our own.
-type Reply = Response<Either<Relay<Incoming>, Full<Bytes>>>;
-type Outcome = paceline_governor::Outcome<Incoming, String>;
+type Reply = Response<Either<Relay<Download>, Full<Bytes>>>;
+type Outcome = paceline_governor::Outcome<Download, String>;
 
 pub struct Gateway {
     pub governor: Governor,
     pub letters: Arc<LetterRecorder>,
     pub connections: Connections,
     pub unpaced: UnpacedCounts,
+    pub rules: ArcSwap<Rules>,
+    pub recent: Recent,
+    pub unknown_tokens: AtomicU64,
+    pub telemetry: OnceLock<Telemetry>,
     via: Via,
-    upstream: Upstream,
+    pub upstream: Upstream,
     intake: Intake,
-    allowed_origins: Vec<String>,
 }
 
 impl Gateway {
@@ -72,7 +90,10 @@ impl Gateway {
             via: Via::new(&upstream.origin),
             upstream,
             intake: Intake::new(config.max_queued_bytes()),
-            allowed_origins: config.allowed_origins.clone(),
+            rules: ArcSwap::default(),
+            recent: Recent::default(),
+            unknown_tokens: AtomicU64::new(0),
+            telemetry: OnceLock::new(),
         })
     }
 
@@ -97,18 +118,24 @@ impl Gateway {
     }
 
     async fn handle(&self, request: Request<Incoming>, endpoint: &Endpoint) -> Reply {
+        let rules = self.rules.load_full();
+        let reply = self.forward(request, endpoint, &rules).await;
+        match &self.rules.load_full().held_key {
+            Some(held_key) => Box::pin(held_key.hide_in(reply)).await,
+            None => reply,
+        }
+    }
+
+    async fn forward(&self, request: Request<Incoming>, endpoint: &Endpoint, rules: &Arc<Rules>) -> Reply {
         let (mut head, body) = request.into_parts();
         let tracked = TrackedCall::of(endpoint, &mut head.headers);
-        let mut controls = match self.check(&mut head, endpoint) {
+        let mut controls = match self.check(&mut head, endpoint, rules) {
             Ok(controls) => controls,
             Err(error) => {
                 bodies::decline(&head, body);
                 return own(error);
             }
         };
-        if let Some(target) = paths::respelled(&head.uri) {
-            head.uri = target;
-        }
         if !paths::is_messages_call(&head.method, &head.uri) {
             headers::prepare_request(&mut head.headers);
             self.via.sign(&mut head.headers, &Options::default(), false);
@@ -124,14 +151,21 @@ impl Gateway {
         self.via.sign(&mut head.headers, &controls.options, endpoint.events.is_some());
         controls.auto_cache =
             tracked.as_ref().and_then(TrackedCall::planned_breakpoints).or(controls.auto_cache);
-        let Some(call) = self.read(&head, &body, controls).await else {
+        let Some(mut call) = self.read(&head, &body, controls).await else {
+            // The API might read what we cannot, and no budget would count it.
+            if rules.held_key.is_some() {
+                return own(errors::unreadable_call());
+            }
             let body = Either::Right(Full::new(body));
             return self.pass_through(&head, body, Unpaced::UnreadableMessages, endpoint).await;
         };
         narrow_accept_encoding(&mut head.headers);
+        if let Some(telemetry) = self.telemetry.get() {
+            telemetry.follow(&mut call, &head.headers, rules.clone());
+        }
         let report = endpoint.report(&call);
         let pending =
-            self.letters.receive(&call, &head, &body, tracked.as_ref().map(TrackedCall::source)).await;
+            self.letters.receive(&call, &head, &body, tracked.as_ref().map(TrackedCall::source), rules).await;
         let mut outcome = match tracked {
             None => self.governor.send(call, |additions| self.attempt(&head, &body, additions)).await,
             Some(tracked) => match Box::pin(self.send_tracked(call, &head, &body, tracked)).await {
@@ -151,19 +185,32 @@ impl Gateway {
     }
 
     /// Gives the controls of a request that may be forwarded, and removes our own headers from it.
-    fn check(&self, head: &mut Parts, endpoint: &Endpoint) -> Result<Controls, OwnError> {
+    fn check(&self, head: &mut Parts, endpoint: &Endpoint, rules: &Rules) -> Result<Controls, OwnError> {
         if self.via.has_signed(&head.headers) {
             return Err(errors::looped());
         }
-        if browsers::is_from_foreign_page(&head.headers, &self.allowed_origins) {
+        if browsers::is_from_foreign_page(&head.headers, &rules.allowed_origins) {
             return Err(errors::foreign_page());
         }
         if !head.uri.path().starts_with('/') || head.method == Method::CONNECT {
             return Err(errors::not_a_path());
         }
+        if let Some(target) = paths::respelled(&head.uri) {
+            head.uri = target;
+        }
         let mut controls = endpoint.defaults.clone();
+        if let Some(held_key) = &rules.held_key {
+            controls.account = Some(held_key.admit(head).inspect_err(|error| self.count_denial(error))?);
+        }
         via::take_options(&mut head.headers, &mut controls.options);
         controls.overridden_by(&mut head.headers)
+    }
+
+    fn count_denial(&self, error: &OwnError) {
+        if error.status == StatusCode::UNAUTHORIZED {
+            self.unknown_tokens.fetch_add(1, Ordering::Relaxed);
+            self.recent.add_unknown_token();
+        }
     }
 
     async fn read(&self, head: &Parts, body: &Bytes, controls: Controls) -> Option<Call> {
@@ -196,8 +243,12 @@ impl Gateway {
         head: &Parts,
         body: &Bytes,
         additions: Additions,
-    ) -> Result<Response<Incoming>, Failure<String>> {
+    ) -> Result<Response<Download>, Failure<String>> {
         let mut headers = head.headers.clone();
+        // The key may have been replaced while the call waited.
+        if let Some(held_key) = &self.rules.load().held_key {
+            held_key.sign(&mut headers);
+        }
         let body = additions.apply(&mut headers, body);
         let send = self.upstream.send_with(head, headers, Either::Right(Full::new(body)));
         let answer = self.connections.cut_off.run_until_cancelled(send).await;
@@ -216,7 +267,7 @@ impl Gateway {
     }
 }
 
-fn relay(mut reply: Response<Relay<Incoming>>) -> Reply {
+fn relay(mut reply: Response<Relay<Download>>) -> Reply {
     headers::remove_hop_by_hop(reply.headers_mut());
     *reply.version_mut() = http::Version::HTTP_11;
     reply.map(Either::Left)

@@ -26,6 +26,20 @@ pub fn is_messages_call(method: &Method, target: &Uri) -> bool {
     method == Method::POST && target.path().trim_end_matches('/').ends_with(MESSAGES)
 }
 
+/// Any other path would show one team another's files, or get round its budget.
+pub fn is_open_to_tokens(method: &Method, target: &Uri) -> bool {
+    let path = target.path().trim_end_matches('/');
+    let is_model = |id: &str| {
+        id.starts_with(char::is_alphanumeric)
+            && id.chars().all(|it| it.is_ascii_alphanumeric() || "-_.:@".contains(it))
+    };
+    match *method {
+        Method::POST => [MESSAGES, "/v1/messages/count_tokens"].contains(&path),
+        Method::GET => path == "/v1/models" || path.strip_prefix("/v1/models/").is_some_and(is_model),
+        _ => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,14 +4,13 @@
 use std::{collections::HashSet, future::pending, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Response};
-use hyper::body::Incoming;
 use paceline_core::{Cause, FailurePatience, Request};
 use paceline_governor::{AutoCache, Call, Failure};
 use paceline_journal::{Source, diagnosis::limit_name, text::span};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::timeout};
 
-use super::{Endpoint, Event, SendFailure};
+use super::{Download, Endpoint, Event, SendFailure};
 
 /// Numbers with spaces between: the one that a batch gives a call, the line of its file that the call comes from, and
 /// the places at which it is to have cache breakpoints.
@@ -116,8 +115,8 @@ impl<'a> TrackedCall<'a> {
     pub async fn attempt(
         &self,
         patience: Duration,
-        send: impl Future<Output = Result<Response<Incoming>, Failure<String>>>,
-    ) -> Result<Response<Incoming>, Failure<String>> {
+        send: impl Future<Output = Result<Response<Download>, Failure<String>>>,
+    ) -> Result<Response<Download>, Failure<String>> {
         if self.batch.withdrawn.borrow().contains(&self.id) {
             self.is_out.send_replace(false);
             return pending().await;

@@ -1,12 +1,19 @@
-//! The client side: HTTP/1.1 with no redirects, no decompression and no headers of its own.
+//! The client side: no redirects, no decompression and no headers of its own. It speaks HTTP/2 where TLS offers that.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    iter::successors,
+    pin::Pin,
+    sync::{Arc, Mutex, PoisonError},
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, Uri, header::TRANSFER_ENCODING, request::Parts};
-use http_body::Body;
-use http_body_util::{Either, Full};
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
 use hyper_util::{
@@ -20,11 +27,10 @@ use hyper_util::{
     rt::{TokioExecutor, TokioTimer},
 };
 use paceline_governor::Failure;
-use rustls::ClientConfig;
-use rustls_platform_verifier::BuilderVerifierExt;
 use tower::{BoxError, Service, timeout::Timeout, util::BoxCloneSyncService};
 
 use super::Origin;
+use crate::tls;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 /// A connection that the far end closes just as we reuse it costs a call that cannot be resent, so we close
@@ -34,15 +40,49 @@ const IDLE_FOR: Duration = Duration::from_secs(4);
 const SECURE_IDLE_FOR: Duration = Duration::from_secs(50);
 /// Keeps a long, silent call alive through NATs and load balancers.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Servers allow about 100 streams on a connection, and further calls would wait behind those unseen.
+const STREAMS_PER_CONNECTION: usize = 64;
+/// A connection's window has room for every stream's, so that one caller that stops reading holds up no other.
+const STREAM_WINDOW: u32 = 256 << 10;
 
 /// A body that streams through, or one that is held for retries.
 pub type Upload = Either<Incoming, Full<Bytes>>;
 
+/// A client with its own pool of connections.
+type Sender = Box<dyn Fn(Request<Upload>) -> ResponseFuture + Send + Sync>;
+
+/// A reply's body. It counts as one of its sender's calls for as long as it lasts.
+pub struct Download {
+    body: Incoming,
+    _sender: Arc<Sender>,
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
 pub struct Upstream {
-    pub(super) origin: Origin,
+    pub origin: Origin,
     /// For errors, so that a proxy's failure is not blamed on the API.
     route: String,
-    request: Box<dyn Fn(Request<Upload>) -> ResponseFuture + Send + Sync>,
+    senders: Mutex<Vec<Arc<Sender>>>,
+    new_sender: Box<dyn Fn() -> Sender + Send + Sync>,
 }
 
 impl Upstream {
@@ -54,27 +94,17 @@ impl Upstream {
         if !origin.is_secure() {
             return Ok(Self::over(origin, in_time(tcp)));
         }
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but builds far faster than aws-lc"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_platform_verifier()
-            .context(
-                "cannot load the system's root certificates; install ca-certificates, or set SSL_CERT_FILE",
-            )?;
-        let tls = Arc::new(tls.with_no_client_auth());
-        let direct = HttpsConnector::from((tcp, tls.clone()));
+        let for_proxy = Arc::new(tls::client()?);
+        let mut tls = rustls::ClientConfig::clone(&for_proxy);
+        tls.alpn_protocols = tls::PROTOCOLS.map(Vec::from).into();
         let Some(proxy) = Matcher::from_env().intercept(&origin.to_string().parse()?) else {
-            return Ok(Self::over(origin, in_time(direct)));
+            return Ok(Self::over(origin, in_time(HttpsConnector::from((tcp, tls)))));
         };
         ensure!(
             matches!(proxy.uri().scheme_str(), Some("http" | "https")),
             "set HTTPS_PROXY to an http or https proxy; SOCKS is not supported"
         );
-        let mut tunnel = Tunnel::new(proxy.uri().clone(), direct);
+        let mut tunnel = Tunnel::new(proxy.uri().clone(), HttpsConnector::from((tcp, for_proxy)));
         if let Some(credentials) = proxy.basic_auth() {
             tunnel = tunnel.with_auth(credentials.clone());
         }
@@ -83,14 +113,43 @@ impl Upstream {
     }
 
     fn over(origin: Origin, connector: impl Connect + Clone + Send + Sync + 'static) -> Self {
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(if origin.is_secure() { SECURE_IDLE_FOR } else { IDLE_FOR })
-            .build(connector);
-        Self { route: origin.to_string(), origin, request: Box::new(move |request| client.request(request)) }
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(if origin.is_secure() {
+            SECURE_IDLE_FOR
+        } else {
+            IDLE_FOR
+        });
+        builder.http2_initial_stream_window_size(STREAM_WINDOW);
+        builder.http2_initial_connection_window_size(STREAM_WINDOW * STREAMS_PER_CONNECTION as u32);
+        let new_sender = Box::new(move || -> Sender {
+            let client = builder.build(connector.clone());
+            Box::new(move |request| client.request(request))
+        });
+        Self { route: origin.to_string(), origin, senders: Mutex::default(), new_sender }
     }
 
-    pub async fn send(&self, head: &Parts, body: Upload) -> Result<Response<Incoming>, Failure<String>> {
+    /// Each keeps one HTTP/2 connection, or as many of HTTP/1.1 as it needs.
+    fn sender_with_room(&self) -> Arc<Sender> {
+        let mut senders = self.senders.lock().unwrap_or_else(PoisonError::into_inner);
+        let has_room = |sender: &&Arc<Sender>| {
+            !self.origin.is_secure() || Arc::strong_count(sender) <= STREAMS_PER_CONNECTION
+        };
+        senders
+            .iter()
+            .find(has_room)
+            .cloned()
+            .unwrap_or_else(|| senders.push_mut(Arc::new((self.new_sender)())).clone())
+    }
+
+    /// For a short exchange that is no call to the API.
+    pub async fn fetch(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let (head, body) = request.into_parts();
+        let reply = self.send(&head, Either::Right(Full::new(body))).await;
+        let (head, body) = reply.map_err(|failure| anyhow!(failure.into_inner()))?.into_parts();
+        Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
+    }
+
+    pub async fn send(&self, head: &Parts, body: Upload) -> Result<Response<Download>, Failure<String>> {
         self.send_with(head, head.headers.clone(), body).await
     }
 
@@ -100,7 +159,7 @@ impl Upstream {
         head: &Parts,
         headers: http::HeaderMap,
         body: Upload,
-    ) -> Result<Response<Incoming>, Failure<String>> {
+    ) -> Result<Response<Download>, Failure<String>> {
         let mut request = Request::new(body);
         *request.uri_mut() =
             self.origin.join(&head.uri).map_err(|error| Failure::Unreachable(error.to_string()))?;
@@ -109,12 +168,22 @@ impl Upstream {
             // Left to itself, hyper would drop the body of a GET.
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        (self.request)(request).await.map_err(|error| {
-            let root = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-            let detail = format!("{}: {}", self.route, root.unwrap_or(&error));
-            if error.is_connect() { Failure::Unreachable(detail) } else { Failure::Interrupted(detail) }
-        })
+        let sender = self.sender_with_room();
+        let reply = sender(request).await.map_err(|error| {
+            let causes = || successors(Some(&error as &dyn Error), |&error| error.source());
+            let detail = format!("{}: {}", self.route, causes().last().unwrap_or(&error));
+            let was_not_taken =
+                error.is_connect() || causes().filter_map(|cause| cause.downcast_ref()).any(is_unprocessed);
+            if was_not_taken { Failure::Unreachable(detail) } else { Failure::Interrupted(detail) }
+        })?;
+        Ok(reply.map(|body| Download { body, _sender: sender }))
     }
+}
+
+/// The two ways in which HTTP/2 promises that a server has not begun on a stream.
+fn is_unprocessed(error: &h2::Error) -> bool {
+    let promise = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+    error.is_remote() && error.reason() == Some(promise)
 }
 
 /// Bounds the whole set-up of a connection: name lookup, tunnel and handshake.

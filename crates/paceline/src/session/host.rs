@@ -130,9 +130,14 @@ impl Host {
         self.addresses.send_modify(|open| open.iter_mut().for_each(|open| _ = open.insert(public)));
         let (sender, mut events) = mpsc::unbounded_channel();
         let auto_cache = auto_cache.map(|is_on| if is_on { AutoCache::On } else { AutoCache::Off });
-        let defaults = Controls { options: Options { priority, tenant, deadline }, auto_cache };
-        let endpoint =
-            Arc::new(Endpoint { defaults, events: Some(sender), batch: batch.map(BatchTracker::new) });
+        let defaults =
+            Controls { options: Options { priority, tenant, deadline }, auto_cache, account: None };
+        let endpoint = Arc::new(Endpoint {
+            defaults,
+            events: Some(sender),
+            batch: batch.map(BatchTracker::new),
+            certificate: None,
+        });
         let serving = tokio::spawn(self.gateway.clone().serve(listener, endpoint.clone()));
         channel.send(&self.welcome(vec![address])).await;
         self.converse(&mut channel, &endpoint, &mut events).await;

@@ -69,7 +69,7 @@ fn damaged_limits_are_learned_afresh() {
 
 #[test]
 fn on_a_signal_waiting_calls_are_turned_away_and_running_ones_finish() {
-    for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
+    for signal in [Signal::TERM, Signal::INT] {
         let (mut gateway, api) = Gateway::with("max_in_flight = 1");
         let mut idle = gateway.send(&call().with("paceline-priority", "none"));
         idle.read();

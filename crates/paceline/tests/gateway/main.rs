@@ -21,4 +21,5 @@ mod settings;
 mod simulate;
 mod streams;
 mod support;
+mod team;
 mod tls;

@@ -2,6 +2,7 @@
 
 use std::{fs, io::BufReader, net::TcpStream, process::Command, sync::Arc};
 
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
@@ -24,8 +25,7 @@ impl Authority {
         command
     }
 
-    /// The server's end of a connection, with a certificate for `name`.
-    fn secure(&self, peer: Peer, name: &str) -> Peer<StreamOwned<ServerConnection, TcpStream>> {
+    fn server_config(&self, name: &str) -> ServerConfig {
         let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::new([name.into()]).unwrap().signed_by(&key, &self.0).unwrap();
         #[expect(deprecated, reason = "the gateway uses ring too")]
@@ -35,7 +35,12 @@ impl Authority {
             .unwrap()
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key.into());
-        let connection = ServerConnection::new(Arc::new(config.unwrap())).unwrap();
+        config.unwrap()
+    }
+
+    /// The server's end of a connection, with a certificate for `name`.
+    fn secure(&self, peer: Peer, name: &str) -> Peer<StreamOwned<ServerConnection, TcpStream>> {
+        let connection = ServerConnection::new(Arc::new(self.server_config(name))).unwrap();
         Peer(BufReader::new(StreamOwned::new(connection, peer.0.into_inner())))
     }
 
@@ -93,4 +98,41 @@ fn https_proxy_is_asked_for_a_tunnel_and_shown_no_key() {
     assert_says(&message, &format!("through the proxy {}", proxy.url()));
     assert!(!message.contains("hunter2") && !gateway.stop().contains("hunter2"));
     api.assert_idle();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_http2_upstreams_limit_on_streams_is_no_limit_on_calls() {
+    const CALLS: usize = 250;
+    let (home, api, authority) = (Home::new(""), Api::start(), Authority::new());
+    let gateway = Gateway::start(&mut authority.serve(&home, &api));
+    let mut config = authority.server_config("127.0.0.1");
+    config.alpn_protocols = vec![b"h2".into()];
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+    // No call is answered until all are at the API.
+    let (all_here, runtime) = (Arc::new(tokio::sync::Barrier::new(CALLS)), tokio::runtime::Handle::current());
+    let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
+        let all_here = all_here.clone();
+        async move {
+            assert_eq!(request.headers()["x-api-key"], KEY);
+            all_here.wait().await;
+            http::Response::builder().body(http_body_util::Full::new(bytes::Bytes::from(success().body)))
+        }
+    });
+    std::thread::spawn(move || {
+        for stream in api.connections() {
+            let (acceptor, service) = (acceptor.clone(), service.clone());
+            runtime.spawn(async move {
+                stream.set_nonblocking(true).unwrap();
+                let Ok(stream) = acceptor.accept(tokio::net::TcpStream::from_std(stream).unwrap()).await
+                else {
+                    return;
+                };
+                let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+                _ = server.max_concurrent_streams(100).serve_connection(TokioIo::new(stream), service).await;
+            });
+        }
+    });
+    for mut caller in Vec::from_iter((0..CALLS).map(|_| gateway.send(&call()))) {
+        assert_eq!(caller.read().body, success().body);
+    }
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::admin::Snapshot;
 
-type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
+pub type Gauge = prometheus_client::metrics::gauge::Gauge<f64, AtomicU64>;
 type ByPool = Family<PoolLabels, Gauge>;
 type ByBudget = Family<(PoolLabels, [(&'static str, &'static str); 2]), Gauge>;
 
@@ -27,6 +27,9 @@ pub fn of(snapshot: &Snapshot, labels: &Labels) -> Registry {
     add::<Gauge>(to, "journal_healthy", "0 while the journal cannot be written")
         .set(journal.problem.is_none().into());
     add::<Counter>(to, "journal_unwritten", "Rows that could not be written").inc_by(journal.unwritten);
+    add::<Counter>(to, "unknown_tokens", "Requests refused for lack of a known token")
+        .inc_by(snapshot.unknown_tokens);
+    super::tenants::add_gauges(to, &snapshot.tenants);
     let fleet = snapshot.fleet.as_ref();
     add::<Gauge>(to, "fleet_degraded", "1 while Redis does not answer, and this node keeps to its share")
         .set(fleet.is_some_and(|fleet| fleet.is_degraded).into());

@@ -2,6 +2,7 @@
 
 mod gauges;
 mod labels;
+mod tenants;
 
 use std::sync::{
     Arc, Mutex, OnceLock, PoisonError,
@@ -18,7 +19,8 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use super::{Snapshot, counted_tokens};
+use self::tenants::TenantMetrics;
+use super::Snapshot;
 
 const WAIT_SECONDS: [f64; 11] = [0.01, 0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0];
 const ESTIMATE_RATIOS: [f64; 10] = [0.25, 0.5, 0.8, 0.9, 0.95, 1.05, 1.1, 1.25, 2.0, 4.0];
@@ -26,6 +28,7 @@ const ESTIMATE_RATIOS: [f64; 10] = [0.25, 0.5, 0.8, 0.9, 0.95, 1.05, 1.1, 1.25, 
 pub struct Metrics {
     registry: Registry,
     labels: Labels,
+    tenants: TenantMetrics,
     calls: Family<PoolLabels, Counter>,
     retries: Family<PoolLabels, Counter>,
     refusals: Family<Tagged, Counter>,
@@ -101,6 +104,7 @@ impl Metrics {
                 "Tokens that counted against a limit, divided by the estimate",
                 Family::<_, _>::new_with_constructor(|| Histogram::new(ESTIMATE_RATIOS)),
             ),
+            tenants: TenantMetrics::new(to),
             labels: Labels::default(),
             series: Mutex::default(),
             registry,
@@ -133,7 +137,9 @@ impl Metrics {
         series
     }
 
-    pub fn add(&self, Record { attempt, details, .. }: &Record) {
+    pub fn add(&self, record: &Record) {
+        let Record { attempt, details, .. } = record;
+        self.tenants.add(record);
         let series = self.series(attempt);
         let pool = &series.labels;
         match attempt.fate {
@@ -156,7 +162,7 @@ impl Metrics {
         }
 
         self.add_spending(&series, attempt, details);
-        let Some((tokens, [input, output])) = attempt.tokens.zip(counted_tokens(attempt)) else { return };
+        let Some((tokens, [input, output])) = attempt.tokens.zip(attempt.counted_tokens()) else { return };
         let kinds = ["input", "cache_write", "cache_read", "output"];
         let counters = || kinds.map(|kind| self.tokens.get_or_create_owned(&tagged(pool, "kind", kind)));
         let counts = [tokens.input, tokens.cache_write, tokens.cache_read, tokens.output];

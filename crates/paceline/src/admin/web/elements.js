@@ -11,31 +11,27 @@ export function element(tag, ...children) {
   return node;
 }
 
-/**
- * Leaves unchanged children in place, so that selected text and scrolled tables survive a refresh.
- * @param {string} id @param {(HTMLElement | false | null | undefined)[]} children
- */
-export function show(id, children) {
-  const parent = /** @type {HTMLElement} */ (document.getElementById(id));
-  const wanted = children.flatMap((child) => (child ? [child] : []));
-  wanted.forEach((child, index) => {
-    const old = parent.children[index];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
-  [...parent.children].slice(wanted.length).forEach((old) => old.remove());
-}
+/** What the gateway or the command has put in the page. */
+export const pageData = () => JSON.parse(document.getElementById("data")?.textContent ?? "");
 
 /** @param {string} title @param {Child} aside @param {Child[]} children */
 export function card(title, aside, ...children) {
-  return element("section.card", element("div.heading", element("h2", title), aside), ...children);
+  const section = element("section.card", element("div.heading", element("h2", title), aside), ...children);
+  section.dataset.key = title;
+  return section;
 }
 
 /** @param {string[]} heads @param {Child[][]} rows @param {number} firstNumeric A column's index. */
 export function table(heads, rows, firstNumeric) {
+  /** @param {string} tag @param {Child} content @param {number} index */
+  const cell = (tag, content, index) => {
+    const node = element(index < firstNumeric ? tag : `${tag}.numeric`, content);
+    // On a phone each row is a block, in which every cell shows its own heading.
+    node.dataset.heading = heads[index];
+    return node;
+  };
   /** @param {string} tag @param {Child[]} cells */
-  const row = (tag, cells) =>
-    element("tr", ...cells.map((cell, index) => element(index < firstNumeric ? tag : `${tag}.numeric`, cell)));
+  const row = (tag, cells) => element("tr", ...cells.map((content, index) => cell(tag, content, index)));
   const body = element("tbody", ...rows.map((cells) => row("td", cells)));
   return element("div.scrolls", element("table", element("thead", row("th", heads)), body));
 }
@@ -51,6 +47,17 @@ export function meter(share) {
 export const whole = (value) => Math.round(value).toLocaleString("en");
 /** @param {number} share */
 export const percent = (share) => `${whole(100 * share)}%`;
+/** @param {number} value */
+export const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
+/** @param {number} value */
+export const seconds = (value) => (value < 120 ? `${Number(value.toFixed(1))} s` : `${whole(value / 60)} min`);
+/** To the cent, or to two figures. @param {number} amount */
+export const dollars = (amount) =>
+  amount.toLocaleString("en", {
+    style: "currency",
+    currency: "USD",
+    maximumSignificantDigits: amount > 0 && amount < 0.1 ? 2 : undefined,
+  });
 /** @param {number[]} values */
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 /** @param {string} name Such as "input_tokens". */

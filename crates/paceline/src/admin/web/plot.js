@@ -1,25 +1,39 @@
 // A plot over time. The SVG stretches to its box and the labels are HTML, so it fits any width as is.
 
-import { clock, dayAndTime, element } from "./elements.js";
+import { clock, compact, dayAndTime, element } from "./elements.js";
+import { drawnFrom } from "./patch.js";
 
 const HALF_A_DAY_MS = 12 * 3600 * 1000;
 
+/** Longer labels would not fit beside the plot. */
+const LONGEST_LABEL = 6;
+/** In hundredths of the width, so that a spell of minutes shows in a month. */
+const NARROWEST_SHADE = 0.6;
+
+/** Where a time stands, from 0 to 100. @param {number[]} times @param {number} time */
+const xOf = (times, time) => (100 * (time - times[0])) / (times[times.length - 1] - times[0] || 1);
+
 /** @param {Plot} spec */
-export function plot({ title, times, series, format, formatX, top = roundTop(series), limit, hasBars }) {
-  const [first, last] = [times[0], times[times.length - 1]];
-  const when = formatX ?? (last - first > HALF_A_DAY_MS ? dayAndTime : clock);
-  const xs = times.map((time) => (100 * (time - first)) / (last - first || 1));
+const timeFormat = ({ formatX, times }) => formatX ?? (Date.now() - times[0] > HALF_A_DAY_MS ? dayAndTime : clock);
+
+/** @param {Plot} spec */
+export function plot(spec) {
+  const { title, times, series, format, top = roundTop(series), limit, hasBars, marked = [] } = spec;
+  const xs = times.map((time) => xOf(times, time));
   /** @param {number} value */
   const y = (value) => (100 - 100 * Math.min(value / top, 1)).toFixed(1);
 
-  const cursor = path("cursor", "");
   const canvas = svgElement("svg", {
     viewBox: "0 0 100 100",
     preserveAspectRatio: "none",
     role: "img",
     "aria-label": title,
   });
-  canvas.append(path("grid", "M0 0H100M0 50H100M0 100H100"));
+  const shades = marked.map((ends) => {
+    const [left, right] = ends.map((time) => Math.min(Math.max(xOf(times, time), 0), 100));
+    return `M${left} 0h${Math.max(right - left, NARROWEST_SHADE)}V100H${left}Z`;
+  });
+  canvas.append(path("area shade warn", shades.join("")), path("grid", "M0 0H100M0 50H100M0 100H100"));
   for (const { color, values, isFilled } of series) {
     const runs = unbrokenRuns(values).map((run) => run.map(([index, value]) => [xs[index].toFixed(2), y(value)]));
     if (hasBars) {
@@ -33,38 +47,50 @@ export function plot({ title, times, series, format, formatX, top = roundTop(ser
     if (isFilled) canvas.append(path(`area ${color}`, areas.join("")));
   }
   if (limit) canvas.append(path("limit", `M0 ${y(limit)}H100`));
-  canvas.append(cursor);
-
-  const [legend, moment] = [element("div.legend"), element("span")];
-  /** @param {number} [index] The step under the pointer. */
-  const read = (index) => {
-    const entries = series.map(({ name, color, values }) => {
-      const value = index === undefined ? null : values[index];
-      return element(`span.${color}`, value === null ? name : format(value));
-    });
-    legend.replaceChildren(...entries);
-    moment.textContent = index === undefined ? "" : when(times[index]);
-    cursor.setAttribute("d", index === undefined ? "" : `M${xs[index]} 0V100`);
-  };
-  read();
-  canvas.addEventListener("pointerleave", () => read());
-  canvas.addEventListener("pointermove", (event) => {
-    const box = canvas.getBoundingClientRect();
-    const distances = xs.map((x) => Math.abs(x - (100 * (event.clientX - box.left)) / box.width));
-    read(distances.indexOf(Math.min(...distances)));
-  });
+  canvas.append(path("cursor", ""));
 
   const isCutOff = series.some(({ values }) => values.some((value) => Number(value) > top));
-  const marks = [format(top) + (isCutOff ? "+" : ""), format(top / 2), format(0)];
-  return element(
+  const label = format(top).length > LONGEST_LABEL && top >= 10_000 ? compact : format;
+  const marks = [label(top) + (isCutOff ? "+" : ""), label(top / 2), label(0)];
+  const [first, last] = [times[0], times[times.length - 1]].map(timeFormat(spec));
+  const figure = element(
     "figure",
     element("figcaption", title),
-    legend,
+    element("div.legend", ...series.map(({ name, color }) => element(`span.${color}`, name))),
     element("div.y-axis", ...marks.map((mark) => element("span", mark))),
     canvas,
-    element("div.x-axis", element("span", when(first)), moment, element("span", when(last))),
+    element("div.x-axis", element("span", first), element("span.moment"), element("span", last)),
   );
+  drawnFrom.set(figure, spec);
+  return figure;
 }
+
+/** Shows the values under the pointer or, with no `clientX`, the series' names. @param {Element} figure @param {number} [clientX] */
+function readOut(figure, clientX) {
+  const spec = drawnFrom.get(figure);
+  const box = figure.querySelector("svg")?.getBoundingClientRect();
+  if (!spec || !box) return;
+  const xs = spec.times.map((time) => xOf(spec.times, time));
+  const distances = xs.map((x) => Math.abs(x - (100 * ((clientX ?? NaN) - box.left)) / box.width));
+  const index = distances.indexOf(Math.min(...distances));
+  figure.querySelectorAll(".legend span").forEach((entry, place) => {
+    const { name, values } = spec.series[place];
+    const value = values[index] ?? null;
+    entry.textContent = value === null ? name : spec.format(value);
+  });
+  figure.querySelector(".moment")?.replaceChildren(index < 0 ? "" : timeFormat(spec)(spec.times[index]));
+  figure.querySelector(".cursor")?.setAttribute("d", index < 0 ? "" : `M${xs[index]} 0V100`);
+}
+
+/** @type {{ figure: Element, clientX: number } | undefined} */
+let pointer;
+document.addEventListener("pointermove", ({ target, clientX }) => {
+  const figure = target instanceof Element ? target.closest("figure") : null;
+  if (pointer && pointer.figure !== figure) readOut(pointer.figure);
+  pointer = figure ? { figure, clientX } : undefined;
+  if (figure) readOut(figure, clientX);
+});
+document.addEventListener("shown", () => pointer && readOut(pointer.figure, pointer.clientX));
 
 /** A round number above every value, whose half is whole. @param {Series[]} series */
 function roundTop(series) {

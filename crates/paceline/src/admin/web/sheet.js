@@ -1,14 +1,11 @@
 // A report that a command has laid out as cards of text, tables and plots.
 
-import { card, element, percent, show, table, whole } from "./elements.js";
+import { card, element, pageData, percent, seconds, table, whole } from "./elements.js";
+import { show } from "./patch.js";
 import { plot } from "./plot.js";
 
 /** @type {Record<Unit, (value: number) => string>} */
-const FORMATS = {
-  count: whole,
-  share: percent,
-  seconds: (seconds) => (seconds < 600 ? `${Number(seconds.toFixed(1))} s` : `${whole(seconds / 60)} min`),
-};
+const FORMATS = { count: whole, share: percent, seconds };
 
 /** @param {SheetPlot} spec */
 function sheetPlot({ title, xs, x_unit, series, unit, top, limit, has_bars }) {
@@ -25,7 +22,7 @@ function sheetBlock({ kind, content }) {
 }
 
 /** @type {Sheet} */
-const sheet = JSON.parse(document.getElementById("data")?.textContent ?? "");
+const sheet = pageData();
 document.title = sheet.title;
 show("state", [element("span.muted", sheet.subject)]);
 show(

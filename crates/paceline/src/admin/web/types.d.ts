@@ -43,26 +43,45 @@ interface Snapshot {
   journal: { unwritten: number; problem: string | null; open_letters: number };
   pools: Pool[];
   fleet: Fleet | null;
+  holds_key: boolean;
+  last_minute: { finished: number; failed: Record<string, number> };
+  tenants: Tenant[];
+}
+
+interface Tenant {
+  name: string;
+  in_flight: number;
+  spent_today_usd: number;
+  spent_this_month_usd: number;
+  daily_budget_usd: number | null;
+  monthly_budget_usd: number | null;
 }
 
 interface Step {
-  at_ms: number;
   used: PerBudget;
   headroom: PerBudget;
   refusals: number;
+  mean_wait_seconds: number;
 }
 
-interface Track extends Named {
-  steps: (Step & { waiting: number; in_flight: number })[];
+interface Spell {
+  from_ms: number;
+  to_ms: number;
+  verdict: string;
+  is_judged: boolean;
 }
 
 interface PoolDiagnosis extends Named {
   cause: string | null;
+  is_troubled: boolean;
+  is_api_slow: boolean;
   verdict: string;
   evidence: string[];
   remedies: { text: string }[];
-  tenants: { tenant: string; attempts: number; input_tokens: number; output_tokens: number }[];
-  timeline: { start_ms: number; step_ms: number; steps: (Omit<Step, "at_ms"> & { mean_wait_seconds: number })[] };
+  tenants: ({ tenant: string } & Record<"attempts" | "input_tokens" | "cache_read_tokens" | "output_tokens" | "share", number>)[];
+  timeline: { start_ms: number; step_ms: number; steps: Step[] };
+  spells: Spell[];
+  spells_left_out: number;
 }
 
 interface Diagnosis {
@@ -73,17 +92,37 @@ interface Diagnosis {
 
 interface Letter {
   id: number;
-  at_ms: number;
+  ended_ms: number;
   model: string;
   tenant: string | null;
   cause: string;
-  attempts: number;
+  history: { attempt: number }[];
 }
 
-interface Findings {
+interface Use {
+  calls: number;
+  input_tokens: number;
+  cache_write_tokens: number;
+  cache_read_tokens: number;
+  output_tokens: number;
+  cost_usd: number | null;
+  priced_cost_usd: number;
+  mean_wait_seconds: number;
+  longest_wait_seconds: number;
+  refusals: number;
+  failures: number;
+  turned_away: number;
+  over_budget: number;
+}
+
+type Shown = { last_ms: number } | { since_ms: number; until_ms: number };
+
+interface Overview {
   diagnosis: Diagnosis;
+  total: Use;
+  tenants: (Use & { tenant: string })[];
+  tenants_left_out: number;
   letters: Letter[];
-  problem: string | null;
 }
 
 interface Series {
@@ -106,6 +145,8 @@ interface Plot {
   /** Where to draw the limit. */
   limit?: number;
   hasBars?: boolean;
+  /** The starts and ends of the stretches to shade. */
+  marked?: number[][];
 }
 
 type Unit = "count" | "share" | "seconds";

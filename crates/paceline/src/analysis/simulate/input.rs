@@ -13,7 +13,7 @@ use clap::{Args, value_parser};
 use paceline_claude::Models;
 use paceline_core::{Digest, Request};
 use paceline_journal::{
-    Error, Reader, now_ms,
+    Error, Reader,
     text::{number, printable},
 };
 use paceline_simulator::{
@@ -22,8 +22,9 @@ use paceline_simulator::{
 };
 
 use crate::{
-    analysis::diagnose::{journal_at, parse_milliseconds},
+    analysis::journals::journal_at,
     cli::Target,
+    cli::period::PeriodFlags,
     files::lines::{self, Lines, input_tokens, name_of},
     proxy::Origin,
 };
@@ -39,9 +40,8 @@ pub struct Input {
     /// A trace (CSV or JSON Lines), a batch file, or journals of gateways; - is standard input [default: this machine's journal]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// How much of the journal to take, such as 15m, 2h or 7d [default: all that is kept]
-    #[arg(long, value_name = "TIME", value_parser = parse_milliseconds, help_heading = INPUT)]
-    since: Option<u64>,
+    #[command(flatten, next_help_heading = INPUT)]
+    period: PeriodFlags,
     /// The mean length of a batch's replies, up to each request's max_tokens [default: 500]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1_000_000), help_heading = INPUT)]
     reply_tokens: Option<u64>,
@@ -69,7 +69,7 @@ impl Input {
     ) -> Result<(&'static str, Vec<Traffic>)> {
         let (source, pools) = match &self.files[..] {
             [path] if !is_journal(path) => {
-                ensure!(self.since.is_none(), "--since is for journals only");
+                ensure!(!self.period.is_given(), "--since and --until are for journals only");
                 let hints = Hints {
                     time_unit: self.time_unit,
                     date_order: self.date_order,
@@ -109,7 +109,7 @@ impl Input {
             }
         }
         let mut recording = Recording::default();
-        Reader::merge(&readers, self.since.map_or(0, |since| now_ms().saturating_sub(since)), |record| {
+        Reader::merge(&readers, self.period.resolve(jiff::tz::TimeZone::system())?, |record| {
             if recording.calls() <= MOST_CALLS {
                 recording.add(record);
             }
@@ -119,7 +119,7 @@ impl Input {
             "the journal has over {MOST_CALLS} calls; take fewer with --since"
         );
         let pools = recording.finish();
-        let when = if self.since.is_some() { " in that time" } else { "" };
+        let when = if self.period.is_given() { " in that time" } else { "" };
         ensure!(!pools.is_empty(), "the journal has no calls{when}");
         Ok(pools)
     }

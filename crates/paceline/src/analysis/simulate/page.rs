@@ -77,8 +77,14 @@ fn plots(finding: &Finding) -> Vec<Plot> {
     });
     let budgets = (0..3).map(|index| {
         let title = format!("Use of {} a minute", Dimension::ALL[index]);
+        // A long step shows its busiest minute, which a mean would dilute with idle time.
         plot(title, Unit::Count, finding.limits[index], &|_, within| {
-            Some(within.iter().map(|call| call.cost[index]).sum::<f64>() * 60.0 / step)
+            let part = step.min(60.0);
+            let parts = within.chunk_by(|a, b| (a.at / part).floor() == (b.at / part).floor());
+            Some(
+                parts.map(|calls| calls.iter().map(|call| call.cost[index]).sum()).fold(0.0, f64::max) * 60.0
+                    / part,
+            )
         })
     });
     [served, waits].into_iter().chain(budgets).collect()

@@ -5,7 +5,6 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Either, Full, Limited};
-use hyper::body::Incoming;
 use jiff::Timestamp;
 use paceline_claude::{Fault, read_error_message, read_fault, retry_after};
 use paceline_core::Cause;
@@ -15,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::{
     batch::summary::Stop,
-    proxy::{LARGEST_BODY, Upstream},
+    proxy::{Download, LARGEST_BODY, Upstream},
     redact::without_quotes,
 };
 
@@ -129,7 +128,7 @@ impl Api {
         read_json(self.send(method, rest, Bytes::new()).await?).await
     }
 
-    async fn send(&self, method: Method, rest: &str, body: Bytes) -> Result<Incoming, Trouble> {
+    async fn send(&self, method: Method, rest: &str, body: Bytes) -> Result<Download, Trouble> {
         let request = Request::builder().method(method).uri(format!("{PATH}{rest}")).body(());
         let (head, ()) = request.expect("its path is escaped").into_parts();
         let patience = if body.is_empty() { ANSWER_WITHIN } else { UPLOAD_WITHIN };
@@ -170,17 +169,17 @@ fn escaped(id: &str) -> String {
     form_urlencoded::byte_serialize(id.as_bytes()).collect()
 }
 
-async fn read_whole(body: Incoming) -> Option<Bytes> {
+async fn read_whole(body: Download) -> Option<Bytes> {
     Some(timeout(ANSWER_WITHIN, Limited::new(body, LARGEST_ANSWER).collect()).await.ok()?.ok()?.to_bytes())
 }
 
-async fn read_json<T: DeserializeOwned>(body: Incoming) -> Result<T, Trouble> {
+async fn read_json<T: DeserializeOwned>(body: Download) -> Result<T, Trouble> {
     let json = read_whole(body).await.and_then(|bytes| serde_json::from_slice(&bytes).ok());
     json.ok_or_else(|| Trouble::Unanswered("the answer was cut short, or is not the API's".into()))
 }
 
 pub struct ResultLines {
-    body: Incoming,
+    body: Download,
     unread: BytesMut,
     /// So much of that has no line break.
     searched: usize,

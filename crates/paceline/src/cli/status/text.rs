@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use jiff::Timestamp;
-use paceline_journal::text::{number, printable};
+use paceline_core::TenantStatus;
+use paceline_journal::text::{count, dollars, number, printable};
 
 use super::{Report, fleet};
 use crate::admin::{BudgetView, JournalView, PoolView};
@@ -34,6 +35,14 @@ impl Display for Report {
             }
         }?;
         snapshot.fleet.iter().try_for_each(|view| fleet::write_state(f, view))?;
+        for (blame, &times) in &snapshot.last_minute.failed {
+            writeln!(
+                f,
+                "In the last minute, {} failed because of {}.",
+                count(times, "attempt"),
+                printable(blame)
+            )?;
+        }
         if self.is_running && snapshot.pools.is_empty() {
             writeln!(f, "No call is under way, and no reply has stated a limit yet.")?;
         }
@@ -46,9 +55,29 @@ impl Display for Report {
             pool.wait.iter().try_for_each(|wait| writeln!(f, "  Why: {}.", wait.text))?;
             pool.budgets.iter().try_for_each(|budget| write_budget(f, budget))?;
         }
+        if !snapshot.tenants.is_empty() {
+            writeln!(f, "\nTenants:")?;
+        }
+        snapshot.tenants.iter().try_for_each(|tenant| write_tenant(f, tenant))?;
         snapshot.fleet.iter().try_for_each(|view| fleet::write_nodes(f, view))?;
         write_journal(f, &snapshot.journal)
     }
+}
+
+fn write_tenant(f: &mut Formatter<'_>, tenant: &TenantStatus) -> fmt::Result {
+    let spent = |usd: f64, budget: Option<f64>| match budget {
+        Some(budget) if usd >= budget => format!("{} of {} (SPENT)", dollars(usd), dollars(budget)),
+        Some(budget) => format!("{} of {}", dollars(usd), dollars(budget)),
+        None => dollars(usd),
+    };
+    writeln!(
+        f,
+        "  {}: {} in flight, {} today, {} this month",
+        printable(&tenant.name),
+        tenant.in_flight,
+        spent(tenant.spent_today_usd, tenant.daily_budget_usd),
+        spent(tenant.spent_this_month_usd, tenant.monthly_budget_usd),
+    )
 }
 
 fn write_traffic(f: &mut Formatter<'_>, pool: &PoolView) -> fmt::Result {

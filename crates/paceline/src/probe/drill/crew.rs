@@ -99,7 +99,12 @@ pub async fn start_gateway(
             say!("paceline: {} does not answer, so the drill's gateways cannot share a deadline", fleet.id);
         }
     }
-    let gateway = Gateway::new(governor.clone(), Upstream::new(mock.clone())?, config, LetterRecorder::off());
+    let gateway = Gateway::new(
+        governor.clone(),
+        Upstream::new(mock.clone())?,
+        config,
+        LetterRecorder::temporary(Default::default()),
+    );
     tokio::spawn(gateway.serve(listener, Arc::new(Endpoint::default())));
     Ok((governor, Origin::parse(&format!("http://{address}"), "")?))
 }

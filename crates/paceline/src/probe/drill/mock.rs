@@ -22,7 +22,7 @@ use tokio::{
 
 use crate::{
     cli::emulation::start_emulator,
-    proxy::{Upstream, accept},
+    proxy::{Download, Upstream, accept},
 };
 
 pub const ORGANIZATION: &str = "anthropic-organization-id";
@@ -98,7 +98,7 @@ impl Mock {
     async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> Result<Response<Either<Incoming, Full<Bytes>>>> {
+    ) -> Result<Response<Either<Download, Full<Bytes>>>> {
         let (head, mut body) = request.into_parts();
         let wait = if head.uri.path() == "/v1/messages" { self.on_call().await } else { None };
         let mut reply = match wait {

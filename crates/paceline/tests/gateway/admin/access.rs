@@ -2,7 +2,9 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::*;
 
-const PAGES: [&str; 5] = ["/", "/metrics", "/api/status", "/api/history", "/api/diagnosis"];
+const OVERVIEW: &str = "/api/overview?q=%7B%22last_ms%22:60000%7D";
+const LETTERS: &str = "/api/letters?q=%7B%22before%22:9,%22limit%22:9%7D";
+const PAGES: [&str; 6] = ["/", "/metrics", "/api/status", "/api/diagnosis", OVERVIEW, LETTERS];
 
 #[test]
 fn a_name_that_a_website_could_point_here_is_refused() {
@@ -64,7 +66,7 @@ fn no_page_has_a_kept_prompt_or_an_id() {
     let rig = Rig::new("max_attempts = 1\n[journal]\nkeep_bodies = true\n");
     rig.exchange(&call(), &[served(50, 49)]);
     rig.exchange(&call(), &[error(529, "overloaded_error", &format!("{ORGANIZATION} asked: {PROMPT}"))]);
-    rig.page_once_it_says("/api/diagnosis", r#""letters":[{"#);
+    rig.page_once_it_says(OVERVIEW, r#""letters":[{"#);
     assert_says(&output_of(&rig.home, "dead-letters export"), PROMPT);
     PAGES.iter().for_each(|path| assert_is_fit_to_share(rig.ask(&get(path)).text()));
 }

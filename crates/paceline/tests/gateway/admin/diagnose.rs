@@ -45,10 +45,10 @@ fn since_takes_a_number_and_a_unit() {
         );
     }
     assert_eq!(json_of(&home, "diagnose --since 0s")["pools"], json!([]));
-    for since in ["5", "soon", "-2h", "99999999999999999999d"] {
+    for since in ["5", "soon", "99999999999999999999d"] {
         let (has_succeeded, _, complaints) = run(&home, &format!("diagnose --since={since}"));
         assert!(!has_succeeded);
-        assert_says(&complaints, "such as 90s");
+        assert_says(&complaints, "such as 2h");
     }
 }
 

@@ -186,6 +186,10 @@ impl Api {
         Peer::over(self.connections.recv_timeout(PATIENCE).expect("no call reached the API"))
     }
 
+    pub fn connections(self) -> impl Iterator<Item = TcpStream> {
+        self.connections.into_iter()
+    }
+
     /// The next call, read and not yet answered.
     #[track_caller]
     pub fn hold(&self) -> Peer {

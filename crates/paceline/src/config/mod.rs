@@ -1,20 +1,27 @@
-//! The optional TOML file. `docs/configuration.md` describes each setting.
+//! The optional TOML file. `docs/reference.md` describes each setting.
+
+mod tenants;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::BTreeMap,
     num::NonZeroU32,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_claude::{Hasher, ModelFacts, Models, Prices};
-use paceline_core::{Ceilings, Digest, Effort, Policy, Priority, Tenant};
+use paceline_core::{Ceilings, Effort, Policy, Priority};
 use paceline_journal::Retention;
 use serde::Deserialize;
+use tenants::Tenants;
 
-use crate::{fleet::RedisSettings, memory, redact::without_secrets};
+use crate::{
+    fleet::RedisSettings,
+    memory,
+    proxy::{HeldKey, Rules},
+    redact::without_secrets,
+};
 
 /// The API works on a call for an hour at most.
 const LONGEST_REPLY: Duration = Duration::from_hours(1);
@@ -34,7 +41,7 @@ impl TryFrom<f64> for Seconds {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "f64")]
 struct Days(Duration);
 
@@ -83,10 +90,15 @@ pub struct Config {
     pub admin: String,
     pub upstream: Option<String>,
     pub state_dir: Option<PathBuf>,
-    pub shutdown_seconds: Seconds,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    api_key_env: Option<String>,
+    api_key_file: Option<PathBuf>,
+    highest_priority: Priority,
+    shutdown_seconds: Seconds,
     pub observe: bool,
     pub auto_cache: bool,
-    pub allowed_origins: Vec<String>,
+    allowed_origins: Vec<String>,
     pub journal: JournalSettings,
     pub redis: RedisSettings,
     deadline_seconds: Option<Seconds>,
@@ -99,7 +111,7 @@ pub struct Config {
     limits: Ceilings,
     pools: BTreeMap<String, Ceilings>,
     priorities: BTreeMap<Priority, ClassSettings>,
-    tenants: BTreeMap<String, TenantSettings>,
+    tenants: Tenants,
     models: BTreeMap<String, ModelFacts>,
     prices: Prices,
 }
@@ -111,19 +123,6 @@ struct ClassSettings {
     max_attempts: Option<NonZeroU32>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct TenantSettings {
-    /// Names of environment variables, so that the file holds no key.
-    #[serde(default)]
-    key_env: Vec<String>,
-    #[serde(default)]
-    workspaces: Vec<String>,
-    weight: Option<f64>,
-    highest_priority: Option<Priority>,
-    auto_cache: Option<bool>,
-}
-
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -131,6 +130,11 @@ impl Default for Config {
             admin: "127.0.0.1:8430".into(),
             upstream: None,
             state_dir: None,
+            tls_cert: None,
+            tls_key: None,
+            api_key_env: None,
+            api_key_file: None,
+            highest_priority: Priority::Interactive,
             shutdown_seconds: Seconds(LONGEST_REPLY),
             observe: false,
             auto_cache: false,
@@ -147,7 +151,7 @@ impl Default for Config {
             limits: Ceilings::default(),
             pools: BTreeMap::new(),
             priorities: BTreeMap::new(),
-            tenants: BTreeMap::new(),
+            tenants: Tenants::default(),
             models: BTreeMap::new(),
             prices: Prices::default(),
         }
@@ -226,61 +230,58 @@ impl Config {
             max_in_flight: self.max_in_flight.map(NonZeroU32::get),
             ceilings: self.limits,
             pool_ceilings,
-            tenants: self.tenants(hasher)?,
+            tenants: self.tenants.by_id()?,
+            members: self.tenants.members(hasher)?,
+            highest_priority: self.highest_priority,
         })
     }
 
-    pub fn tenant_names(&self, hasher: &Hasher) -> HashMap<Digest, Arc<str>> {
-        self.tenants.keys().map(|name| (hasher.digest(name.as_bytes()), name.as_str().into())).collect()
+    /// It reads the key, if the gateway is to hold one.
+    pub fn rules(&self) -> Result<Rules> {
+        let tenants = self.tenants.tokens()?;
+        let key = tenants::read_key(self.api_key_env.as_deref(), self.api_key_file.as_deref())?;
+        ensure!(
+            key.is_some() || tenants.is_empty(),
+            "bad setting: token_sha256 needs the key that the tokens stand for; set api_key_env or api_key_file"
+        );
+        Ok(Rules {
+            allowed_origins: self.allowed_origins.clone(),
+            held_key: key.map(|key| HeldKey { key, tenants }),
+            is_observing: self.observe,
+            keeps_bodies: self.journal.keep_bodies,
+            grace: self.shutdown_seconds.0,
+            tenant_names: self.tenants.by_id()?.into_iter().map(|(id, tenant)| (id, tenant.name)).collect(),
+        })
     }
 
-    fn tenants(&self, hasher: &Hasher) -> Result<BTreeMap<Digest, Tenant>> {
-        let mut tenants = BTreeMap::new();
-        for (name, settings) in &self.tenants {
-            let weight = settings.weight.unwrap_or(1.0);
-            ensure!(
-                (0.001..=1000.0).contains(&weight),
-                "bad setting: the weight of tenant {name:?} must be from 0.001 to 1000"
-            );
-            let highest_priority = settings.highest_priority.unwrap_or(Priority::Interactive);
-            let tenant = Tenant {
-                id: hasher.digest(name.as_bytes()),
-                weight,
-                highest_priority,
-                auto_cache: settings.auto_cache,
+    /// The settings in which it differs from those of a `running` gateway, and that only a restart applies.
+    pub fn needing_restart(&self, running: &Self) -> Vec<&'static str> {
+        let journal =
+            |JournalSettings { enabled, max_days, max_letter_days, max_megabytes, .. }: &JournalSettings| {
+                (*enabled, *max_days, *max_letter_days, *max_megabytes)
             };
-            // The variable is not named, in case a key was written in its place.
-            let unset = || {
-                format!(
-                    "bad setting: key_env of tenant {name:?} must name environment variables that are set"
-                )
-            };
-            let keys: Result<Vec<_>> = settings
-                .key_env
-                .iter()
-                .map(|variable| std::env::var(variable).ok().with_context(unset))
-                .collect();
-            let members = [keys?, settings.workspaces.clone()].concat();
-            ensure!(!members.is_empty(), "bad setting: tenant {name:?} needs key_env or workspaces");
-            for member in members {
-                let other = tenants.insert(hasher.digest(member.trim().as_bytes()), tenant);
-                ensure!(
-                    other.is_none(),
-                    "bad setting: a key or workspace of tenant {name:?} is listed twice"
-                );
-            }
-        }
-        Ok(tenants)
+        let changes = [
+            ("listen", self.listen != running.listen),
+            ("admin", self.admin != running.admin),
+            ("upstream", self.upstream != running.upstream),
+            ("state_dir", self.state_dir != running.state_dir),
+            ("max_queued_megabytes", self.max_queued_megabytes > running.max_queued_megabytes),
+            ("[redis]", self.redis != running.redis),
+            ("[journal]", journal(&self.journal) != journal(&running.journal)),
+        ];
+        changes.into_iter().filter(|&(_, has_changed)| has_changed).map(|(name, _)| name).collect()
     }
 }
 
 /// The parser's own account quotes the line and the value at fault, so it is cut short where those
-/// may be Redis's password or the fleet's secret.
+/// may be a key, a token, Redis's password or the fleet's secret.
 fn describe(error: &toml::de::Error, text: &str) -> String {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let lines: Vec<_> = text.lines().take(before.matches('\n').count() + 1).collect();
     let table = lines.iter().rfind(|line| line.trim_start().starts_with('['));
-    let is_private = |line: &&str| ["redis", "valkey", "secret", "@"].iter().any(|word| line.contains(word));
+    let is_private = |line: &&str| {
+        ["redis", "valkey", "secret", "@", "api_key", "token_sha256"].iter().any(|word| line.contains(word))
+    };
     if !lines.last().into_iter().chain(table).any(is_private) {
         return error.to_string();
     }

@@ -1,0 +1,193 @@
+//! `--since` and `--until`, with times as people type them.
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use jiff::{
+    Span, Timestamp, ToSpan, ZonedDateTime,
+    civil::{Date, Time},
+    tz::TimeZone,
+};
+use paceline_journal::{Period, text::printable};
+
+const WEEKDAYS: [&str; 7] = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+
+#[derive(Args)]
+pub struct PeriodFlags {
+    /// The start, such as 2h, 7d, yesterday, 22:30, "monday 9am" or 2027-01-31 [default: all that is kept]
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// The end, written the same way. A day with no time is included whole [default: now]
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
+}
+
+impl PeriodFlags {
+    pub fn is_given(&self) -> bool {
+        self.since.is_some() || self.until.is_some()
+    }
+
+    /// Days and times that name no zone are in `zone`.
+    pub fn resolve(&self, zone: TimeZone) -> Result<Period> {
+        self.at(&Timestamp::now().to_zoned_datetime(zone))
+    }
+
+    fn at(&self, now: &ZonedDateTime) -> Result<Period> {
+        let read = |flag: &str, text: &Option<String>| {
+            let advice = |text| {
+                format!(
+                    "{flag} {:?} is not a time; write one such as 2h, 7d, yesterday, 22:30 or \"2027-01-31 09:00\"",
+                    printable(text)
+                )
+            };
+            text.as_deref().map(|text| When::parse(text, now).with_context(|| advice(text))).transpose()
+        };
+        let (since, until) = (read("--since", &self.since)?, read("--until", &self.until)?);
+        let start = since.as_ref().map(|since| since.start(now)).transpose()?;
+        let named_start = start.filter(|_| !matches!(since, Some(When::Moment(_))));
+        let end = until.map(|until| until.end(now, named_start)).transpose()?;
+        let ms = |moment: Timestamp| moment.as_millisecond().max(0) as u64;
+        let period = Period { since_ms: start.map_or(0, ms), until_ms: end.map_or(Period::ALL.until_ms, ms) };
+        ensure!(period.since_ms < period.until_ms, "--until must be later than --since");
+        Ok(period)
+    }
+}
+
+enum When {
+    Moment(Timestamp),
+    /// The first and the last.
+    Days(Date, Date, TimeZone),
+    DayAndTime(Date, Time, TimeZone),
+    TimeOfDay(Time, TimeZone),
+}
+
+impl When {
+    fn parse(text: &str, now: &ZonedDateTime) -> Option<Self> {
+        let text = text.trim().to_lowercase();
+        if let Ok(moment) = text.parse() {
+            return Some(Self::Moment(moment));
+        }
+        let (text, zone) = match text.strip_suffix("utc") {
+            Some(rest) => (rest.trim(), TimeZone::UTC),
+            None => (text.as_str(), now.time_zone().clone()),
+        };
+        let today = now.with_time_zone(zone.clone()).date();
+        let text = text.strip_prefix("last ").unwrap_or(text);
+        if let Some(time) = time_of_day(text) {
+            return Some(Self::TimeOfDay(time, zone));
+        }
+        if let Some(day) = day(text, today) {
+            return Some(Self::Days(day, day, zone));
+        }
+        if let Ok(first) = Date::strptime("%Y-%m-%d", format!("{text}-01")) {
+            return Some(Self::Days(first, first.last_of_month(), zone));
+        }
+        let mut splits =
+            text.match_indices([' ', 't']).map(|(index, _)| (&text[..index], &text[index + 1..]));
+        if let Some((day, time)) = splits.find_map(|(first, rest)| day(first, today).zip(time_of_day(rest))) {
+            return Some(Self::DayAndTime(day, time, zone));
+        }
+        let ago = if text == "now" { Span::new() } else { text.parse::<Span>().ok()?.abs() };
+        Some(Self::Moment(now.checked_sub(ago).ok()?.timestamp()))
+    }
+
+    /// A time of day is the last such.
+    fn start(&self, now: &ZonedDateTime) -> Result<Timestamp> {
+        match self {
+            Self::Moment(moment) => Ok(*moment),
+            Self::Days(first, _, zone) => moment(*first, Time::midnight(), zone),
+            Self::DayAndTime(day, time, zone) => moment(*day, *time, zone),
+            Self::TimeOfDay(time, zone) => {
+                let local = now.with_time_zone(zone.clone());
+                moment(
+                    if *time <= local.time() { local.date() } else { local.date().yesterday()? },
+                    *time,
+                    zone,
+                )
+            }
+        }
+    }
+
+    /// A time of day is the first such after a start that was named by the calendar or the clock.
+    fn end(&self, now: &ZonedDateTime, start: Option<Timestamp>) -> Result<Timestamp> {
+        match (self, start) {
+            (Self::Days(_, last, zone), _) => moment(last.tomorrow()?, Time::midnight(), zone),
+            (Self::TimeOfDay(time, zone), Some(start)) => {
+                let local = start.to_zoned_datetime(zone.clone());
+                moment(
+                    if *time > local.time() { local.date() } else { local.date().tomorrow()? },
+                    *time,
+                    zone,
+                )
+            }
+            _ => self.start(now),
+        }
+    }
+}
+
+fn moment(day: Date, time: Time, zone: &TimeZone) -> Result<Timestamp> {
+    Ok(zone.to_timestamp(day.to_datetime(time))?)
+}
+
+fn day(text: &str, today: Date) -> Option<Date> {
+    let weekday = WEEKDAYS.iter().position(|name| text.len() >= 3 && name.starts_with(text));
+    match (text, weekday) {
+        ("today", _) => Some(today),
+        ("yesterday", _) => today.yesterday().ok(),
+        (_, Some(wanted)) => {
+            let days_ago = (i64::from(today.weekday().to_monday_zero_offset()) - wanted as i64).rem_euclid(7);
+            today.checked_sub(days_ago.days()).ok()
+        }
+        // With the year last, day and month could be in either order.
+        _ => Date::strptime("%Y-%m-%d", text.replace('/', "-")).ok().filter(|day| day.year() >= 1970),
+    }
+}
+
+fn time_of_day(text: &str) -> Option<Time> {
+    let text = text.trim().trim_start_matches("at ").replace(' ', "");
+    match text.as_str() {
+        "midnight" => Some(Time::midnight()),
+        "noon" => Time::new(12, 0, 0, 0).ok(),
+        _ => ["%H:%M", "%H:%M:%S", "%I%p", "%I:%M%p"]
+            .iter()
+            .find_map(|format| Time::strptime(format, &text).ok()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On Saturday 2 January 2027 at 09:00, two hours east of UTC.
+    fn period(since: &str, until: &str) -> Result<String> {
+        let now =
+            "2027-01-02T07:00Z".parse::<Timestamp>()?.to_zoned_datetime(TimeZone::fixed(jiff::tz::offset(2)));
+        let period = PeriodFlags { since: Some(since.into()), until: Some(until.into()) }.at(&now)?;
+        let show = |ms| Timestamp::from_millisecond(ms as i64).unwrap().strftime("%m-%d %R").to_string();
+        Ok(format!("{} to {}", show(period.since_ms), show(period.until_ms)))
+    }
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for (since, until, in_utc) in [
+            ("2h", "now", "01-02 05:00 to 01-02 07:00"),
+            ("2 days ago", "90m", "12-31 07:00 to 01-02 05:30"),
+            ("22:00", "6am", "01-01 20:00 to 01-02 04:00"),
+            ("Yesterday 2:30 PM", "15:00", "01-01 12:30 to 01-01 13:00"),
+            ("yesterday", "yesterday", "12-31 22:00 to 01-01 22:00"),
+            ("last Monday at noon", "tue", "12-28 10:00 to 12-29 22:00"),
+            ("2026-12", "2026/12/15", "11-30 22:00 to 12-15 22:00"),
+            ("2027-01-01T03:00", "2027-01-01 03:00:00 UTC", "01-01 01:00 to 01-01 03:00"),
+            ("2027-01-01T03:00:00Z", "2027-01-01T03:00-01:00", "01-01 03:00 to 01-01 04:00"),
+        ] {
+            assert_eq!(period(since, until).unwrap(), in_utc, "{since} to {until}");
+        }
+    }
+
+    #[test]
+    fn what_is_no_time_or_could_be_two_is_refused() {
+        for since in ["5", "soon", "01/02/27", "25:00", ""] {
+            assert!(period(since, "now").unwrap_err().to_string().contains("is not a time"), "{since}");
+        }
+        assert!(period("1h", "2h").unwrap_err().to_string().contains("later than"));
+    }
+}

@@ -1,0 +1,243 @@
+//! A gateway that holds the key: tokens, budgets, reloads, and what each team used.
+
+use std::{fs, process::Command};
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::*;
+
+const REAL_KEY: &str = "sk-ant-api03-Qw3rTy8uIoP5aSdF2gHjK9lZ";
+
+struct Team {
+    home: Home,
+    api: Api,
+    token: String,
+    digest: String,
+}
+
+fn run(mut command: Command) -> (bool, String) {
+    let output = command.output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+impl Team {
+    fn new(limits: &str) -> Self {
+        let home = Home::new("");
+        let made: Value = serde_json::from_str(&run(home.command(&["token", "--json"])).1).unwrap();
+        let [token, digest] = ["token", "token_sha256"].map(|name| made[name].as_str().unwrap().to_owned());
+        fs::write(home.path("key"), format!("\u{feff}{REAL_KEY}\r\n")).unwrap();
+        let team = Self { home, api: Api::start(), token, digest };
+        team.configure(&format!(
+            "[tenants.search]\ntoken_sha256 = [{:?}]\n{limits}",
+            team.digest.to_uppercase()
+        ));
+        team
+    }
+
+    fn configure(&self, tenants: &str) {
+        fs::write(self.home.path("paceline.toml"), format!("api_key_file = 'key'\n{tenants}")).unwrap();
+    }
+
+    fn start(&self) -> Gateway {
+        Gateway::start(&mut self.home.serve(&self.api.url()))
+    }
+
+    fn call(&self) -> Message {
+        call().with_key(&self.token)
+    }
+}
+
+#[test]
+fn a_token_stands_for_the_key_and_opens_only_three_paths() {
+    let team = Team::new("");
+    let gateway = team.start();
+    let bearer = call().without("x-api-key").with("authorization", format!("Bearer {}", team.token));
+    let with_token = |method, path| Message::request(method, path).with_key(&team.token);
+    for request in [
+        team.call(),
+        bearer,
+        with_token("GET", "/v1/models?limit=1"),
+        with_token("POST", "/v1/messages/count_tokens"),
+    ] {
+        let mut caller = gateway.send(&request);
+        let seen = team.api.answer(&success());
+        assert_eq!([seen.header("x-api-key"), seen.header("authorization")], [REAL_KEY, ""]);
+        assert_eq!(caller.read().status(), 200);
+    }
+    for request in
+        [call(), call().without("x-api-key"), call().with_key(REAL_KEY), call().with_key(&team.digest)]
+    {
+        assert_own_error(
+            &gateway.exchange(&team.api, &request, &[]),
+            401,
+            "authentication_error",
+            "unknown_token",
+        );
+    }
+    for (method, path) in [
+        ("GET", "/v1/files"),
+        ("POST", "/v1/messages/batches"),
+        ("GET", "/v1/models/../files"),
+        ("POST", "/x/v1/messages"),
+    ] {
+        assert_own_error(
+            &gateway.exchange(&team.api, &with_token(method, path), &[]),
+            403,
+            "permission_error",
+            "closed_path",
+        );
+    }
+    let unreadable = team.call().with("content-encoding", "br");
+    assert_own_error(
+        &gateway.exchange(&team.api, &unreadable, &[]),
+        400,
+        "invalid_request_error",
+        "unreadable_call",
+    );
+}
+
+#[test]
+fn an_error_that_quotes_the_key_is_passed_on_without_it_and_any_other_is_unchanged() {
+    let team = Team::new("");
+    let gateway = team.start();
+    let quoting =
+        error(400, "invalid_request_error", &format!("bad key {REAL_KEY}")).with("x-debug", REAL_KEY);
+    let packed = quoting.clone().with("content-encoding", "gzip").with_body(gzip(&quoting.body));
+    for reply in [quoting, packed] {
+        let reply = gateway.exchange(&team.api, &team.call(), &[reply]);
+        assert_says(reply.text(), "bad key [hidden]");
+        assert_eq!([reply.header("x-debug"), reply.header("content-encoding")], ["", ""]);
+    }
+    let plain = Message::reply(400).with_body(r#"{"type": "error",  "error": {"message": "No."}}"#);
+    assert_eq!(gateway.exchange(&team.api, &team.call(), std::slice::from_ref(&plain)).body, plain.body);
+}
+
+#[test]
+fn a_model_with_no_price_counts_at_the_highest_and_a_spent_budget_outlives_the_journal() {
+    let team = Team::new("monthly_budget_usd = 0.0005\n[journal]\nenabled = false");
+    let gateway = team.start();
+    // Its 16 tokens of output cost under half the budget at Sonnet's price.
+    let unknown = team.call().with_body(call().text().replace("claude-sonnet-5", "claude-novel-9"));
+    assert_eq!(gateway.exchange(&team.api, &unknown, &[success()]).status(), 200);
+    gateway.stop();
+    let refusal = team.start().exchange(&team.api, &team.call(), &[]);
+    let message = assert_own_error(&refusal, 429, "rate_limit_error", "spend_cap");
+    assert_says(
+        &message,
+        r#"tenant "search" has reached its spend limit: its monthly_budget_usd of $0.0005"#,
+    );
+    assert_says(&message, "-01 00:00 UTC");
+    assert_eq!([refusal.header("x-should-retry"), refusal.header("retry-after")], ["false", ""]);
+}
+
+#[test]
+fn a_bad_reload_changes_nothing_and_a_good_one_revokes_at_once_but_drops_no_call() {
+    let team = Team::new("max_in_flight = 1");
+    let mut gateway = team.start();
+    let mut running = gateway.send(&team.call());
+    let mut upstream = team.api.hold();
+    for broken in ["api_key_file = 'key'\n[tenants", ""] {
+        fs::write(team.home.path("paceline.toml"), broken).unwrap();
+        gateway.process.signal(Signal::HUP);
+        gateway.process.wait_for("the old settings stay");
+    }
+    let mut waiting = gateway.send(&team.call());
+    gateway.process.wait_for("tenant's ceiling");
+    team.configure("[tenants.search]\ntoken_sha256 = []");
+    fs::write(team.home.path("key"), "sk-ant-the-next-key").unwrap();
+    gateway.process.signal(Signal::HUP);
+    gateway.process.wait_for("reloaded the settings: 1 tenant, 0 tokens");
+    assert_eq!(team.api.answer(&success()).header("x-api-key"), "sk-ant-the-next-key");
+    upstream.send(&success());
+    assert_eq!([running.read().status(), waiting.read().status()], [200, 200]);
+    assert_eq!(gateway.exchange(&team.api, &team.call(), &[]).status(), 401);
+}
+
+#[test]
+fn bad_settings_are_refused_by_name_and_quote_no_secret() {
+    let team = Team::new("");
+    let check = |flags: &[&str]| {
+        let mut command = team.home.serve(&team.api.url());
+        command.arg("--check").args(flags);
+        run(command)
+    };
+    assert_eq!(check(&[]), (true, "The settings are sound: 1 tenant, 1 token, no TLS.\n".into()));
+    let tenant = |name, token: &str| format!("[tenants.{name}]\ntoken_sha256 = [{token:?}]\n");
+    let held = |rest: String| format!("api_key_file = 'key'\n{rest}");
+    for (settings, words) in [
+        (format!("api_key_env = {REAL_KEY:?}"), "api_key_env must name an environment variable that is set"),
+        (format!("api_key = {REAL_KEY:?}"), "unknown field `api_key`"),
+        ("api_key_file = 'absent'".into(), "api_key_file names cannot be read"),
+        (tenant("a", &team.digest), "set api_key_env or api_key_file"),
+        (held(tenant("a", &team.token)), r#"entry 1 of token_sha256 of tenant "a" is not 64 hex digits"#),
+        (
+            held(tenant("a", &team.digest) + &tenant("b", &team.digest)),
+            r#"tenants "a" and "b" list the same token"#,
+        ),
+        (
+            held(tenant("a", &team.digest) + "daily_budget_usd = -1"),
+            r#"daily_budget_usd of tenant "a" must be 0 or more"#,
+        ),
+    ] {
+        fs::write(team.home.path("paceline.toml"), settings).unwrap();
+        let (is_sound, said) = check(&[]);
+        assert_says(&said, words);
+        assert!(!is_sound && !said.contains(REAL_KEY) && !said.contains(&team.token), "{said}");
+    }
+    team.configure("");
+    let [one, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    fs::write(team.home.path("cert.pem"), one.cert.pem()).unwrap();
+    fs::write(team.home.path("key.pem"), other.signing_key.serialize_pem()).unwrap();
+    assert_says(
+        &check(&["--tls-cert", "cert.pem", "--tls-key", "key.pem"]).1,
+        "cert.pem does not match the key in --tls-key key.pem",
+    );
+}
+
+#[test]
+fn a_stranger_can_claim_neither_a_tenants_name_nor_a_priority_and_names_stay_text_in_csv() {
+    let (home, api) =
+        (Home::new("highest_priority = 'normal'\n[tenants.search]\nworkspaces = ['wrkspc_1']"), Api::start());
+    let gateway = Gateway::start(&mut home.serve(&api.url()));
+    for name in ["Search", "=cmd|' /C calc'!A0"] {
+        gateway.exchange(
+            &api,
+            &call().with("paceline-tenant", name).with("paceline-priority", "interactive"),
+            &[success()],
+        );
+    }
+    gateway.stop();
+    let (_, csv) = run(home.command(&["usage", "--state-dir", "state", "--by", "tenant,priority", "--csv"]));
+    let lines: Vec<_> = csv.lines().collect();
+    assert_eq!(lines.len(), 3, "{csv}");
+    assert_says(lines[0], r#""tenant","priority","calls","input_tokens""#);
+    assert!(lines[1].starts_with(r#""'=cmd|' /C calc'!A0","normal",1,9,0,0,16,"#), "{csv}");
+    assert!(lines[2].starts_with("\"key-") && lines[2].contains(r#"/Search","normal",1,"#), "{csv}");
+}
+
+#[test]
+fn commands_ask_a_gateway_on_another_host_and_tell_a_wrong_token_from_silence() {
+    let team = Team::new("");
+    let gateway = Gateway::start(team.home.serve(&team.api.url()).args(["--admin-token", "sesame"]));
+    let mut caller = gateway.send(&team.call());
+    drop(team.api.hold());
+    assert_eq!(caller.read().status(), 502);
+    let (elsewhere, url) = (Home::new(""), format!("http://{}", gateway.admin()));
+    let ask = |command: &[&str], token| {
+        run(elsewhere.command(&[command, &["--admin", &url, "--admin-token", token]].concat()))
+    };
+    for (command, words) in [
+        (&["usage"][..], "search"),
+        (&["status"], "search: 0 in flight"),
+        (&["diagnose", "--tenant", "search"], "broken connections"),
+        (&["dead-letters", "list"], "interrupted"),
+        (&["dead-letters", "show", "1"], "it may have run"),
+    ] {
+        assert_says(&ask(command, "sesame").1, words);
+        assert_says(&ask(command, "wrong").1, "does not take this admin token");
+    }
+    assert_says(&ask(&["dead-letters", "purge"], "sesame").1, "on the gateway's own host");
+    gateway.stop();
+    assert_says(&ask(&["status"], "sesame").1, "does not answer");
+}
