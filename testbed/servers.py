@@ -30,7 +30,7 @@ class Server:
     process: subprocess.Popen[bytes]
     url: str
     admin: str | None
-    log: Path
+    log: Path = Path(os.devnull)
     state_directory: str | None = None
 
     def status(self) -> Any:

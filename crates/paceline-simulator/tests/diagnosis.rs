@@ -151,7 +151,7 @@ fn following_the_caching_advice_gains_what_it_promised() {
 }
 
 #[test]
-fn a_neighbours_share_a_concurrency_cap_and_a_limit_to_ask_for_are_measured() {
+fn a_neighbours_share_a_concurrency_cap_and_the_use_of_a_full_limit_are_measured() {
     for observe in [false, true] {
         let shared = diagnose(&run(CASES[7].1(6), observe));
         assert!(
@@ -173,7 +173,7 @@ fn a_neighbours_share_a_concurrency_cap_and_a_limit_to_ask_for_are_measured() {
         );
     }
     let saturated = diagnose(&run(CASES[6].1(6), false));
-    assert!(figure(&saturated, "raise_limit", "mean_per_minute").is_some_and(|limit| limit > 200_000.0));
+    assert!(figure(&saturated, "raise_limit", "peak_per_minute").is_some_and(|used| used > 200_000.0));
 }
 
 #[test]

@@ -146,8 +146,8 @@ test("after a restart the page shows what happened before it, and any earlier pe
   await panel("Diagnosis").locator(".verdict.warn", { hasText: "server errors" }).waitFor();
   await page.locator(".tile", { hasText: "Refused or failed" }).getByText("3", { exact: true }).waitFor();
   await panel(CALL.model).locator("path.bars[d^=M]").waitFor({ state: "attached" });
-  await page.getByRole("link", { name: "Last month" }).click();
-  await panel("Tenants").getByText("last month").waitFor();
+  await page.getByRole("link", { name: "Last 31 days" }).click();
+  await panel("Tenants").getByText("last 31 days").waitFor();
   await panel("Tenants").getByText("nightly").waitFor();
   await page.getByLabel("From").fill("2020-01-01T00:00");
   await page.getByLabel("to", { exact: true }).fill("2020-01-02T00:00");

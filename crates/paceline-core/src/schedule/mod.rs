@@ -138,7 +138,8 @@ impl Schedule {
                 seconds,
             });
         };
-        let seconds = (!wait.is_for_slot()).then(|| (*since + wait.duration).since(now).as_secs_f64());
+        let is_timed = !wait.is_for_slot() && wait.reason != Reason::TenantBudget;
+        let seconds = is_timed.then(|| (*since + wait.duration).since(now).as_secs_f64());
         Some(WaitStatus { priority: flow.sender.priority, reason: wait.reason, cause: wait.cause, seconds })
     }
 

@@ -62,7 +62,7 @@ impl Minutes {
         spells.retain(|spell| {
             spell.sum.troubled + spell.sum.rejected >= LEAST_TROUBLED || is_at_limit(&spell.sum)
         });
-        spells.sort_by(|a, b| b.harm().total_cmp(&a.harm()));
+        spells.sort_by(|a, b| b.harm().total_cmp(&a.harm()).then(b.period.since_ms.cmp(&a.period.since_ms)));
         spells
     }
 

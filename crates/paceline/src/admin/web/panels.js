@@ -51,13 +51,14 @@ export function plots({ timeline: { start_ms, step_ms, steps }, cause, spells })
 export function poolAside({ organization }, binding, trouble) {
   const unbound = trouble
     ? element(`span.badge.${trouble.tone}`, trouble.text)
-    : element("span.badge.good", "No limit holds calls up");
+    : element("span.badge.good", "No limit binds");
   const badge = binding ? element("span.badge.warn", `Held up by: ${words(binding)}`) : unbound;
   return element("div.aside", element("span.muted", organization), badge);
 }
 
 /** @param {Spell} spell */
 function spellTimes({ from_ms, to_ms }) {
+  if (to_ms - from_ms < 120_000) return `${dayAndTime(from_ms)} for ${seconds(Math.ceil((to_ms - from_ms) / 1_000))}`;
   return `${dayAndTime(from_ms)} to ${to_ms - from_ms < DAY_MS ? clock(to_ms).slice(0, 5) : dayAndTime(to_ms)}`;
 }
 

@@ -7,9 +7,9 @@ const HOUR_MS = 3_600_000;
 const PERIODS = [
   ["15 minutes", HOUR_MS / 4],
   ["hour", HOUR_MS],
-  ["day", 24 * HOUR_MS],
-  ["week", 7 * 24 * HOUR_MS],
-  ["month", 31 * 24 * HOUR_MS],
+  ["24 hours", 24 * HOUR_MS],
+  ["7 days", 7 * 24 * HOUR_MS],
+  ["31 days", 31 * 24 * HOUR_MS],
 ];
 
 /** @returns {Shown} */
