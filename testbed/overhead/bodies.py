@@ -15,8 +15,12 @@ def question(size: int, *, stream: bool = False) -> str:
     return _request(stream=stream, messages=[{"role": "user", "content": prompt}])
 
 
-def conversation(size: int) -> str:
-    """An agent's: 20 tools, a system prompt, and turns that read source files. It has three breakpoints."""
+def conversation(size: int, *, is_new: bool = False) -> str:
+    """An agent's: 20 tools, a system prompt, and turns that read source files. It has three breakpoints.
+
+    Only its last message differs from call to call, unless all of it `is_new`.
+    """
+    mark = MARK if is_new else ""
     random = Random(1)
     schema = {"type": "object", "properties": {name: {"type": "string"} for name in ["path", "query"]}}
     tools: list[dict[str, Any]] = [
@@ -29,9 +33,9 @@ def conversation(size: int) -> str:
     written = len(_request(tools=tools, system=system, messages=messages))
     while written < size:
         call = f"toolu_{random.getrandbits(96):024x}"
-        said = {"type": "text", "text": text(random, prose, 60)}
+        said = {"type": "text", "text": mark + text(random, prose, 60)}
         use = {"type": "tool_use", "id": call, "name": "tool_1", "input": {"path": f"src/{call[-6:]}.py"}}
-        source = text(random, code, random.uniform(200, 2_000))
+        source = mark + text(random, code, random.uniform(200, 2_000))
         result = {"type": "tool_result", "tool_use_id": call, "content": source}
         turn = [{"role": "assistant", "content": [said, use]}, {"role": "user", "content": [result]}]
         messages += turn

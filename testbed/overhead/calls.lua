@@ -1,7 +1,8 @@
--- For wrk: posts the body in the file that it is given, numbered, and prints the figures as JSON.
--- luacheck: globals init request done wrk
+-- For wrk: posts the body in the file that it is given, numbered, and prints the figures as JSON. A second
+-- argument is a pause between calls, in milliseconds.
+-- luacheck: globals init request delay done wrk
 
-local before, after
+local pieces = {}
 local number = 0
 
 function init(arguments)
@@ -10,14 +11,17 @@ function init(arguments)
   wrk.headers['x-api-key'] = 'sk-ant-api03-' .. string.rep('x', 95)
   wrk.headers['anthropic-version'] = '2023-06-01'
   wrk.body = assert(io.open(arguments[1])):read('*a')
-  local whole = wrk.format()
-  local first, last = whole:find('@@@@@@@@', 1, true)
-  before, after = whole:sub(1, first - 1), whole:sub(last + 1)
+  for piece in (wrk.format() .. '@@@@@@@@'):gmatch('(.-)@@@@@@@@') do
+    pieces[#pieces + 1] = piece
+  end
+  if arguments[2] then
+    delay = function() return tonumber(arguments[2]) end
+  end
 end
 
 function request()
   number = number + 1
-  return before .. string.format('%08d', number) .. after
+  return table.concat(pieces, string.format('%08d', number))
 end
 
 function done(summary, latency)

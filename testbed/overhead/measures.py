@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import ssl
 import subprocess
 import tempfile
 import time
@@ -10,7 +11,9 @@ import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
+
+import trustme
 
 import servers
 from servers import Server
@@ -53,14 +56,14 @@ def _number(pattern: str, text: str) -> int:
     return int(found[1])
 
 
-def _load(server: Server, body: str, connections: int, seconds: int) -> dict[str, float]:
+def _load(server: Server, body: str, connections: int, seconds: int, *pause_ms: str) -> dict[str, float]:
     with tempfile.NamedTemporaryFile("w") as file:
         file.write(body)
         file.flush()
         script = Path(__file__).with_name("calls.lua")
         flags = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", str(script)]
         before = cpu_us(server)
-        command = ["wrk", *flags, f"{server.url}/v1/messages", file.name]
+        command = ["wrk", *flags, f"{server.url}/v1/messages", file.name, *pause_ms]
         run = json.loads(subprocess.check_output(command).splitlines()[-1])
     if run["failed"]:
         raise RuntimeError(f"{run['failed']} calls to {server.url} failed")
@@ -69,14 +72,22 @@ def _load(server: Server, body: str, connections: int, seconds: int) -> dict[str
     return {"cpu": (cpu_us(server) - before) / run["calls"], "latency": run["median_us"]}
 
 
-def _compare(body: str, connections: int, figure: str, settings: str = "") -> tuple[float, float]:
-    with nginx.instant_api() as api, servers.node(api.url) as ours, nginx.proxy(api.url, settings) as theirs:
+def _compare(
+    body: str, connections: int, figure: str, settings: str = "", certificate: Path | None = None
+) -> tuple[float, float]:
+    """`settings` are the gateway's."""
+    with (
+        nginx.instant_api() as api,
+        servers.node(api.url, settings) as ours,
+        nginx.proxy(api.url, nginx.IN_MEMORY, certificate) as theirs,
+    ):
         for server in (ours, theirs):
             _load(server, body, connections, 1)
         rounds = [
             [_load(s, body, connections, SECONDS)[figure] for s in (ours, theirs)] for _ in range(ROUNDS)
         ]
-        with urllib.request.urlopen(f"{ours.admin}/metrics") as reply:
+        trust = ssl.create_default_context(cafile=certificate)
+        with urllib.request.urlopen(f"{ours.admin}/metrics", context=trust) as reply:
             if lost := _number(r"\npaceline_journal_unwritten_total (\d+)", reply.read().decode()):
                 raise RuntimeError(f"the journal lost {lost} rows")
     return median(pair[0] for pair in rounds), median(pair[1] for pair in rounds)
@@ -84,7 +95,7 @@ def _compare(body: str, connections: int, figure: str, settings: str = "") -> tu
 
 def small() -> list[Figure]:
     return [
-        Figure("CPU per call: 4 KB, 32 connections", "µs", *_compare(bodies.question(4_096), 32, "cpu"), 3)
+        Figure("CPU per call: 4 KB, 32 connections", "µs", *_compare(bodies.question(4_096), 32, "cpu"), 2)
     ]
 
 
@@ -96,15 +107,55 @@ def latency() -> list[Figure]:
     ]
 
 
+def tls() -> list[Figure]:
+    authority = trustme.CA()
+    with tempfile.TemporaryDirectory() as folder:
+        pem = Path(folder, "tls.pem")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(str(pem))
+        authority.cert_pem.write_to_path(str(pem), append=True)
+        costs = _compare(bodies.question(4_096), 32, "cpu", f"tls_cert = '{pem}'\ntls_key = '{pem}'", pem)
+    return [Figure("CPU per call: 4 KB, 32 connections over TLS", "µs", *costs, None)]
+
+
 def large() -> list[Figure]:
     usual, largest = (_compare(bodies.conversation(size), 8, "cpu") for size in (400_000, 4_000_000))
-    tuned = _compare(bodies.conversation(400_000), 8, "cpu", nginx.IN_MEMORY)
+    marked = _compare(bodies.conversation(400_000), 8, "cpu", "auto_cache = true")
+    new = _compare(bodies.conversation(400_000, is_new=True), 8, "cpu")
     return [
-        Figure("CPU per call: 400 KB conversation", "µs", *usual, 4),
-        Figure("The same, with nginx set to keep bodies in memory", "µs", *tuned, None),
-        Figure(
-            "Growth of that cost per byte, 400 KB to 4 MB", "times", largest[0] / usual[0] / 10, None, 1.25
-        ),
+        Figure("CPU per call: 400 KB conversation, of which the last message is new", "µs", *usual, 3),
+        Figure("The same with --auto-cache", "µs", *marked, 4),
+        Figure("The same with every message new", "µs", *new, None),
+        Figure("CPU per call: 4 MB conversation, of which the last message is new", "µs", *largest, None),
+    ]
+
+
+def delay() -> list[Figure]:
+    large_body = bodies.conversation(4_000_000)
+
+    async def p99_ms(is_ours: bool) -> float:
+        async with streaming_api() as source:
+            with (
+                nginx.instant_api(source.url) as api,
+                servers.node(api.url)
+                if is_ours
+                else nginx.proxy(api.url, f"proxy_buffering off; {nginx.IN_MEMORY}") as server,
+            ):
+                await source.open(server.url, bodies.question(4_096, stream=True), "/stream/v1/messages")
+                load = asyncio.create_task(asyncio.to_thread(_load, server, large_body, 1, SECONDS, "20"))
+                delays = []
+                while not load.done():
+                    sent = time.perf_counter()
+                    await source.relay_one_event_each()
+                    delays.append(1e3 * (time.perf_counter() - sent))
+                    await asyncio.sleep(0.002)
+                await load
+                return quantiles(delays, n=100)[-1]
+
+    rounds = [[asyncio.run(p99_ms(is_ours)) for is_ours in (True, False)] for _ in range(ROUNDS)]
+    ours, theirs = (median(pair[side] for pair in rounds) for side in (0, 1))
+    return [
+        Figure("A stream event's p99 delay, while 4 MB bodies arrive", "ms", ours, theirs, None),
+        Figure("That delay, less nginx's", "ms", ours - theirs, None, 2),
     ]
 
 
@@ -151,5 +202,5 @@ def memory() -> list[Figure]:
 
 
 MEASURES: dict[str, Callable[[], list[Figure]]] = {
-    measure.__name__: measure for measure in (small, latency, large, events, memory)
+    measure.__name__: measure for measure in (small, tls, latency, large, delay, events, memory)
 }

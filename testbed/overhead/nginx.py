@@ -40,32 +40,40 @@ MESSAGE = {
 
 
 @contextmanager
-def instant_api() -> Iterator[Server]:
+def instant_api(streams: str | None = None) -> Iterator[Server]:
+    """It passes paths under /stream on to `streams`."""
+    passed_on = f"location /stream {{ proxy_pass {streams}; proxy_http_version 1.1; proxy_buffering off; }}"
     headers = "".join(f"add_header {name} {value};" for name, value in LIMIT_HEADERS.items())
     reply = f"default_type application/json; {headers} return 200 '{json.dumps(MESSAGE)}';"
     # `return` alone would answer before the body had arrived. A mirror makes it read the body first.
     with _nginx(
         "",
         IN_MEMORY + "location / { mirror /read; try_files /none @reply; } location = /read { return 204; }"
-        f"location @reply {{ {reply} }}",
+        f"location @reply {{ {reply} }} {passed_on if streams else ''}",
     ) as server:
         yield server
 
 
 @contextmanager
-def proxy(upstream: str, settings: str = "") -> Iterator[Server]:
+def proxy(upstream: str, settings: str = "", certificate: Path | None = None) -> Iterator[Server]:
     with _nginx(
         f"upstream api {{ server {upstream.removeprefix('http://')};"
         "keepalive 64; keepalive_requests 1000000; }",
         "location / { proxy_pass http://api; proxy_http_version 1.1; proxy_set_header Connection '';"
         f"{settings} }}",
+        certificate,
     ) as server:
         yield server
 
 
 @contextmanager
-def _nginx(upstreams: str, locations: str) -> Iterator[Server]:
+def _nginx(upstreams: str, locations: str, certificate: Path | None = None) -> Iterator[Server]:
     port = lasting_port()
+    tls = (
+        f"ssl; ssl_protocols TLSv1.3; ssl_certificate {certificate}; ssl_certificate_key {certificate}"
+        if certificate
+        else ""
+    )
     with tempfile.TemporaryDirectory() as folder:
         kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         # With no master, the one process is the worker.
@@ -77,13 +85,13 @@ def _nginx(upstreams: str, locations: str) -> Iterator[Server]:
                 client_max_body_size 8m;
                 {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
                 {upstreams}
-                server {{ listen 127.0.0.1:{port}; {locations} }}
+                server {{ listen 127.0.0.1:{port} {tls}; {locations} }}
             }}"""
         )
         process = subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"])
         try:
             _await_port(port)
-            yield Server(process, f"http://127.0.0.1:{port}", None)
+            yield Server(process, f"{'https' if certificate else 'http'}://127.0.0.1:{port}", None)
         finally:
             process.kill()
             process.wait()

@@ -37,10 +37,10 @@ class Streams:
             writer.write(b"HTTP/1.1 200 OK\r\n" + kind + HEAD + b"\r\n" + START)
             self.sources.append(writer)
 
-    async def open(self, proxy: str, body: str) -> None:
+    async def open(self, proxy: str, body: str, path: str = "/v1/messages") -> None:
         host, port = proxy.removeprefix("http://").split(":")
         reader, writer = await asyncio.open_connection(host, port)
-        head = f"POST /v1/messages HTTP/1.1\r\nhost: {host}\r\nx-api-key: k\r\ncontent-length: {len(body)}"
+        head = f"POST {path} HTTP/1.1\r\nhost: {host}\r\nx-api-key: k\r\ncontent-length: {len(body)}"
         writer.write(f"{head}\r\n\r\n{body}".encode())
         await reader.readuntil(b"}\n\n")
         self.callers.append((reader, writer))

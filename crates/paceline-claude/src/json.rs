@@ -31,8 +31,13 @@ pub(crate) enum Json<'a> {
 impl<'a> Json<'a> {
     /// Null unless `bytes` are JSON.
     pub fn parse(bytes: &'a [u8]) -> Self {
+        Self::parse_with(bytes, None)
+    }
+
+    /// The items of the root's `messages` that are `known` stay unread.
+    pub fn parse_with(bytes: &'a [u8], known: Option<&mut dyn KnownItems<'a>>) -> Self {
         let Ok(rest) = from_utf8(bytes) else { return Self::Null };
-        let mut parser = Parser { rest, values: 0, unescaped: Vec::new() };
+        let mut parser = Parser { rest, values: 0, unescaped: Vec::new(), known, is_in_messages: false };
         parser.value(0).filter(|_| parser.rest.trim_ascii().is_empty()).unwrap_or(Self::Null)
     }
 
@@ -85,14 +90,24 @@ impl Index<&str> for Json<'_> {
     }
 }
 
-struct Parser<'a> {
+/// Is shown each item of a list, and may know it from an earlier time.
+pub(crate) trait KnownItems<'a> {
+    fn begin(&mut self);
+    /// The item with which `rest` begins, if it need not be parsed.
+    fn skip(&mut self, rest: &'a str) -> Option<&'a str>;
+    fn on_parsed(&mut self, item: &'a str);
+}
+
+struct Parser<'a, 'k> {
+    known: Option<&'k mut dyn KnownItems<'a>>,
+    is_in_messages: bool,
     rest: &'a str,
     values: usize,
     /// The string that is being read.
     unescaped: Vec<u8>,
 }
 
-impl<'a> Parser<'a> {
+impl<'a> Parser<'a, '_> {
     fn value(&mut self, depth: usize) -> Option<Json<'a>> {
         self.values += 1;
         if depth > 1 && self.values > MAX_VALUES {
@@ -102,6 +117,7 @@ impl<'a> Parser<'a> {
         let container = match start.as_bytes().first()? {
             b'"' => return self.string().map(Json::Text),
             b'{' if depth < MAX_DEPTH => self.object(depth),
+            b'[' if depth == 1 && self.is_in_messages => self.messages(),
             b'[' if (1..MAX_DEPTH).contains(&depth) => self.list(depth),
             _ => return self.raw(start),
         };
@@ -120,11 +136,33 @@ impl<'a> Parser<'a> {
         Some(Json::List(items))
     }
 
+    fn messages(&mut self) -> Option<Json<'a>> {
+        let mut items = Vec::new();
+        self.known.as_mut()?.begin();
+        self.sequence('[', ']', |parser| parser.message().map(|item| items.push(item)))?;
+        Some(Json::List(items))
+    }
+
+    fn message(&mut self) -> Option<Json<'a>> {
+        let start = self.rest.trim_ascii_start();
+        if let Some(item) = self.known.as_mut()?.skip(start).filter(|_| self.values < MAX_VALUES) {
+            self.values += 1;
+            self.rest = &start[item.len()..];
+            return Some(Json::Raw(item));
+        }
+        let item = self.value(2)?;
+        self.known.as_mut()?.on_parsed(&start[..start.len() - self.rest.len()]);
+        Some(item)
+    }
+
     fn object(&mut self, depth: usize) -> Option<Json<'a>> {
         let mut members = Vec::new();
         self.sequence('{', '}', |parser| {
             let key = parser.string()?;
             parser.eat(':')?;
+            if depth == 0 {
+                parser.is_in_messages = key == "messages" && parser.known.is_some();
+            }
             let value = parser.value(depth + 1)?;
             if depth > 0 || members.len() < MAX_ROOT_MEMBERS {
                 members.push((key, value));

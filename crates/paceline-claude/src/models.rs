@@ -37,7 +37,7 @@ pub struct ModelFacts {
 }
 
 /// All the facts about one model.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub(crate) struct Profile {
     pub tokenizer: u8,
     pub cache_minimum: u32,

@@ -2,8 +2,10 @@
 
 mod blocks;
 mod features;
+mod history;
 mod marking;
 mod media;
+mod message;
 mod prefixes;
 mod prompt;
 mod text;
@@ -15,31 +17,28 @@ use paceline_core::{Digest, Request};
 
 pub use self::{
     features::{Feature, Tally},
+    history::Histories,
     marking::{Insertions, Layout},
     weights::WEIGHTS,
 };
-use self::{prefixes::Transcript, prompt::Walk};
+use self::{history::Recognition, prefixes::Transcript, prompt::Walk};
 use crate::{Hasher, Models, decode_request, json::Json, models::plain_name};
 
 /// Enough of a system prompt to tell tasks apart. Dates and retrieved text tend to come later.
 const KIND_SYSTEM_BYTES: usize = 200;
 
-/// `None` unless the body is a JSON object with a string `model`. Anything else odd still gets an estimate.
-pub fn read_request(body: &[u8], headers: &HeaderMap, models: &Models, hasher: &Hasher) -> Option<Request> {
-    read_call(body, headers, models, hasher).map(|(request, _)| request)
+/// A request as the gateway needs it.
+pub struct CallReading {
+    pub request: Request,
+    /// A digest of what it holds besides its prompt, whether or not it is streamed.
+    pub settings: Digest,
+    /// The places that could take cache breakpoints, if those were asked for and the body need not be left alone.
+    pub layout: Option<Layout>,
 }
 
-/// Also gives a digest of what the request holds besides its prompt, whether or not it is streamed.
-pub fn read_call(
-    body: &[u8],
-    headers: &HeaderMap,
-    models: &Models,
-    hasher: &Hasher,
-) -> Option<(Request, Digest)> {
-    let body = decode_request(body, headers)?;
-    let json = Json::parse(&body);
-    let (request, _) = read_json(&json, body.len(), models, hasher)?;
-    Some((request, settings(&json, hasher)))
+/// `None` unless the body is a JSON object with a string `model`. Anything else odd still gets an estimate.
+pub fn read_request(body: &[u8], headers: &HeaderMap, models: &Models, hasher: &Hasher) -> Option<Request> {
+    Some(read_call(body, headers, models, hasher, None, false)?.request)
 }
 
 /// Also gives the places that could take cache breakpoints, unless the body must be left alone.
@@ -48,23 +47,26 @@ pub fn read_layout(
     headers: &HeaderMap,
     models: &Models,
     hasher: &Hasher,
-) -> Option<(Request, Digest, Option<Layout>)> {
-    let body = decode_request(body, headers)?;
-    let json = Json::parse(&body);
-    let (request, walk) = read_json(&json, body.len(), models, hasher)?;
-    let layout = Layout::new(&json, headers, walk.into_blocks(), request.model.cache_minimum, hasher);
-    Some((request, settings(&json, hasher), layout))
+) -> Option<(Request, Option<Layout>)> {
+    read_call(body, headers, models, hasher, None, true).map(|read| (read.request, read.layout))
 }
 
-fn read_json<'a>(
-    json: &'a Json<'a>,
-    bytes: usize,
+/// It gives the same with `histories` as without, but sooner if most of the messages have been read before.
+pub fn read_call(
+    body: &[u8],
+    headers: &HeaderMap,
     models: &Models,
     hasher: &Hasher,
-) -> Option<(Request, Walk<'a>)> {
+    histories: Option<&Histories>,
+    wants_layout: bool,
+) -> Option<CallReading> {
+    let body = decode_request(body, headers)?;
+    let mut recognition = Recognition::new(histories, &body);
+    let json = &Json::parse_with(&body, Some(&mut recognition));
     let name = plain_name(json["model"].as_str()?);
     let (model, profile) = models.look_up(&name, json["speed"].text() == "fast");
-    let walk = Walk::over(json, &name, profile, bytes);
+    let scratch = &mut Transcript::with_capacity(512);
+    let walk = Walk::over(json, &recognition.messages(json, profile, scratch), &name, profile, scratch);
     let request = Request {
         model,
         kind: kind(json, &name, walk.unseen_sources(), hasher),
@@ -72,7 +74,9 @@ fn read_json<'a>(
         max_tokens: json["max_tokens"].count(),
         streamed: json["stream"].is_true(),
     };
-    Some((request, walk))
+    let layout = wants_layout
+        .then(|| Layout::new(json, headers, walk, recognition.spans(&body), profile.cache_minimum, hasher));
+    Some(CallReading { request, settings: settings(json, hasher), layout: layout.flatten() })
 }
 
 fn settings(request: &Json, hasher: &Hasher) -> Digest {
@@ -92,7 +96,9 @@ pub fn tally_request(body: &[u8], models: &Models) -> Option<(Tally, usize)> {
     let request = Json::parse(body);
     let name = plain_name(request["model"].as_str()?);
     let (_, profile) = models.look_up(&name, false);
-    Some((Walk::over(&request, &name, profile, body.len()).total, features::column(&profile)))
+    let scratch = &mut Transcript::with_capacity(512);
+    let messages = Recognition::new(None, body).messages(&request, profile, scratch);
+    Some((Walk::over(&request, &messages, &name, profile, scratch).total, features::column(&profile)))
 }
 
 /// A digest of what makes calls alike. The conversation, which varies, has no part in it.

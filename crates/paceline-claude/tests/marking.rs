@@ -64,7 +64,7 @@ fn a_body_that_is_signed_or_part_of_a_thread_is_left_alone() {
     let has_layout = |more: &str, header: &'static str| {
         let body = format!(r#"{{"model":"claude-sonnet-5","messages":[]{more}}}"#);
         let headers = HeaderMap::from_iter([(header.try_into().unwrap(), "x".try_into().unwrap())]);
-        read_layout(body.as_bytes(), &headers, &Models::default(), &Hasher::new([0; 32])).unwrap().2.is_some()
+        read_layout(body.as_bytes(), &headers, &Models::default(), &Hasher::new([0; 32])).unwrap().1.is_some()
     };
     assert_eq!(
         [has_layout("", "a"), has_layout("", "content-digest"), has_layout(r#","thread":{}"#, "a")],
@@ -78,7 +78,7 @@ fn a_tools_parameter_may_be_called_cache_control() {
         json!({ "name": "set", "input_schema": { "properties": { "cache_control": { "type": "string" } } } });
     let body = json!({ "model": "claude-sonnet-5", "tools": [tool], "messages": [] }).to_string();
     let read = read_layout(body.as_bytes(), &HeaderMap::new(), &Models::default(), &Hasher::new([0; 32]));
-    assert!(read.unwrap().2.is_some());
+    assert!(read.unwrap().1.is_some());
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, HashSet};
-use paceline_claude::{HEADER_PRECISION, Hasher, Models};
+use paceline_claude::{HEADER_PRECISION, Hasher, Histories, Models};
 use paceline_core::{
     Action, Attempt, CachePlanner, CallId, Cursor, Notice, Pacer, Policy, Shed, Time, Verdict,
 };
@@ -59,6 +59,7 @@ pub(crate) struct Inner {
     pub spending_changed: Notify,
     pub settings: ArcSwap<Settings>,
     pub hasher: Hasher,
+    pub histories: Histories,
     pub recorder: OnceLock<Recorder>,
     pub log: LogBudget,
     /// Models that were asked for fast mode, and ran at standard speed.
@@ -106,6 +107,7 @@ impl Inner {
             exchange_due: Arc::default(),
             spending_changed: Notify::new(),
             settings,
+            histories: Histories::new(hasher.digest(&seed.to_le_bytes()).0),
             hasher,
             recorder: OnceLock::new(),
             log: LogBudget::new(),

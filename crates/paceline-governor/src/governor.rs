@@ -5,7 +5,7 @@ use std::{fmt::Display, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderMap, Response};
 use http_body::Body;
-use paceline_claude::{Habits, Models, read_call, read_caller, read_layout};
+use paceline_claude::{CallReading, Habits, Models, read_call, read_caller};
 use paceline_core::{Caller, Details, FleetStatus, Memory, Policy, PoolStatus, Spent, TenantStatus};
 
 use crate::{
@@ -83,11 +83,8 @@ impl Governor {
             let caller = Caller { account: *account, ..read_caller(headers, false, hasher) };
             self.0.act(|state, _| state.pacer.adds_breakpoints(&caller, asked))
         };
-        let (mut request, settings, layout) = match adds_breakpoints {
-            true => read_layout(body, headers, models, hasher)?,
-            false => read_call(body, headers, models, hasher)
-                .map(|(request, settings)| (request, settings, None))?,
-        };
+        let CallReading { mut request, settings, layout } =
+            read_call(body, headers, models, hasher, Some(&self.0.histories), adds_breakpoints)?;
         if request.model.fast && self.0.standard_speed_only().contains(&request.model.name) {
             request.model = models.model(&request.model.name, false);
         }

@@ -1,15 +1,13 @@
 //! Counts the features of one content block or tool definition.
 
-use std::collections::HashMap;
-
-use super::{Feature, Tally, media, text, tools};
+use super::{Feature, Tally, media, prefixes::quick_hash, text, tools};
 use crate::{json::Json, models::Profile};
 
 /// First guesses for sources given by URL or file id: a photograph, and a document of a few pages.
 const UNSEEN_IMAGE_TOKENS: u32 = 1200;
 const UNSEEN_DOCUMENT_TOKENS: u32 = 6000;
 
-pub(super) struct Meter<'a> {
+pub(super) struct Meter {
     pub profile: Profile,
     /// What was counted since this was last taken.
     pub tally: Tally,
@@ -17,8 +15,8 @@ pub(super) struct Meter<'a> {
     pub has_unseen_image: bool,
     pub has_unseen_document: bool,
     pub overcharged: bool,
-    /// Tools that stay out of the prompt until a block refers to them.
-    deferred: HashMap<&'a str, &'a Json<'a>>,
+    /// The hashes of the names of the tools that were referred to, which brings deferred ones into the prompt.
+    pub references: Vec<u128>,
 }
 
 /// The text of a text block, or of the string that stands for one.
@@ -26,7 +24,7 @@ pub(super) fn text_of<'a>(block: &'a Json) -> &'a str {
     block.as_str().unwrap_or_else(|| block["text"].text())
 }
 
-impl<'a> Meter<'a> {
+impl Meter {
     pub fn new(profile: Profile) -> Self {
         Self {
             profile,
@@ -35,12 +33,16 @@ impl<'a> Meter<'a> {
             has_unseen_image: false,
             has_unseen_document: false,
             overcharged: false,
-            deferred: HashMap::new(),
+            references: Vec::new(),
         }
     }
 
-    pub fn defer(&mut self, tool: &'a Json<'a>) {
-        self.deferred.insert(tool["name"].text(), tool);
+    pub fn add(&mut self, other: &Self) {
+        self.tally += other.tally;
+        self.hidden_tokens += other.hidden_tokens;
+        self.has_unseen_image |= other.has_unseen_image;
+        self.has_unseen_document |= other.has_unseen_document;
+        self.overcharged |= other.overcharged;
     }
 
     pub fn tool(&mut self, tool: &Json) {
@@ -71,11 +73,8 @@ impl<'a> Meter<'a> {
             "image" => self.image(&block["source"]),
             "document" | "search_result" => self.document(block),
             "tool_reference" => {
-                if let Some(tool) =
-                    self.deferred.remove(block["tool_name"].as_str().unwrap_or(block["name"].text()))
-                {
-                    self.tool(tool);
-                }
+                let name = block["tool_name"].as_str().unwrap_or(block["name"].text());
+                self.references.push(quick_hash(name.as_bytes()));
             }
             kind if kind.ends_with("tool_use") => {
                 self.tally.add(Feature::ToolUse, 1);

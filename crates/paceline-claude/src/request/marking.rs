@@ -1,5 +1,7 @@
 //! Adds `cache_control` to a body. Bytes are only inserted, so all others stay as the caller wrote them.
 
+use std::ops::Range;
+
 use http::HeaderMap;
 use paceline_core::{LONG_LIFETIME, Marker, Outline, Place, Prefix};
 use serde::Deserialize;
@@ -8,6 +10,7 @@ use serde_json::value::RawValue;
 use super::{
     blocks::text_of,
     prefixes::{self, Boundary, Transcript},
+    prompt::Walk,
 };
 use crate::{Hasher, json::Json};
 
@@ -28,17 +31,21 @@ pub(super) enum Location {
     Message { message: usize, block: usize },
 }
 
-impl Location {
-    /// Unknown kinds of block are left alone.
-    pub fn takes_marker(self, block: &Json) -> bool {
-        let has_own = block.members().iter().any(|(name, _)| name == "cache_control");
-        let is_fit = match (self, block.kind()) {
-            (Self::Tool(_), _) => block["name"].as_str().is_some(),
-            (_, "image" | "document" | "search_result" | "tool_use" | "tool_result") => true,
-            (_, kind) => (kind == "text" || block.as_str().is_some()) && !text_of(block).trim().is_empty(),
-        };
-        is_fit && !has_own
-    }
+/// Unknown kinds of block are left alone.
+pub(super) fn can_take_marker(block: &Json) -> bool {
+    let is_fit = match block.kind() {
+        "image" | "document" | "search_result" | "tool_use" | "tool_result" => true,
+        kind => (kind == "text" || block.as_str().is_some()) && !text_of(block).trim().is_empty(),
+    };
+    is_fit && !has_own_marker(block)
+}
+
+pub(super) fn tool_takes_marker(tool: &Json) -> bool {
+    tool["name"].as_str().is_some() && !has_own_marker(tool)
+}
+
+fn has_own_marker(block: &Json) -> bool {
+    block.members().iter().any(|(name, _)| name == "cache_control")
 }
 
 /// Text to insert into one body, by offset.
@@ -68,6 +75,8 @@ pub struct Layout {
     pub outline: Outline,
     transcript: Transcript,
     boundaries: Vec<Boundary>,
+    /// Where each is in the body.
+    messages: Vec<Range<usize>>,
 }
 
 impl Layout {
@@ -75,13 +84,24 @@ impl Layout {
     pub(super) fn new(
         request: &Json,
         headers: &HeaderMap,
-        (transcript, boundaries): (Transcript, Vec<Boundary>),
+        walk: Walk,
+        messages: Vec<Range<usize>>,
         cache_minimum: u32,
         hasher: &Hasher,
     ) -> Option<Self> {
+        let outside_messages = request.members().iter().filter(|(name, _)| name != "messages");
+        let breakpoints = outside_messages.map(|(_, value)| count_breakpoints(value)).sum::<usize>()
+            + usize::from(!request["cache_control"].is_null())
+            + walk.breakpoints_in_messages;
+        // The API may read either.
+        let is_repeated = |part| request.members().iter().filter(|(name, _)| name == part).count() > 1;
+        if ["tools", "system", "messages"].into_iter().any(is_repeated) {
+            return None;
+        }
+        let (transcript, boundaries) = walk.into_blocks();
         let known_breakpoints = boundaries.iter().filter(|boundary| boundary.breakpoint.is_some()).count();
         let is_sealed = HEADERS_ABOUT_BYTES.iter().any(|&name| headers.contains_key(name));
-        if is_sealed || !request["thread"].is_null() || count_breakpoints(request) != known_breakpoints {
+        if is_sealed || !request["thread"].is_null() || breakpoints != known_breakpoints {
             return None;
         }
         let is_place = |&(number, boundary): &(usize, &Boundary)| {
@@ -100,7 +120,7 @@ impl Layout {
             can_mark: boundary.location.is_some() && boundary.breakpoint.is_none(),
             breakpoint: boundary.breakpoint,
         });
-        Some(Self { outline: Outline(places.collect()), transcript, boundaries })
+        Some(Self { outline: Outline(places.collect()), transcript, boundaries, messages })
     }
 
     /// What to insert into the body that this was read from, and the prompt's prefixes once that is done.
@@ -111,12 +131,11 @@ impl Layout {
         markers: &[Marker],
         hasher: &Hasher,
     ) -> Option<(Insertions, Vec<Prefix>)> {
-        let parts: Parts = serde_json::from_slice(body).ok()?;
         let mut insertions = Vec::new();
         for marker in markers {
             let boundary = self.boundaries.get_mut(marker.number as usize)?;
             boundary.breakpoint = Some(marker.lifetime);
-            let block = parts.block(boundary.location?)?;
+            let block = block_at(body, &self.messages, boundary.location?)?;
             let start = block.as_ptr().addr() - body.as_ptr().addr();
             let end = start + block.len();
             let member = match marker.lifetime == LONG_LIFETIME {
@@ -135,7 +154,7 @@ impl Layout {
     }
 }
 
-fn count_breakpoints(value: &Json) -> usize {
+pub(super) fn count_breakpoints(value: &Json) -> usize {
     match value {
         Json::List(items) => items.iter().map(count_breakpoints).sum(),
         _ => {
@@ -148,15 +167,13 @@ fn count_breakpoints(value: &Json) -> usize {
     }
 }
 
-/// The body's prompt, as written. A repeated key fails, since the API may read either.
+/// These two are as written. A repeated key fails, since the API may read either.
 #[derive(Deserialize)]
 struct Parts<'a> {
     #[serde(borrow)]
     tools: Option<Vec<&'a RawValue>>,
     #[serde(borrow)]
     system: Option<&'a RawValue>,
-    #[serde(borrow)]
-    messages: Vec<Message<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -165,18 +182,20 @@ struct Message<'a> {
     content: &'a RawValue,
 }
 
-impl<'a> Parts<'a> {
-    /// An object, or a string that stands for a list of one.
-    fn block(&self, location: Location) -> Option<&'a str> {
-        let object = |block: &&'a RawValue| Some(block.get()).filter(|text| text.starts_with('{'));
-        let (content, index) = match location {
-            Location::Tool(index) => return object(self.tools.as_ref()?.get(index)?),
-            Location::System(index) => (self.system?.get(), index),
-            Location::Message { message, block } => (self.messages.get(message)?.content.get(), block),
-        };
-        if content.starts_with('"') {
-            return Some(content);
+/// An object, or a string that stands for a list of one.
+fn block_at<'a>(body: &'a [u8], messages: &[Range<usize>], location: Location) -> Option<&'a str> {
+    let object = |block: &&'a RawValue| Some(block.get()).filter(|text| text.starts_with('{'));
+    let parts = || serde_json::from_slice::<Parts>(body).ok();
+    let (content, index) = match location {
+        Location::Tool(index) => return object(parts()?.tools?.get(index)?),
+        Location::System(index) => (parts()?.system?.get(), index),
+        Location::Message { message, block } => {
+            let message: Message = serde_json::from_slice(body.get(messages.get(message)?.clone())?).ok()?;
+            (message.content.get(), block)
         }
-        object(serde_json::from_str::<Vec<&RawValue>>(content).ok()?.get(index)?)
+    };
+    if content.starts_with('"') {
+        return Some(content);
     }
+    object(serde_json::from_str::<Vec<&RawValue>>(content).ok()?.get(index)?)
 }

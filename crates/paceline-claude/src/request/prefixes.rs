@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use paceline_core::{Prefix, Section, Size};
 
+use twox_hash::XxHash3_128;
+
 use super::marking::Location;
 use crate::{Hasher, json::Json};
 
@@ -11,16 +13,32 @@ use crate::{Hasher, json::Json};
 const LOOKBACK: usize = 20;
 /// The API refuses more.
 const MAX_BREAKPOINTS: usize = 4;
-/// Longer strings enter the transcript as their hash, so that media is not copied.
-const LONGEST_COPIED: usize = 64 << 10;
+/// Longer strings enter the transcript as their hash, so that they are not copied.
+const LONGEST_COPIED: usize = 256;
 
-/// A prompt in one unambiguous form, whatever its JSON's escapes, spacing and shorthands. It is hashed in
-/// long stretches afterwards, which is several times faster than block by block.
+/// Many times faster than the keyed hash, through which it passes before it is stored or shared.
+pub(super) fn quick_hash(bytes: &[u8]) -> u128 {
+    XxHash3_128::oneshot(bytes)
+}
+
+/// A prompt in one unambiguous form, whatever its JSON's escapes, spacing and shorthands.
 pub(super) struct Transcript(Vec<u8>);
 
 impl Transcript {
     pub fn with_capacity(bytes: usize) -> Self {
-        Self(Vec::with_capacity(bytes.min(1 << 20)))
+        Self(Vec::with_capacity(bytes))
+    }
+
+    /// It replaces what the transcript held.
+    pub fn hash_of_block(&mut self, block: &Json) -> u128 {
+        self.0.clear();
+        self.block(block);
+        quick_hash(&self.0)
+    }
+
+    pub fn hash(&mut self, hash: u128) {
+        self.0.push(b'h');
+        self.0.extend(hash.to_le_bytes());
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -31,7 +49,7 @@ impl Transcript {
         self.0.push(b'"');
         self.0.extend((text.len() as u32).to_le_bytes());
         if text.len() > LONGEST_COPIED {
-            self.0.extend(blake3::hash(text).as_bytes());
+            self.hash(quick_hash(text));
         } else {
             self.0.extend(text);
         }
@@ -54,7 +72,7 @@ impl Transcript {
     }
 
     /// A content block. A string equals the text block that holds it.
-    pub fn block(&mut self, block: &Json) {
+    fn block(&mut self, block: &Json) {
         match block.kind() {
             "text" if block["citations"].items().is_empty() => self.value(&block["text"]),
             _ => self.envelope(block),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 /// Gives the number of markers that were added.
 pub fn mark_and_check(body: &str, models: &Models, random: &mut Rng) -> usize {
     let (headers, hasher) = (HeaderMap::new(), Hasher::new([0; 32]));
-    let Some((_, _, Some(layout))) = read_layout(body.as_bytes(), &headers, models, &hasher) else {
+    let Some((_, Some(layout))) = read_layout(body.as_bytes(), &headers, models, &hasher) else {
         return 0;
     };
     let lifetimes = [None, Some(SHORT_LIFETIME), Some(LONG_LIFETIME)];

@@ -3,6 +3,7 @@
 mod callers;
 mod estimates;
 mod heads;
+mod histories;
 mod prefixes;
 mod properties;
 mod refusals;

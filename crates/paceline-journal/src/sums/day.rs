@@ -87,7 +87,9 @@ impl Sum for Use {
             Fate::Finished => used.calls = was_sent.into(),
             Fate::Failed(_) if details.status == Some(429) => used.refusals = 1,
             Fate::Failed(_) | Fate::Rejected => used.failures = 1,
-            Fate::TurnedAway(reason) if reason.is_budget() => used = Self { over_budget: 1, ..Self::default() },
+            Fate::TurnedAway(reason) if reason.is_budget() => {
+                used = Self { over_budget: 1, ..Self::default() }
+            }
             Fate::TurnedAway(_) => used.turned_away = 1,
             Fate::Abandoned => used.abandoned = 1,
         }

@@ -47,7 +47,7 @@ impl Line {
     /// With its places for cache breakpoints, if it can take any.
     pub fn read_layout(&self, models: &Models) -> Result<(Request, Option<Layout>)> {
         let read = read_layout(self.body.as_bytes(), &HeaderMap::new(), models, &Hasher::new([0; 32]));
-        read.map(|(request, _, layout)| (request, layout)).with_context(|| self.unreadable())
+        read.with_context(|| self.unreadable())
     }
 
     fn unreadable(&self) -> String {

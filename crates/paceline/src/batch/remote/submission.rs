@@ -104,7 +104,7 @@ fn params_of(body: &str) -> Option<String> {
 /// that the API states, which the long one does not.
 fn with_markers(params: &[u8], places: &[u32], models: &Models) -> Option<Vec<u8>> {
     let hasher = places.first().map(|_| Hasher::new([0; 32]))?;
-    let layout = read_layout(params, &HeaderMap::new(), models, &hasher)?.2?;
+    let layout = read_layout(params, &HeaderMap::new(), models, &hasher)?.1?;
     let wanted: Vec<_> = places.iter().map(|&number| Marker { number, lifetime: SHORT_LIFETIME }).collect();
     let markers = layout.outline.fit(&wanted);
     Some(layout.mark(params, &markers, &hasher)?.0.apply(params))
