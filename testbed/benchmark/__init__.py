@@ -1,1 +1,1 @@
-"""Drives the release binary with the official SDKs. `docs/benchmark.md` gives the method."""
+"""Drives the release binary with the official SDKs. `testbed/README.md` gives the method."""

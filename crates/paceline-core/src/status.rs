@@ -55,6 +55,7 @@ impl fmt::Display for WaitStatus {
         let cause = self.cause.unwrap_or(Cause::Unknown).name().replace('_', " ");
         write!(f, "the next {} call waits ", self.priority.name())?;
         match self.seconds {
+            Some(..0.1) => write!(f, "under 0.1 s")?,
             Some(seconds) => write!(f, "about {seconds:.1} s")?,
             None => write!(f, "until another ends")?,
         }

@@ -1,4 +1,4 @@
--- Version 1. docs/journal.md describes each column.
+-- Version 1. docs/reference.md describes the columns.
 CREATE TABLE attempts (
     ended_ms INTEGER NOT NULL,
     call INTEGER NOT NULL,

@@ -106,7 +106,8 @@ fn three_minutes_in_a_healthy_week_are_found_timed_blamed_and_plotted() {
         );
         let evidence = pool.evidence.join("\n");
         assert!(
-            evidence.contains("calls of nightly/reports waited 180 times") && evidence.contains("not slow"),
+            evidence.contains("calls of \"nightly/reports\" waited 180 times")
+                && evidence.contains("not slow"),
             "{evidence}"
         );
         let step = &pool.timeline.steps

@@ -47,6 +47,8 @@ pub struct Lane {
     pub workers: usize,
     /// A worker takes its next job as soon as the last has left for the API.
     pub keeps_line: bool,
+    /// A job's wait counts from its own time, however much later a worker takes it.
+    pub are_jobs_due: bool,
     /// Seconds that a worker rests before each job. Those past its end have none.
     pub pauses: Vec<f64>,
     pub key: u64,
@@ -79,6 +81,7 @@ impl Lane {
             jobs,
             workers,
             keeps_line: false,
+            are_jobs_due: false,
             pauses: Vec::new(),
             key: 0,
             priority: Priority::Normal,
@@ -152,6 +155,13 @@ impl Fleet {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Lateness {
+    /// A call that waits longer is late.
+    pub seconds: f64,
+    pub most_calls: usize,
+}
+
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub fleet: Fleet,
@@ -164,6 +174,8 @@ pub struct Setup {
     pub network: Network,
     /// Seconds after which the run is cut short.
     pub time_limit: f64,
+    /// It is also cut short once more calls than these have been late.
+    pub lateness_limit: Option<Lateness>,
     pub keeps_attempts: bool,
     pub keeps_timeline: bool,
     /// On the API's clock, whose calendar minutes start at zero.
@@ -184,6 +196,7 @@ impl Setup {
             states_true_output: false,
             network: Network::USUAL,
             time_limit: f64::INFINITY,
+            lateness_limit: None,
             keeps_attempts: false,
             keeps_timeline: false,
             start,

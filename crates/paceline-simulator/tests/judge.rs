@@ -15,7 +15,7 @@ fn assert_met(family: Family, sender: Sender, draws: u64) {
     assert!(summary.is_met(), "{summary}");
 }
 
-/// For the families whose targets are not met yet, as `docs/simulator.md` says. It keeps them from getting worse.
+/// For the families whose targets are not met yet, as `docs/figures.md` says. It keeps them from getting worse.
 fn assert_passing(family: Family, draws: u64, least: &[(Target, usize)]) {
     let summary = Summary::of(trial(family, Sender::Paceline), 0..draws);
     let passing = |target| summary.targets.iter().find(|it| it.target == target).unwrap().passing;

@@ -11,7 +11,7 @@ use paceline_simulator::{
     simulate,
 };
 
-/// The one row that misses its targets in some seeds, as `docs/simulator.md` says. It has a test of its own.
+/// The one row that misses its targets in some seeds, as `docs/figures.md` says. It has a test of its own.
 const LONG_REPLIES: &str = "Output, 2 min, small tier";
 
 fn assert_met(row: &Row, seeds: u64, minutes: f64) {

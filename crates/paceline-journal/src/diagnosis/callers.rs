@@ -96,7 +96,7 @@ impl Callers {
                 .max_by(|a, b| a.1.total_cmp(b.1))
                 .map_or(Cause::Unknown, |(&cause, _)| cause);
             format!(
-                "The {} calls of {name} waited {}, mostly for {}: {} on average, and {} at most.",
+                "The {} calls of \"{name}\" waited {}, mostly for {}: {} on average, and {} at most.",
                 priority.name(),
                 count(waits.seconds.count, "time"),
                 limit_name(cause),

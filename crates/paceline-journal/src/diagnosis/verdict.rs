@@ -192,7 +192,7 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         tally.waits.iter().filter(|(_, waits)| waits.count as f64 >= NOTABLE_SHARE * attempts)
     {
         let what = match limit_name(cause) {
-            name if is_setting => format!("your own setting under {name}"),
+            name if is_setting => format!("a ceiling that you set, in place of {name}"),
             name if verdict.cause != Some(cause) && budget_of(cause).is_some() => {
                 format!("{name} or as a precaution")
             }

@@ -54,7 +54,8 @@ impl Engine<'_> {
         let Some(next) = lane.jobs.get(job).filter(|_| !program.has_left) else { return };
         program.next_job += 1;
         let pause = Duration::from_secs_f64(lane.pauses.get(job).copied().unwrap_or(0.0));
-        let began = (self.now + pause).max(self.setup.start + Duration::from_secs_f64(next.at));
+        let due = self.setup.start + Duration::from_secs_f64(next.at);
+        let began = if lane.are_jobs_due { due } else { due.max(self.now + pause) };
         let retry = lane.attempts_spent;
         let task = Task { lane: index, job, began, sent: began, retry, is_replaced: false, paced: None };
         self.at(began, Event::Attempt(task));

@@ -116,6 +116,8 @@ impl Engine<'_> {
             duration: (accepted.ends_at - self.now).as_secs_f64(),
             cost: [1, input, output].map(|amount| amount as f64),
         };
+        let is_late = self.setup.lateness_limit.is_some_and(|limit| admission.waited > limit.seconds);
+        self.late_calls += usize::from(is_late);
         self.report.admissions.push(admission);
         self.fate(task).admission = Some(admission);
         if self.setup.api.outside_share > 0.0 {

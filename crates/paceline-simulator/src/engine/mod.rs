@@ -84,6 +84,7 @@ struct Engine<'a> {
     waiting: BTreeMap<(usize, CallId), (Task, Option<Duration>)>,
     /// The oracle's.
     line: VecDeque<Task>,
+    late_calls: usize,
     report: Report,
 }
 
@@ -104,6 +105,7 @@ pub fn simulate(setup: &Setup, sender: Sender) -> Report {
         programs: setup.lanes.iter().map(Program::new).collect(),
         waiting: BTreeMap::new(),
         line: VecDeque::new(),
+        late_calls: 0,
         report: Report { calls: setup.jobs().count(), fates, ..Report::default() },
     };
     for &(after, limits) in &setup.limit_changes {
@@ -125,7 +127,7 @@ pub fn simulate(setup: &Setup, sender: Sender) -> Report {
 impl<'a> Engine<'a> {
     fn run(&mut self) {
         let mut wakes_at_once = 0;
-        while !(self.agenda.is_empty() && self.waiting.is_empty()) && self.elapsed() < self.setup.time_limit {
+        while !self.is_over() {
             let next_event = self.agenda.first_key_value().map(|(key, _)| key.0);
             let wake = self.nodes.next_wake().filter(|&wake| next_event.is_none_or(|event| wake < event));
             if let Some(wake) = wake {
@@ -143,6 +145,12 @@ impl<'a> Engine<'a> {
                 self.carry_out(node, action);
             }
         }
+    }
+
+    fn is_over(&self) -> bool {
+        let is_done = self.agenda.is_empty() && self.waiting.is_empty();
+        let is_too_late = self.setup.lateness_limit.is_some_and(|limit| self.late_calls > limit.most_calls);
+        is_done || is_too_late || self.elapsed() >= self.setup.time_limit
     }
 
     /// Through a long time with no calls, a fleet's heartbeats would be all the work. They start again in time for

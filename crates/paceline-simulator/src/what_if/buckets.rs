@@ -20,14 +20,19 @@ pub fn shallow_depth(readings: impl Iterator<Item = (Reading, f64)>) -> Option<f
     (depth + median(seen.iter().map(|&(.., age)| age))? < LEAST_WHOLE).then_some(depth)
 }
 
-/// The most that was drawn at once by these amounts, which come with their times and in order.
-pub(super) fn deepest_draw(draws: impl Iterator<Item = (f64, f64)>, per_minute: f64) -> f64 {
-    let (mut drawn, mut deepest, mut last) = (0.0, 0.0, f64::NEG_INFINITY);
-    for (at, amount) in draws {
+/// How far from full each of these amounts leaves a bucket with no bottom. They come with their times and in order.
+pub(super) fn depths(draws: impl Iterator<Item = (f64, f64)>, per_minute: f64) -> impl Iterator<Item = f64> {
+    let (mut drawn, mut last) = (0.0, f64::NEG_INFINITY);
+    draws.map(move |(at, amount)| {
         drawn = f64::max(drawn - (at - last), 0.0) + 60.0 * amount / per_minute.max(1.0);
-        (deepest, last) = (drawn.max(deepest), at);
-    }
-    deepest.min(60.0)
+        last = at;
+        drawn
+    })
+}
+
+/// The most that was drawn at once.
+pub(super) fn deepest_draw(draws: impl Iterator<Item = (f64, f64)>, per_minute: f64) -> f64 {
+    depths(draws, per_minute).fold(0.0, f64::max).min(60.0)
 }
 
 pub(super) fn median(values: impl Iterator<Item = f64>) -> Option<f64> {

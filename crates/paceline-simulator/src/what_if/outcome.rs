@@ -56,6 +56,10 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    pub(super) fn is_within(&self, p95_wait: f64) -> bool {
+        self.finished == self.calls && self.wait_seconds.is_some_and(|waits| waits.p95 <= p95_wait)
+    }
+
     pub(super) fn of(report: Report, sender: Sender) -> Self {
         let mut refused = BTreeMap::new();
         for (&kind, &count) in &report.api.refusals {

@@ -9,6 +9,7 @@ use paceline_emulator::{RampWindow, Settings};
 use super::{Call, Outcome, Program, Traffic};
 use crate::{
     Fleet, Job, Lane, Network, Piece, Sender, Setup, reading::MODEL, scenarios::ROUND_TRIP, simulate,
+    workload::Lateness,
 };
 
 /// Requests, input and output a minute. `None` is no limit.
@@ -18,6 +19,8 @@ pub type Limits = [Option<u64>; 3];
 pub(super) const AMPLE: u64 = 100_000_000_000;
 /// The Python SDK's.
 const CONNECTIONS: u32 = 1_000;
+/// Like `batch`, the simulation keeps only a part of a file in line.
+const BATCH_LINE: usize = 1_024;
 /// The emulator varies speed by ±20%, which makes the mean reply this much longer.
 const SLOWING: f64 = 1.0137;
 
@@ -32,19 +35,30 @@ pub struct Scenario<'a> {
 
 impl Scenario<'_> {
     pub fn run(&self, sender: Sender) -> Outcome {
+        Outcome::of(simulate(&self.setup(sender), sender), sender)
+    }
+
+    /// Paceline's run, if every call finishes and 95 in 100 wait no longer than this.
+    pub(super) fn run_within(&self, p95_wait: f64) -> Option<Outcome> {
+        let late = Lateness { seconds: p95_wait, most_calls: self.traffic.calls().count() / 20 };
+        let setup = Setup { lateness_limit: Some(late), ..self.setup(Sender::Paceline) };
+        let outcome = Outcome::of(simulate(&setup, Sender::Paceline), Sender::Paceline);
+        outcome.is_within(p95_wait).then_some(outcome)
+    }
+
+    fn setup(&self, sender: Sender) -> Setup {
         let traffic = self.traffic;
         let mut random = Rng::with_seed(0);
         let lanes = traffic.programs.iter().map(|program| self.lane(program, sender, &mut random)).collect();
         let longest_reply = traffic.calls().map(|call| call.output).max();
         let is_fleet = self.nodes > 1 && sender == Sender::Paceline;
-        let setup = Setup {
+        Setup {
             fleet: if is_fleet { Fleet::even(self.nodes, ROUND_TRIP) } else { Fleet::even(1, None) },
             policy: self.policy(),
             max_tokens: traffic.max_tokens.max(longest_reply).unwrap_or(0).max(1),
             start: Duration::from_secs_f64(traffic.hidden.start_second),
             ..Setup::new(self.api(), lanes)
-        };
-        Outcome::of(simulate(&setup, sender), sender)
+        }
     }
 
     fn lane(&self, program: &Program, sender: Sender, random: &mut Rng) -> Lane {
@@ -73,6 +87,9 @@ impl Scenario<'_> {
             ..Lane::new(program.calls.iter().map(job).collect(), program.workers.unwrap_or(usize::MAX))
         };
         match (self.traffic.is_batch || program.keeps_line, sender) {
+            (true, Sender::Paceline) if program.workers.is_none() => {
+                Lane { patience: None, workers: BATCH_LINE, keeps_line: true, are_jobs_due: true, ..lane }
+            }
             (true, Sender::Paceline) => Lane { patience: None, ..lane },
             (true, _) => Lane { connection_pool: Some(CONNECTIONS), ..lane },
             (false, _) => lane,

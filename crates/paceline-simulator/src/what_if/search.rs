@@ -1,58 +1,70 @@
 //! The smallest limits under which every call finishes, and 95 in 100 leave in time.
 
-use super::{Limits, Outcome, Scenario, scenario::AMPLE};
+use super::{Limits, Outcome, Scenario, buckets::depths, scenario::AMPLE};
 use crate::Sender;
 
 /// A search ends when its bounds are this close.
 const PRECISION: f64 = 1.02;
 
-fn is_met(outcome: &Outcome, p95_wait: f64) -> bool {
-    outcome.finished == outcome.calls && outcome.wait_seconds.is_some_and(|waits| waits.p95 <= p95_wait)
-}
-
 /// The smallest limit on requests, input or output, by `index`, if there were no other. `None` if none is enough.
-pub fn smallest_limit(scenario: Scenario, index: usize, guess: u64, p95_wait: f64) -> Option<u64> {
-    let is_enough = |limit| {
-        let limits = std::array::from_fn(|other| (other == index).then_some(limit));
-        is_met(&Scenario { limits, ..scenario }.run(Sender::Paceline), p95_wait)
-    };
-    Some(least(guess, is_enough)).filter(|&limit| limit < AMPLE)
+pub fn smallest_limit(scenario: Scenario, index: usize, p95_wait: f64) -> Option<u64> {
+    let unlimited = Scenario { limits: [None; 3], ..scenario }.run_within(p95_wait)?;
+    Some(alone(scenario, &unlimited, index, p95_wait)).filter(|&limit| limit < AMPLE)
 }
 
 /// With what they give. If no limits are high enough, what comes of having none.
 pub fn smallest_limits(scenario: Scenario, p95_wait: f64) -> (Option<[u64; 3]>, Outcome) {
-    let run = |limits: Limits| Scenario { limits, ..scenario }.run(Sender::Paceline);
-    let is_met = |outcome: &Outcome| is_met(outcome, p95_wait);
-    let unlimited = run([None; 3]);
-    if !is_met(&unlimited) {
+    let under = |limits: Limits| Scenario { limits, ..scenario };
+    let unlimited = under([None; 3]).run(Sender::Paceline);
+    if !unlimited.is_within(p95_wait) {
         return (None, unlimited);
     }
-    let minutes = (unlimited.seconds + p95_wait) / 60.0 + 1.0;
-    let guesses = scenario.traffic.totals().map(|total| (total as f64 / minutes) as u64);
-    let alone = |index: usize| smallest_limit(scenario, index, guesses[index], p95_wait).unwrap_or(AMPLE);
+    let search = |index| alone(scenario, &unlimited, index, p95_wait);
     let each = std::thread::scope(|scope| {
         [0, 1, 2]
-            .map(|index| scope.spawn(move || alone(index)))
+            .map(|index| scope.spawn(move || search(index)))
             .map(|search| search.join().expect("a simulation panicked"))
     });
     // Each has used up the allowed wait by itself, so together they may need more.
-    let raised = |percent: u64| each.map(|limit| limit.saturating_mul(percent).div_ceil(100).min(AMPLE));
-    let percent = least(100, |percent| percent >= 100 && is_met(&run(raised(percent).map(Some))));
-    let limits = raised(percent);
-    let outcome = run(limits.map(Some));
-    if is_met(&outcome) { (Some(limits), outcome) } else { (None, unlimited) }
+    let mut smallest = None;
+    least(100, |percent| {
+        let limits = each.map(|limit| limit.saturating_mul(percent).div_ceil(100).min(AMPLE));
+        let Some(outcome) = (percent >= 100).then(|| under(limits.map(Some)).run_within(p95_wait)).flatten()
+        else {
+            return false;
+        };
+        smallest = Some((Some(limits), outcome));
+        true
+    });
+    smallest.unwrap_or((None, unlimited))
 }
 
-/// The least value that is enough, to within the precision.
-fn least(guess: u64, is_enough: impl Fn(u64) -> bool) -> u64 {
+fn alone(scenario: Scenario, unlimited: &Outcome, index: usize, p95_wait: f64) -> u64 {
+    // A run takes seconds and a plain bucket none, so the bucket makes the first guess.
+    let fits_bucket = |limit| {
+        let draws = unlimited.sent.iter().map(|call| (call.at, call.cost[index]));
+        let late = depths(draws, limit as f64).filter(|&depth| depth > 60.0 + p95_wait);
+        late.count() <= unlimited.calls / 20
+    };
+    least(least(1, fits_bucket), |limit| {
+        let limits = std::array::from_fn(|other| (other == index).then_some(limit));
+        Scenario { limits, ..scenario }.run_within(p95_wait).is_some()
+    })
+}
+
+/// The least value that is enough, to within the precision. Its steps away from the guess begin small and grow.
+fn least(guess: u64, mut is_enough: impl FnMut(u64) -> bool) -> u64 {
     let (mut short, mut enough, mut next) = (0, AMPLE, guess.clamp(1, AMPLE - 1));
+    let mut step = PRECISION;
     while enough - short > 1 && enough as f64 > short as f64 * PRECISION {
         *if is_enough(next) { &mut enough } else { &mut short } = next;
-        next = match (short, enough) {
-            (0, _) => enough / 2,
-            (_, AMPLE) if 2 * short < AMPLE => 2 * short,
-            _ => short.midpoint(enough),
+        step *= step;
+        let wanted = match (short, enough) {
+            (0, _) => enough as f64 / step,
+            (_, AMPLE) => short as f64 * step,
+            _ => (short as f64 * enough as f64).sqrt(),
         };
+        next = (wanted as u64).min(enough - 1).max(short + 1);
     }
     enough
 }

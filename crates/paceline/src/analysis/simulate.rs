@@ -56,7 +56,7 @@ pub struct Simulate {
     /// Speed of generation [default: as in the journal, or 85]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), help_heading = WHAT_IF)]
     tokens_per_second: Option<u32>,
-    /// Also find the smallest limits under which 95 calls in 100 wait no longer, such as 5s or 2m
+    /// Also find the smallest limits under which 95 calls in 100 wait at most this long, such as 5s or 2m
     #[arg(long, value_name = "TIME", value_parser = parse_seconds, help_heading = WHAT_IF)]
     p95_wait: Option<f64>,
     /// Print the result as JSON

@@ -247,13 +247,20 @@ impl Batch {
         );
         let upstream_name = embedded.as_ref().map_or(upstream.to_string(), |_| EMBEDDED_EMULATOR.into());
         let mut ledger = Ledger::open(results.path(), context.input, &upstream_name)?;
+        let route = self.route();
+        let uses_batches = route.submits || route.cancels || !ledger.submissions.is_empty();
+        // Message Batches are asked directly, which would show the API a tenant's token.
+        ensure!(
+            !(uses_batches && status.holds_key),
+            "this machine's gateway holds the API key, and its tokens do not open Message Batches; send the requests directly, or use a key of your own and another --state-dir"
+        );
         let caller = Caller::new(session.address, headers.clone())?;
         let has_answered =
             results.left() < context.input.count() || status.pools.iter().any(|pool| pool.headroom.is_some());
         let outage = OutageClock::new(self.max_outage.map(Duration::from_secs), has_answered);
         let mut run = Run::new(context, results, summary, caller, session, outage)?;
-        let (route, (sender, news)) = (self.route(), mpsc::channel(MOST_NEWS));
-        if !route.submits && !route.cancels && ledger.submissions.is_empty() {
+        let (sender, news) = mpsc::channel(MOST_NEWS);
+        if !uses_batches {
             drop(sender);
             run.add(rows);
             return run.finish(state, news).await;

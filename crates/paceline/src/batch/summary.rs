@@ -80,9 +80,11 @@ impl Summary {
             say!("paceline: checked {requests}{cost}; results go to {name}");
         } else {
             let (done, again) = (number(self.already_done as f64), counted(self.sent_again, "call"));
-            say!(
-                "paceline: resuming {name}: {done} of {requests} done; sending again {again} that had been in flight"
-            );
+            let in_flight = match self.sent_again {
+                0 => String::new(),
+                _ => format!("; sending again {again} that had been in flight"),
+            };
+            say!("paceline: resuming {name}: {done} of {requests} done{in_flight}");
         }
     }
 
@@ -155,6 +157,7 @@ impl fmt::Display for Summary {
             let next = match stop.cause {
                 "cancelled" => "Run it without --cancel",
                 "max_cost" | "bad_upstream" | "unproven_batch" => "Then run it again",
+                "bad_key" | "spend_cap" => "Once that is settled, run the same command",
                 _ => "Run the same command",
             };
             write!(f, "\nStopped: {stop}. {next} to resume.")?;

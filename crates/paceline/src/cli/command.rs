@@ -33,7 +33,7 @@ pub enum Command {
     Status(status::Status),
     /// Show calls, tokens, cost and waits, by tenant, model, priority or day. Its days and times are in UTC
     #[command(
-        after_help = "Examples:\n  paceline usage --since yesterday\n  paceline usage --since 2027-01 --by tenant,day --csv > january.csv"
+        after_help = "Examples:\n  paceline usage --since yesterday\n  paceline usage --since 2027-01 --by tenant,day --csv > january.csv\n\nTo add up several gateways, give --admin once for each."
     )]
     Usage(usage::Usage),
     /// Make a token for a tenant of a gateway that holds the API key
@@ -48,7 +48,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  python batch.py 2>&1 | paceline explain")]
     Explain(explain::Explain),
     /// List, show, export or purge the calls that ran out of attempts or time
-    #[command(after_help = "Example:\n  paceline dead-letters list")]
+    #[command(
+        after_help = "Example:\n  paceline dead-letters list\n\nOnly list and show take --admin. Run export and purge on the gateway's own host."
+    )]
     DeadLetters(dead_letters::DeadLetters),
     /// Estimate the input tokens of a file of requests, offline
     #[command(after_help = "Example:\n  paceline estimate batch.jsonl")]
@@ -67,7 +69,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  paceline demo")]
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
-    #[command(after_help = "Example:\n  paceline emulate --itpm 30000")]
+    #[command(
+        after_help = "Example:\n  paceline emulate --itpm 30000\n\nA request's emulator-output-tokens header sets the length of its reply, and emulator-fail forces an error, such as overloaded."
+    )]
     Emulate(Box<emulate::Emulate>),
     /// Print a script that completes commands and flags in your shell
     #[command(

@@ -165,9 +165,14 @@ impl Config {
             .with_context(|| format!("cannot read the settings in {}", path.display()))?;
         toml::from_str(&text).map_err(|error| {
             anyhow!(
-                "bad setting in {}: {}",
+                "bad setting in {}: {}{}",
                 path.display(),
-                without_secrets(describe(&error, &text).trim_end())
+                without_secrets(describe(&error, &text).trim_end()),
+                if is_misplaced(&error, &text) {
+                    "\nThis setting must come before the first [table]."
+                } else {
+                    ""
+                }
             )
         })
     }
@@ -271,6 +276,13 @@ impl Config {
         ];
         changes.into_iter().filter(|&(_, has_changed)| has_changed).map(|(name, _)| name).collect()
     }
+}
+
+/// Whether the line at fault would be right at the top of the file.
+fn is_misplaced(error: &toml::de::Error, text: &str) -> bool {
+    let line = error.span().and_then(|span| text.get(span.start..)?.lines().next());
+    error.message().starts_with("unknown field")
+        && line.is_some_and(|line| toml::from_str::<Config>(line).is_ok())
 }
 
 /// The parser's own account quotes the line and the value at fault, so it is cut short where those

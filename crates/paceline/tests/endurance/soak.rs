@@ -199,7 +199,7 @@ fn ten_thousand_mixed_calls() {
 }
 
 #[test]
-#[ignore = "takes minutes; see docs/endurance.md"]
+#[ignore = "takes minutes; see docs/figures.md"]
 fn a_million_mixed_calls() {
     assert_eq!(Soak::new(Traffic::Mixed, 1_000_000).assert_passes(200.0), 8);
 }
@@ -210,7 +210,7 @@ fn twelve_thousand_distinct_keys_models_tenants_and_prefixes() {
 }
 
 #[test]
-#[ignore = "takes minutes; see docs/endurance.md"]
+#[ignore = "takes minutes; see docs/figures.md"]
 fn a_million_distinct_keys_models_tenants_and_prefixes() {
     Soak::new(Traffic::Distinct, 1_000_000).assert_passes(200.0);
 }

@@ -144,14 +144,29 @@ fn a_bad_reload_changes_nothing_and_a_good_one_revokes_at_once_but_drops_no_call
     }
     let mut waiting = gateway.send(&team.call());
     gateway.process.wait_for("tenant's ceiling");
-    team.configure("[tenants.search]\ntoken_sha256 = []");
     fs::write(team.home.path("key"), "sk-ant-the-next-key").unwrap();
-    gateway.process.signal(Signal::HUP);
-    gateway.process.wait_for("reloaded the settings: 1 tenant, 0 tokens");
+    for ceiling in ["max_in_flight = 1", ""] {
+        team.configure(&format!("[tenants.search]\ntoken_sha256 = []\n{ceiling}"));
+        gateway.process.signal(Signal::HUP);
+        gateway.process.wait_for("reloaded the settings: 1 tenant, 0 tokens");
+    }
     assert_eq!(team.api.answer(&success()).header("x-api-key"), "sk-ant-the-next-key");
     upstream.send(&success());
     assert_eq!([running.read().status(), waiting.read().status()], [200, 200]);
     assert_eq!(gateway.exchange(&team.api, &team.call(), &[]).status(), 401);
+}
+
+#[test]
+fn a_token_is_not_sent_round_the_gateway_to_message_batches() {
+    let team = Team::new("");
+    let _gateway = team.start();
+    fs::write(team.home.path("requests.jsonl"), call().body).unwrap();
+    let mut batch =
+        team.home.command(&["batch", "requests.jsonl", "-o", "results.jsonl", "--via", "batches"]);
+    batch.args(["--upstream", &team.api.url(), "--state-dir", "state"]).env("ANTHROPIC_API_KEY", &team.token);
+    let (has_succeeded, words) = run(batch);
+    assert!(!has_succeeded);
+    assert_says(&words, "its tokens do not open Message Batches");
 }
 
 #[test]
@@ -168,6 +183,7 @@ fn bad_settings_are_refused_by_name_and_quote_no_secret() {
     for (settings, words) in [
         (format!("api_key_env = {REAL_KEY:?}"), "api_key_env must name an environment variable that is set"),
         (format!("api_key = {REAL_KEY:?}"), "unknown field `api_key`"),
+        ("[tenants.a]\napi_key_file = 'key'".into(), "must come before the first [table]"),
         ("api_key_file = 'absent'".into(), "api_key_file names cannot be read"),
         (tenant("a", &team.digest), "set api_key_env or api_key_file"),
         (held(tenant("a", &team.token)), r#"entry 1 of token_sha256 of tenant "a" is not 64 hex digits"#),

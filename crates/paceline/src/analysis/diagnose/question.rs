@@ -79,6 +79,6 @@ fn enough_limit(readers: &[Reader], pool: &PoolDiagnosis, limit: u64, p95_wait: 
     let Some((traffic, index)) = traffic.zip(index) else { return Ok(None) };
     let scenario = Scenario { traffic: &traffic, limits: [None; 3], nodes: 1, policy: &Policy::default() };
     let to_two_figures = |limit: u64| limit.next_multiple_of(10u64.pow(limit.ilog10().saturating_sub(1)));
-    Ok(smallest_limit(scenario, index, limit, p95_wait)
+    Ok(smallest_limit(scenario, index, p95_wait)
         .map(|enough| if enough > limit { to_two_figures(enough) } else { enough }))
 }

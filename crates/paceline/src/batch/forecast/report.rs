@@ -243,7 +243,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Table::new();
         let header =
-            ["Pool", "Requests", "Input tokens", "Counted input", "Output tokens", "Binding", "Time"];
+            ["Pool", "Requests", "Input tokens", "Counted input", "Output tokens", "Tightest limit", "Time"];
         table.load_style(presets::NOTHING).set_header(header);
         for Pool { pool, work, least, most } in &self.pools {
             let [requests, input, counted] = [work.requests, work.input_tokens, work.counted_input_tokens]

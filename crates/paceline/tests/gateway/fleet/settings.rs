@@ -1,5 +1,7 @@
 //! Bad Redis settings, and `exec`.
 
+use sysinfo::{Pid, System};
+
 use super::*;
 
 const ANNOUNCE_AND_WAIT: &str = "env >&2; echo listening on $ANTHROPIC_BASE_URL >&2; exec cat";
@@ -96,13 +98,12 @@ fn exec_joins_a_fleet_and_gives_the_password_to_its_gateway_alone() {
     other.wait_for_nodes(2);
     assert_eq!(other.status()["fleet"]["nodes"][1]["name"], "batch");
 
-    let threads = fs::read_dir(format!("/proc/{}/task", command.process.child.id())).unwrap();
-    let children: String =
-        threads.flat_map(|thread| fs::read_to_string(thread.unwrap().path().join("children"))).collect();
-    let arguments: String = children
-        .split_whitespace()
-        .flat_map(|id| fs::read_to_string(format!("/proc/{id}/cmdline")))
-        .collect();
+    let parent = Some(Pid::from_u32(command.process.child.id()));
+    let system = System::new_all().unwrap();
+    let processes = system.processes().values().filter(|process| process.thread_kind().is_none());
+    let children = processes.filter(|process| process.parent() == parent);
+    let arguments: String =
+        children.flat_map(|child| child.cmd()).map(|word| word.to_string_lossy()).collect();
     assert_says(&arguments, "background");
     let (_, log) = command.process.finish();
     assert_says(&log, "PACELINE_STATE_DIR=");
