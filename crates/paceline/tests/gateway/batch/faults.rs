@@ -24,13 +24,27 @@ enum Fault {
     Reset,
     ErrorEvent,
     CutStream,
+    /// These two last until a proxy would cut them. The batch's own patience is tested in virtual time.
+    Stall,
+    OnlyPings,
     ErrorUnder200,
     PageUnder200,
 }
 
-const FAULTS: [Fault; 8] = {
+const FAULTS: [Fault; 10] = {
     use Fault::*;
-    [Overload, ServerError, Timeout, Reset, ErrorEvent, CutStream, ErrorUnder200, PageUnder200]
+    [
+        Overload,
+        ServerError,
+        Timeout,
+        Reset,
+        ErrorEvent,
+        CutStream,
+        Stall,
+        OnlyPings,
+        ErrorUnder200,
+        PageUnder200,
+    ]
 };
 
 struct Upstream {
@@ -98,6 +112,18 @@ fn answer(mut peer: Peer, upstream: &Mutex<Upstream>) {
         Some(Fault::Reset) => return,
         Some(Fault::ErrorEvent) => peer.send(&stream()).send_chunk([START, &text, OVERLOADED_EVENT].concat()),
         Some(Fault::CutStream) => peer.send(&stream()).send_chunk([START, &text].concat()).send_chunk(""),
+        Some(Fault::Stall) => {
+            peer.send(&stream()).send_chunk([START, &text].concat());
+            return thread::sleep(Duration::from_secs(1));
+        }
+        Some(Fault::OnlyPings) => {
+            peer.send(&stream());
+            for _ in 0..5 {
+                thread::sleep(Duration::from_millis(200));
+                peer.send_chunk(PING);
+            }
+            peer.send_chunk("")
+        }
         Some(Fault::ErrorUnder200) => peer.send(&Message { line: success().line, ..overloaded() }),
         Some(Fault::PageUnder200) => peer.send(&success().with_body("{\"login\":\"required\"}")),
     };
@@ -155,9 +181,9 @@ fn run(seed: u64) {
     }
 }
 
-/// The first 24 seeds have each fault as an outage at the start, in the middle and at the end.
+/// The first 30 seeds have each fault as an outage at the start, in the middle and at the end.
 #[test]
 fn every_request_gets_one_right_result_and_no_answer_is_paid_for_twice() {
     let first: u64 = std::env::var("FIRST_SEED").map_or(0, |seed| seed.parse().unwrap());
-    thread::scope(|scope| (first..first + 24).for_each(|seed| _ = scope.spawn(move || run(seed))));
+    thread::scope(|scope| (first..first + 30).for_each(|seed| _ = scope.spawn(move || run(seed))));
 }
