@@ -106,3 +106,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, tenant: runaway, period: day }
             exp_annotations: { summary: "runaway has spent its budget for the day, so its calls are refused" }
+
+  - interval: 1m
+    input_series:
+      - { series: 'paceline_reload_failed{instance="a"}', values: 0 1 }
+    alert_rule_test:
+      - { alertname: PacelineReloadFailed, eval_time: 0m, exp_alerts: [] }
+      - alertname: PacelineReloadFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "A reload failed, so older settings and tokens are in use; see the log" }

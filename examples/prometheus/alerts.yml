@@ -19,6 +19,12 @@ groups:
         annotations:
           summary: "{{ $labels.pool }}: calls wait over 15 s; run paceline diagnose"
 
+      - alert: PacelineReloadFailed
+        expr: paceline_reload_failed == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "A reload failed, so older settings and tokens are in use; see the log"
+
       - alert: PacelineManyRefusals
         expr: sum without (cause) (rate(paceline_refusals_total[5m])) / rate(paceline_calls_total[5m]) > 0.05
         for: 5m

@@ -19,6 +19,7 @@ pub enum Notice {
     Holding(WaitStatus),
     Refused { cause: Cause, retry_after: Option<Duration> },
     TurningAway(Shed),
+    BudgetSpent { tenant: String, budget: Shed },
     Throttle { cause: Cause, dimension: Dimension, per_minute: u64, at_once: u64 },
     Concurrency(u32),
     OutageBegan(Cause),
@@ -38,8 +39,8 @@ impl fmt::Display for Notice {
                 write!(f, "a call was refused or failed ({})", cause.name())?;
                 retry_after.map_or(Ok(()), |wait| write!(f, "; the API asks for a wait of {wait:.0?}"))
             }
-            Self::TurningAway(reason) if reason.is_budget() => {
-                write!(f, "refusing a tenant's calls, since its {}_usd is spent", reason.name())
+            Self::BudgetSpent { ref tenant, budget } => {
+                write!(f, "refusing the calls of tenant {tenant:?}, since its {}_usd is spent", budget.name())
             }
             Self::TurningAway(reason) => {
                 write!(f, "turning calls away with a time to come back ({})", reason.name())
@@ -78,7 +79,7 @@ impl NoticeFilter {
             Notice::Concurrency(_) => (None, None, Duration::ZERO),
             Notice::Holding(wait) => (wait.cause, Some(wait.reason), MINUTE),
             Notice::Throttle { cause, .. } => (Some(cause), None, MINUTE),
-            Notice::TurningAway(reason) => (reason.is_budget().then_some(Cause::SpendCap), None, MINUTE),
+            Notice::TurningAway(_) | Notice::BudgetSpent { .. } => (None, None, MINUTE),
             Notice::Outside { dimension, .. } => (Some(dimension.into()), None, 5 * MINUTE),
         };
         let quiet_until = self.quiet_until.entry((discriminant(notice), cause, reason)).or_default();

@@ -160,7 +160,13 @@ impl Pool {
                 let attempt = self.attempt(cx, &call, None, Fate::TurnedAway(reason));
                 cx.shared.actions.push_back(Action::Record(call.id(), Box::new(attempt)));
                 if !cx.shared.is_draining {
-                    self.say(cx, Notice::TurningAway(reason));
+                    let notice = match cx.shared.policy.tenants.get(&call.standing.flow.account) {
+                        Some(tenant) if reason.is_budget() => {
+                            Notice::BudgetSpent { tenant: tenant.name.to_string(), budget: reason }
+                        }
+                        _ => Notice::TurningAway(reason),
+                    };
+                    self.say(cx, notice);
                 }
             }
             cx.shared.actions.push_back(Action::Decide(call.id(), verdict));

@@ -186,7 +186,10 @@ impl Inner {
         drop(state);
         for (pool, notice) in notices.into_iter().filter(|_| self.log.allows_line()) {
             match notice {
-                Notice::Refused { .. } | Notice::TurningAway(_) | Notice::OutageBegan(_) => {
+                Notice::Refused { .. }
+                | Notice::TurningAway(_)
+                | Notice::BudgetSpent { .. }
+                | Notice::OutageBegan(_) => {
                     tracing::warn!("{pool}: {notice}")
                 }
                 _ => tracing::info!("{pool}: {notice}"),

@@ -118,7 +118,7 @@ impl Schedule {
     }
 
     pub fn last_binding(&self) -> Option<Binding> {
-        self.causes.last
+        self.causes.shared.last
     }
 
     /// All that a flow has waiting, or expects back.
@@ -167,7 +167,7 @@ impl Schedule {
     pub fn submit(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call) {
         let id = call.id();
         let flow = call.standing.flow;
-        call.causes_then = self.causes.totals(cx.now);
+        call.causes_then = self.causes.of(flow.account).totals(cx.now);
         match self.tickets.redeem(cx.now, call.fingerprint(), call.caller.retry_count) {
             Some(ticket) => {
                 call.place.arrival = ticket.arrival;
@@ -214,7 +214,7 @@ impl Schedule {
     /// Takes over a call from the pool that it was in before a reply named its organization.
     pub fn adopt(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call, is_in_flight: bool) {
         let id = call.id();
-        call.causes_then = self.causes.totals(cx.now);
+        call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
         call.position = self.calls.queue.arrive(cx.now, call.standing.flow);
         self.calls.insert(call);
         if !is_in_flight {
@@ -251,10 +251,9 @@ impl Schedule {
     }
 
     pub fn on_refusal(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, refusal: &Refusal) {
-        let causes = self.causes.totals(cx.now);
         let call = self.calls.get_mut(id);
         call.waiting_since = cx.now;
-        call.causes_then = causes;
+        call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
         let outage_age = traffic.quota.outage_age(cx.now, call.standing.flow.sender.key);
         match retry::after_refusal(cx, call, refusal, outage_age) {
             Next::Relay(verdict) => {
@@ -347,8 +346,7 @@ impl Schedule {
                 break;
             }
         }
-        let wait = self.blocked.last().map(|blocked| blocked.wait);
-        self.causes.set(cx.now, wait.and_then(Binding::of));
+        self.causes.update(cx.now, &self.blocked, |account| self.calls.queue.has_account(account));
         None
     }
 
@@ -383,7 +381,8 @@ impl Schedule {
     pub fn on_sent(&mut self, cx: &mut Context, id: CallId) -> Verdict {
         self.calls.set_state(cx, id, State::Out, None);
         let call = self.calls.get_mut(id);
-        let longest = self.causes.longest(cx.now, &call.causes_then, cx.now.since(call.waiting_since) / 3);
+        let holds = self.causes.of(call.standing.flow.account);
+        let longest = holds.longest(cx.now, &call.causes_then, cx.now.since(call.waiting_since) / 3);
         let backed_off = call.setbacks.map(|setbacks| Binding { cause: setbacks.cause, is_setting: false });
         call.attempts += 1;
         call.waited_for = longest.or(backed_off);
@@ -515,7 +514,7 @@ impl Schedule {
             None => {
                 let estimate = traffic.estimate(cx.now, &self.candidate(cx.now, id));
                 let (retry_after, wait) = self.forecast(traffic, id, &estimate).retry_after(cx);
-                let binding = Binding::of(wait).or(self.causes.last);
+                let binding = Binding::of(wait).or(self.causes.of(self.calls[id].standing.flow.account).last);
                 self.calls.get_mut(id).waited_for = binding;
                 Verdict::TurnAway { reason, waited_for: binding.map(|binding| binding.cause), retry_after }
             }

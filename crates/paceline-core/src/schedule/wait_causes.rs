@@ -3,7 +3,10 @@
 
 use std::time::Duration;
 
-use crate::{Cause, Reason, Time, quota::Wait};
+use foldhash::HashMap;
+
+use super::{Blocked, Scope};
+use crate::{Cause, Digest, Reason, Time, quota::Wait};
 
 const CAUSES: [Cause; 10] = [
     Cause::Requests,
@@ -39,13 +42,38 @@ pub(super) type Totals = [[Duration; 2]; CAUSES.len()];
 
 #[derive(Debug, Default)]
 pub(super) struct WaitCauses {
+    pub shared: Holds,
+    /// For each tenant in line that its own ceiling has held, since that holds nobody else.
+    of_tenants: HashMap<Digest, Holds>,
+}
+
+impl WaitCauses {
+    pub fn of(&self, account: Digest) -> &Holds {
+        self.of_tenants.get(&account).unwrap_or(&self.shared)
+    }
+
+    pub fn update(&mut self, now: Time, blocked: &[Blocked], is_in_line: impl Fn(Digest) -> bool) {
+        let shared = blocked.iter().rfind(|held| held.scope != Scope::Tenant);
+        let shared = shared.and_then(|held| Binding::of(held.wait));
+        self.shared.set(now, shared);
+        self.of_tenants.retain(|&account, _| is_in_line(account));
+        self.of_tenants.values_mut().for_each(|holds| holds.set(now, shared));
+        for held in blocked.iter().filter(|held| held.scope == Scope::Tenant) {
+            let holds = self.of_tenants.entry(held.flow.account).or_insert_with(|| self.shared.clone());
+            holds.set(now, Binding::of(held.wait));
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Holds {
     totals: Totals,
     since: Option<Time>,
     /// What holds the line or, if nothing does, what last did.
     pub last: Option<Binding>,
 }
 
-impl WaitCauses {
+impl Holds {
     pub fn totals(&self, now: Time) -> Totals {
         let mut totals = self.totals;
         if let Some((binding, since)) = self.last.zip(self.since)
@@ -56,7 +84,7 @@ impl WaitCauses {
         totals
     }
 
-    pub fn set(&mut self, now: Time, binding: Option<Binding>) {
+    fn set(&mut self, now: Time, binding: Option<Binding>) {
         if self.since.is_some() {
             self.totals = self.totals(now);
         }

@@ -36,6 +36,21 @@ fn a_tenants_ceiling_holds_across_models_and_holds_up_nobody_else() {
 }
 
 #[test]
+fn each_tenants_wait_is_put_down_to_its_own_ceiling() {
+    let ceilings = [[2.try_into().ok(), None, None], [None, 6_000.try_into().ok(), None]];
+    let tenant =
+        |per_minute| policy(TenantLimits { per_minute, ..TenantLimits::default() }).tenants[&TEAM].clone();
+    let tenants = [Digest(1), Digest(2)].into_iter().zip(ceilings.map(tenant)).collect();
+    let mut rig = Rig::with(Policy { tenants, ..Policy::default() }).warm(&ample());
+    let third_calls = [Digest(1), Digest(2)].map(|account| {
+        [(); 3].map(|()| rig.submit(Caller { account: Some(account), ..member() }, request(3_000)))[2]
+    });
+    for (call, cause) in third_calls.into_iter().zip([Cause::Requests, Cause::InputTokens]) {
+        assert_eq!(rig.verdict(call).1, Verdict::Send { waited_for: Some(cause) });
+    }
+}
+
+#[test]
 fn a_new_policy_reaches_the_calls_that_wait_and_a_caller_that_never_waits_keeps_to_it() {
     let cap =
         |calls: u32| policy(TenantLimits { max_in_flight: calls.try_into().ok(), ..TenantLimits::default() });

@@ -27,10 +27,7 @@ fn remedy<const N: usize>(kind: &str, text: String, figures: [(&str, f64); N]) -
 pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
     let for_cause = match verdict.cause {
         Some(cause) if verdict.is_setting => {
-            let setting = match cause {
-                Cause::Concurrency => "max_in_flight".into(),
-                _ => format!("{}_per_minute or share", cause.name()),
-            };
+            let setting = super::verdict::setting_name(cause);
             vec![remedy(
                 "raise_setting",
                 format!(

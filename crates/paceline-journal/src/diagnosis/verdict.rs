@@ -134,13 +134,20 @@ fn is_busy(tally: &Tally, dimension: Dimension) -> bool {
     peak.zip(tally.budget(dimension).limit).is_some_and(|(peak, limit)| peak >= 0.95 * limit)
 }
 
+pub fn setting_name(cause: Cause) -> String {
+    match cause {
+        Cause::Concurrency => "max_in_flight".into(),
+        _ => format!("{}_per_minute or share", cause.name()),
+    }
+}
+
 impl Verdict {
     pub fn sentence(&self, tally: &Tally) -> String {
         let finding =
             match (self.cause, self.cause.and_then(budget_of).map(|dimension| tally.budget(dimension))) {
                 (None, _) => self.trouble.clone().unwrap_or("nothing binds".into()),
                 (Some(cause), _) if self.is_setting => {
-                    format!("held by your own setting, under {}", limit_name(cause))
+                    format!("held by your own setting, {}", setting_name(cause))
                 }
                 (Some(cause), Some(budget)) => {
                     let limit = budget
@@ -192,7 +199,7 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         tally.waits.iter().filter(|(_, waits)| waits.count as f64 >= NOTABLE_SHARE * attempts)
     {
         let what = match limit_name(cause) {
-            name if is_setting => format!("a ceiling that you set, in place of {name}"),
+            _ if is_setting => format!("your own {}", setting_name(cause)),
             name if verdict.cause != Some(cause) && budget_of(cause).is_some() => {
                 format!("{name} or as a precaution")
             }

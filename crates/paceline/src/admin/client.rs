@@ -64,8 +64,12 @@ impl AdminClient {
             .await
             .map_err(Into::into)
             .flatten();
-        let reply = answer.with_context(|| {
-            format!("the gateway at {origin} does not answer; check the address, and http or https")
+        let reply = answer.map_err(|error| {
+            let advice = match format!("{error:#}").contains("invalid peer certificate") {
+                true => "has a certificate that is not trusted. Set SSL_CERT_FILE to its issuer's. A self-signed one must say CA:FALSE",
+                false => "does not answer; check the address, and http or https",
+            };
+            error.context(format!("the gateway at {origin} {advice}"))
         })?;
         let words = String::from_utf8_lossy(&reply.body()[..reply.body().len().min(LONGEST_QUOTE)]);
         let not_admin = || {

@@ -10,7 +10,7 @@ mod routes;
 pub mod sheet;
 mod snapshot;
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::{Arc, LazyLock, atomic::Ordering};
 
 pub use access::Access;
 pub use client::{AdminClient, AdminFlags};
@@ -48,8 +48,11 @@ impl Monitor {
     pub fn snapshot(&self) -> Snapshot {
         let health = self.gateway.letters.journal.health();
         let pools = PoolView::sorted(self.gateway.governor.status());
+        static INSTANCE: LazyLock<u32> = LazyLock::new(|| fastrand::u32(..));
         Snapshot {
             at_ms: now_ms(),
+            instance: *INSTANCE,
+            has_reload_failed: self.gateway.has_reload_failed.load(Ordering::Relaxed),
             is_observing: self.gateway.rules.load().is_observing,
             holds_key: self.gateway.rules.load().held_key.is_some(),
             last_minute: self.gateway.recent.last_minute(),

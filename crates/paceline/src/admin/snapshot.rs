@@ -16,6 +16,10 @@ const NEARLY_SPENT: f64 = 0.1;
 #[serde(default)]
 pub struct Snapshot {
     pub at_ms: u64,
+    /// Tells this running gateway from others.
+    pub instance: u32,
+    /// The settings in use are older than those in the file.
+    pub has_reload_failed: bool,
     pub is_observing: bool,
     pub journal: JournalView,
     pub pools: Vec<PoolView>,

@@ -144,7 +144,10 @@ fn no_letter(id: i64) -> String {
 /// Newest first. It says what else there is, since a list that seems whole would mislead.
 fn open_letters(reader: Option<&Reader>) -> Result<impl Iterator<Item = Result<Letter, Error>>> {
     if let Some((_, expected @ 1..)) = reader.map(Reader::count_letters).transpose()? {
-        say!("paceline: not yet letters: {} turned away and expected back", count(expected, "call"));
+        say!(
+            "paceline: the list leaves out {} turned away, which may still come back",
+            count(expected, "call")
+        );
     }
     if let Some(unwritten @ 1..) = reader.and_then(Reader::unwritten) {
         say!("paceline: the journal could not write {}, so letters may be missing", count(unwritten, "row"));

@@ -1,6 +1,9 @@
 //! Finds the journals that a command is to read.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 use paceline_journal::{Error, Reader};
@@ -10,9 +13,13 @@ use crate::{cli::Target, proxy::Origin, state::State};
 /// The named ones, or else this machine's. It says so if that is missing, or if any has lost rows.
 pub fn open(named: &[PathBuf], target: &Target) -> Result<Vec<Reader>> {
     let upstream = target.config()?.upstream.map(|url| Origin::parse(&url, "--upstream")).transpose()?;
-    let mut readers = Vec::new();
+    let (mut readers, mut seen) = (Vec::new(), HashSet::new());
     for path in named {
-        readers.push(Reader::open(journal_at(path, upstream.as_ref())?)?);
+        let reader = Reader::open(journal_at(path, upstream.as_ref())?)?;
+        // Named twice, its calls still count once.
+        if seen.insert(reader.path().canonicalize()?) {
+            readers.push(reader);
+        }
     }
     if named.is_empty() {
         match Reader::open(target.state()?.journal_path()) {

@@ -3,11 +3,12 @@
 mod report;
 
 use std::{
+    collections::HashSet,
     io::{Write, stdout},
     path::PathBuf,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use comfy_table::{CellAlignment, Table, presets::NOTHING};
 use csv::{QuoteStyle, WriterBuilder};
@@ -22,7 +23,7 @@ use serde_json::Value;
 
 use super::journals;
 use crate::{
-    admin::AdminFlags,
+    admin::{AdminFlags, Snapshot},
     cli::{Target, period::PeriodFlags},
 };
 
@@ -69,8 +70,15 @@ impl Usage {
         let gateways = self.admin.all()?;
         let readers =
             if gateways.is_empty() { journals::open(&self.journals, &self.target)? } else { Vec::new() };
+        ensure!(!(readers.is_empty() && gateways.is_empty()), "there is no journal to count from");
         let mut report = question.answer(&readers, &self.target.config()?.models())?;
+        let mut instances = HashSet::new();
         for gateway in gateways {
+            let status: Snapshot = gateway.ask("status", &()).await?;
+            ensure!(
+                instances.insert(status.instance),
+                "two --admin addresses lead to one gateway, whose calls would be counted twice"
+            );
             report.add(gateway.ask("usage", &question).await?);
         }
         if report.period != question.period {
@@ -78,6 +86,9 @@ impl Usage {
                 "paceline: only daily sums are left of that time, so the figures cover {}.",
                 in_words(report.period)
             );
+        }
+        if report.rows.is_empty() && question.tenant.is_some() {
+            say!("paceline: no calls have that tenant's name; leave out --tenant to see the names.");
         }
         if let unpriced @ 1.. = report.total().unpriced_calls {
             say!(
@@ -101,7 +112,7 @@ fn moments(period: Period) -> [Option<Timestamp>; 2] {
 fn in_words(period: Period) -> String {
     let [since, until] =
         moments(period).map(|moment| moment.map(|moment| moment.strftime("%F %R UTC").to_string()));
-    format!("{} until {}", since.unwrap_or("the first record".into()), until.unwrap_or("now".into()))
+    format!("{} until {}", since.unwrap_or("the beginning".into()), until.unwrap_or("now".into()))
 }
 
 fn write_json(report: &Report) -> Result<()> {

@@ -31,7 +31,7 @@ pub enum Command {
     /// Show each pool's budgets and queue
     #[command(after_help = "Example:\n  paceline status --watch")]
     Status(status::Status),
-    /// Show calls, tokens, cost and waits, by tenant, model, priority or day. Its days and times are in UTC
+    /// Show calls, tokens, cost and waits, by tenant, model, priority or day. Its days are in UTC
     #[command(
         after_help = "Examples:\n  paceline usage --since yesterday\n  paceline usage --since 2027-01 --by tenant,day --csv > january.csv\n\nTo add up several gateways, give --admin once for each."
     )]

@@ -26,12 +26,12 @@ impl PeriodFlags {
         self.since.is_some() || self.until.is_some()
     }
 
-    /// Days and times that name no zone are in `zone`.
-    pub fn resolve(&self, zone: TimeZone) -> Result<Period> {
-        self.at(&Timestamp::now().to_zoned_datetime(zone))
+    /// Times that name no zone are by this machine's clock. Whole days and months are in `zone_of_days`.
+    pub fn resolve(&self, zone_of_days: TimeZone) -> Result<Period> {
+        self.at(&Timestamp::now().to_zoned_datetime(TimeZone::system()), &zone_of_days)
     }
 
-    fn at(&self, now: &ZonedDateTime) -> Result<Period> {
+    fn at(&self, now: &ZonedDateTime, zone_of_days: &TimeZone) -> Result<Period> {
         let read = |flag: &str, text: &Option<String>| {
             let advice = |text| {
                 format!(
@@ -39,7 +39,11 @@ impl PeriodFlags {
                     printable(text)
                 )
             };
-            text.as_deref().map(|text| When::parse(text, now).with_context(|| advice(text))).transpose()
+            let parse = |text| match When::parse(text, &now.with_time_zone(zone_of_days.clone()))? {
+                days @ When::Days(..) => Some(days),
+                _ => When::parse(text, now),
+            };
+            text.as_deref().map(|text| parse(text).with_context(|| advice(text))).transpose()
         };
         let (since, until) = (read("--since", &self.since)?, read("--until", &self.until)?);
         let start = since.as_ref().map(|since| since.start(now)).transpose()?;
@@ -161,7 +165,8 @@ mod tests {
     fn period(since: &str, until: &str) -> Result<String> {
         let now =
             "2027-01-02T07:00Z".parse::<Timestamp>()?.to_zoned_datetime(TimeZone::fixed(jiff::tz::offset(2)));
-        let period = PeriodFlags { since: Some(since.into()), until: Some(until.into()) }.at(&now)?;
+        let period =
+            PeriodFlags { since: Some(since.into()), until: Some(until.into()) }.at(&now, now.time_zone())?;
         let show = |ms| Timestamp::from_millisecond(ms as i64).unwrap().strftime("%m-%d %R").to_string();
         Ok(format!("{} to {}", show(period.since_ms), show(period.until_ms)))
     }
@@ -181,6 +186,15 @@ mod tests {
         ] {
             assert_eq!(period(since, until).unwrap(), in_utc, "{since} to {until}");
         }
+    }
+
+    #[test]
+    fn whole_days_may_be_in_utc_while_clock_times_stay_local() {
+        let now = "1970-01-02T12:00Z".parse::<Timestamp>().unwrap();
+        let now = now.to_zoned_datetime(TimeZone::fixed(jiff::tz::offset(2)));
+        let flags = PeriodFlags { since: Some("yesterday 22:00".into()), until: Some("today".into()) };
+        let period = flags.at(&now, &TimeZone::UTC).unwrap();
+        assert_eq!([period.since_ms, period.until_ms], [20, 48].map(|hours| hours * 3_600_000));
     }
 
     #[test]

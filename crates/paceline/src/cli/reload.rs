@@ -1,6 +1,9 @@
 //! SIGHUP: a running gateway takes on new settings whole, or not at all, and drops no call.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering},
+};
 
 use anyhow::{Result, bail, ensure};
 use paceline_claude::{Hasher, Models};
@@ -57,11 +60,14 @@ impl Reloader {
         mut hang_ups: Signal,
         read_config: impl Fn() -> Result<Config> + Send + Sync + 'static,
     ) {
+        let gateway = self.gateway.clone();
         let reload = Arc::new(move || self.apply(&read_config()?));
         while hang_ups.recv().await.is_some() {
             // Off the thread that relays, which a slow disk must not hold.
             let reload = reload.clone();
-            if let Ok(Err(error)) = spawn_blocking(move || reload()).await {
+            let result = spawn_blocking(move || reload()).await;
+            gateway.has_reload_failed.store(!matches!(result, Ok(Ok(()))), Ordering::Relaxed);
+            if let Ok(Err(error)) = result {
                 tracing::error!("the reload failed, and the old settings stay: {error:#}");
             }
         }

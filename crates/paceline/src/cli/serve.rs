@@ -2,6 +2,7 @@
 
 use std::{
     io::{Write, stdout},
+    net::SocketAddr,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
@@ -100,8 +101,11 @@ impl Serve {
     }
 
     async fn check(&self, config: &Config, settings: &Settings) -> Result<()> {
-        resolve(&config.listen, "--listen").await?;
-        self.access.check(resolve(&config.admin, "--admin").await?)?;
+        let address = resolve(&config.listen, "--listen").await?;
+        let admin_address = resolve(&config.admin, "--admin").await?;
+        ensure!(address != admin_address || address.port() == 0, "--listen and --admin are both {address}");
+        self.access.check(admin_address)?;
+        warn_of_tokens_in_clear(settings, address);
         config.upstream.as_ref().map(|upstream| Origin::parse(upstream, "--upstream")).transpose()?;
         Ok(writeln!(stdout(), "The settings are sound: {settings}.")?)
     }
@@ -151,13 +155,9 @@ impl Serve {
         if let Some(telemetry) = telemetry {
             node.gateway.telemetry.get_or_init(|| telemetry);
         }
+        warn_of_tokens_in_clear(&settings, address);
         let certificate = settings.tls.map(|tls| Arc::new(ArcSwap::from_pointee(tls)));
         let scheme = if certificate.is_some() { "https" } else { "http" };
-        if settings.rules.held_key.is_some() && certificate.is_none() && !address.ip().is_loopback() {
-            tracing::warn!(
-                "tokens reach this gateway in clear; give --tls-cert and --tls-key, unless a proxy before it ends TLS"
-            );
-        }
         let endpoint = Arc::new(Endpoint { certificate: certificate.clone(), ..Endpoint::default() });
         let url = format!("{scheme}://{address}");
         let ports = [
@@ -182,6 +182,14 @@ impl Serve {
         tracing::info!("listening on {url}, forwarding to {origin}; dashboard at {scheme}://{admin_address}");
         node.until(std::future::pending(), stop).await;
         Ok(())
+    }
+}
+
+fn warn_of_tokens_in_clear(settings: &Settings, address: SocketAddr) {
+    if settings.rules.held_key.is_some() && settings.tls.is_none() && !address.ip().is_loopback() {
+        tracing::warn!(
+            "tokens reach this gateway in clear; give --tls-cert and --tls-key, unless a proxy before it ends TLS"
+        );
     }
 }
 

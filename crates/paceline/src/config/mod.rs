@@ -163,7 +163,7 @@ impl Config {
         let Some(path) = path else { return Ok(Self::default()) };
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("cannot read the settings in {}", path.display()))?;
-        toml::from_str(&text).map_err(|error| {
+        let mut config: Self = toml::from_str(&text).map_err(|error| {
             anyhow!(
                 "bad setting in {}: {}{}",
                 path.display(),
@@ -174,7 +174,12 @@ impl Config {
                     ""
                 }
             )
-        })
+        })?;
+        let files = [&mut config.api_key_file, &mut config.tls_cert, &mut config.tls_key];
+        for file in files.into_iter().flatten() {
+            *file = path.with_file_name("").join(&file);
+        }
+        Ok(config)
     }
 
     pub fn models(&self) -> Models {

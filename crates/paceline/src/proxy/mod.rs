@@ -22,7 +22,7 @@ use std::{
     convert::Infallible,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -69,6 +69,7 @@ pub struct Gateway {
     pub rules: ArcSwap<Rules>,
     pub recent: Recent,
     pub unknown_tokens: AtomicU64,
+    pub has_reload_failed: AtomicBool,
     pub telemetry: OnceLock<Telemetry>,
     via: Via,
     pub upstream: Upstream,
@@ -93,6 +94,7 @@ impl Gateway {
             rules: ArcSwap::default(),
             recent: Recent::default(),
             unknown_tokens: AtomicU64::new(0),
+            has_reload_failed: AtomicBool::new(false),
             telemetry: OnceLock::new(),
         })
     }

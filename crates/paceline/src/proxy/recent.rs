@@ -35,7 +35,7 @@ impl Recent {
             Fate::Failed(cause) => Some(limit_name(cause)),
             Fate::TurnedAway(Shed::DailyBudget | Shed::MonthlyBudget) => Some("a tenant's spent budget"),
             Fate::TurnedAway(Shed::QueueFull) => Some("a full queue"),
-            Fate::TurnedAway(Shed::Deadline) => Some("a line too long for their deadline"),
+            Fate::TurnedAway(Shed::Deadline) => Some("a wait longer than their deadline"),
             Fate::TurnedAway(Shed::ShuttingDown) => Some(limit_name(Cause::Interrupted)),
         };
         self.count(*ended_ms, blame);

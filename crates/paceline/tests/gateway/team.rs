@@ -142,6 +142,7 @@ fn a_bad_reload_changes_nothing_and_a_good_one_revokes_at_once_but_drops_no_call
         gateway.process.signal(Signal::HUP);
         gateway.process.wait_for("the old settings stay");
     }
+    assert_says(&run(team.home.command(&["status", "--state-dir", "state"])).1, "The last reload failed");
     let mut waiting = gateway.send(&team.call());
     gateway.process.wait_for("tenant's ceiling");
     fs::write(team.home.path("key"), "sk-ant-the-next-key").unwrap();
@@ -178,6 +179,11 @@ fn bad_settings_are_refused_by_name_and_quote_no_secret() {
         run(command)
     };
     assert_eq!(check(&[]), (true, "The settings are sound: 1 tenant, 1 token, no TLS.\n".into()));
+    let mut from_elsewhere =
+        team.home.command(&["serve", "--check", "--upstream", &team.api.url(), "--config"]);
+    from_elsewhere.arg(team.home.path("paceline.toml")).current_dir("/");
+    assert_eq!(run(from_elsewhere), check(&[]));
+    assert_says(&check(&["--listen", "127.0.0.1:9", "--admin", "127.0.0.1:9"]).1, "are both");
     let tenant = |name, token: &str| format!("[tenants.{name}]\ntoken_sha256 = [{token:?}]\n");
     let held = |rest: String| format!("api_key_file = 'key'\n{rest}");
     for (settings, words) in [
@@ -253,6 +259,14 @@ fn commands_ask_a_gateway_on_another_host_and_tell_a_wrong_token_from_silence() 
         assert_says(&ask(command, "sesame").1, words);
         assert_says(&ask(command, "wrong").1, "does not take this admin token");
     }
+    let twice = ["usage", "--admin", &url.replace("127.0.0.1", "localhost")];
+    let twice = elsewhere.command(&[&twice[..], &["--admin", &url, "--admin-token", "sesame"]].concat());
+    assert_says(&run(twice).1, "counted twice");
+    assert_eq!(
+        run(team.home.command(&["usage", "state", "./state"])),
+        run(team.home.command(&["usage", "state"]))
+    );
+    assert!(!run(elsewhere.command(&["usage", "--json"])).0);
     assert_says(&ask(&["dead-letters", "purge"], "sesame").1, "on the gateway's own host");
     gateway.stop();
     assert_says(&ask(&["status"], "sesame").1, "does not answer");

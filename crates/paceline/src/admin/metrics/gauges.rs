@@ -23,6 +23,8 @@ pub fn of(snapshot: &Snapshot, labels: &Labels) -> Registry {
     let (to, journal) = (&mut registry, &snapshot.journal);
     add::<Gauge>(to, "observing", "1 if calls are only recorded, not paced")
         .set(snapshot.is_observing.into());
+    add::<Gauge>(to, "reload_failed", "1 if the last reload failed, so that older settings are in use")
+        .set(snapshot.has_reload_failed.into());
     add::<Gauge>(to, "dead_letters", "Dead letters that are open").set(journal.open_letters as f64);
     add::<Gauge>(to, "journal_healthy", "0 while the journal cannot be written")
         .set(journal.problem.is_none().into());

@@ -35,6 +35,12 @@ impl Display for Report {
             }
         }?;
         snapshot.fleet.iter().try_for_each(|view| fleet::write_state(f, view))?;
+        if snapshot.has_reload_failed {
+            writeln!(
+                f,
+                "The last reload failed, so older settings and tokens are in use. The log says why."
+            )?;
+        }
         for (blame, &times) in &snapshot.last_minute.failed {
             writeln!(
                 f,
@@ -44,7 +50,7 @@ impl Display for Report {
             )?;
         }
         if self.is_running && snapshot.pools.is_empty() {
-            writeln!(f, "No call is under way, and no reply has stated a limit yet.")?;
+            writeln!(f, "No call is under way, and no reply has stated a limit since the gateway started.")?;
         }
         for pool in &snapshot.pools {
             write!(f, "\n{} ({})", printable(&pool.pool), pool.organization)?;

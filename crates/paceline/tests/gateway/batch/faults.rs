@@ -114,7 +114,8 @@ fn answer(mut peer: Peer, upstream: &Mutex<Upstream>) {
         Some(Fault::CutStream) => peer.send(&stream()).send_chunk([START, &text].concat()).send_chunk(""),
         Some(Fault::Stall) => {
             peer.send(&stream()).send_chunk([START, &text].concat());
-            return thread::sleep(Duration::from_secs(1));
+            thread::sleep(Duration::from_secs(1));
+            &mut peer
         }
         Some(Fault::OnlyPings) => {
             peer.send(&stream());

@@ -120,7 +120,7 @@ fn each_return_takes_back_one_call_that_was_turned_away() {
     for count in [0, 0, 0, 1] {
         assert_eq!(gateway.exchange(&site.api, &hurried(count), &[]).status(), 429);
     }
-    assert_says(&site.dead_letters(&["list"]).2, "3 calls turned away and expected back");
+    assert_says(&site.dead_letters(&["list"]).2, "leaves out 3 calls turned away");
     // It left before they came, so it is not their replay.
     running.send(&success());
     first.read();
