@@ -22,6 +22,9 @@ const BUSY_FOR: Duration = Duration::from_secs(10);
 const MOST_CREDIT: f64 = 0.25;
 /// In minutes of quota: one call at the largest tier.
 const LEAST_SERVICE: f64 = 1e-4;
+/// Calls that others pass may only be away, and must not be asked back as if their turn had come. So they are
+/// written off gradually, over about this many departures.
+const CATCH_UP_CALLS: u64 = 32;
 /// Flows looked at to predict a wait. Leaving out the rest errs early, which is the safe side.
 const FLOWS_COUNTED: usize = 64;
 /// Idle flows are dropped once there are this many more than at the last time.
@@ -59,7 +62,7 @@ struct Flow {
     /// The service that it has had, on its class's clock.
     served: f64,
     last_active: Option<Time>,
-    /// Calls are numbered as they first come. All up to `reached` have left, or are away.
+    /// Calls are numbered as they first come. All up to `reached` are taken to have left.
     arrivals: u64,
     reached: u64,
     input: Average,
@@ -163,7 +166,8 @@ impl Queue {
     pub fn serve(&mut self, now: Time, key: FlowKey, weight: f64, service: f64, position: Option<u64>) {
         let charge = service * f64::from(self.siblings(key)) / weight;
         let started = self.change(now, key, |flow| {
-            flow.reached = flow.reached.max(position.unwrap_or(0));
+            let passed = position.unwrap_or(0).saturating_sub(flow.reached);
+            flow.reached += passed.min(2 + passed / CATCH_UP_CALLS);
             let started = flow.served;
             flow.served += charge;
             started

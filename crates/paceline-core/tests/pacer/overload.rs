@@ -162,3 +162,18 @@ fn queued_calls_and_bytes_are_capped() {
         assert!(matches!(rig.verdicts[&calls[5]].1, Verdict::TurnAway { reason: Shed::QueueFull, .. }));
     }
 }
+
+/// As the deadlines of a launch run out, a call from the middle of the line happens to leave.
+#[test]
+fn a_call_that_leaves_out_of_turn_does_not_bring_the_others_back_early() {
+    let mut rig = slow(Policy::default());
+    let caller = || Caller { deadline: Some(seconds(30.0)), is_last_try: true, ..Caller::default() };
+    let launch = |_| {
+        rig.pass(0.01);
+        rig.submit(caller(), request(10))
+    };
+    let calls: Vec<_> = (0..200).map(launch).collect();
+    rig.pass(31.0);
+    // About 165 calls are still ahead of the last.
+    assert_between(told_to_wait(&rig, calls[199]).unwrap(), 130.0, 165.0);
+}
