@@ -266,6 +266,7 @@ fn character(text: &str) -> Option<(char, &str)> {
 }
 
 fn code_unit(text: &str) -> Option<(u16, &str)> {
-    let (digits, rest) = text.split_at_checked(4)?;
+    // Rust would take a sign before the digits, and JSON does not.
+    let (digits, rest) = text.split_at_checked(4).filter(|_| !text.starts_with('+'))?;
     Some((u16::from_str_radix(digits, 16).ok()?, rest))
 }

@@ -96,8 +96,10 @@ pub(super) struct Message {
 impl Message {
     pub fn read(message: &Json, profile: Profile, scratch: &mut Transcript) -> Self {
         // Something other than an object, in the place of a message, is taken for its content.
-        let content = if message.members().is_empty() { message } else { &message["content"] }.items();
-        let blocks: Vec<_> = content.iter().map(|block| Block::read(block, profile, scratch)).collect();
+        let is_object = !message.members().is_empty();
+        let content = if is_object { &message["content"] } else { message }.items();
+        let mut blocks: Vec<_> = content.iter().map(|block| Block::read(block, profile, scratch)).collect();
+        blocks.iter_mut().for_each(|block| block.takes_marker &= is_object);
         let role = message["role"].text();
         let nested = || content.iter().flat_map(with_nested);
         Self {

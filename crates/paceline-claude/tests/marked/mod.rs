@@ -48,8 +48,11 @@ fn blocks(request: &mut Value) -> Vec<&mut Value> {
             _ => {}
         }
     }
-    let contents =
-        messages.and_then(Value::as_array_mut).into_iter().flatten().map(|message| &mut message["content"]);
+    let contents = messages
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter_map(|message| message.get_mut("content"));
     let mut all = Vec::new();
     for list in tools.into_iter().chain(system).chain(contents) {
         if list.is_string() {
