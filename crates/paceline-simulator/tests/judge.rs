@@ -54,13 +54,33 @@ fn interactive_calls_seldom_wait_for_background_work() {
     assert_passing(Family::Interactive, 30, &[(Target::InteractiveWait, 26), (Target::OutputDebt, 27)]);
 }
 
+fn assert_seeds_met(family: Family, seeds: &[u64]) {
+    for &seed in seeds {
+        let summary = Summary::of(trial(family, Sender::Paceline), seed..seed + 1);
+        assert!(summary.is_met(), "{summary}");
+    }
+}
+
 #[test]
 fn the_reserve_is_kept_where_a_limit_is_counted_by_the_minute() {
     // Fixed and sliding windows, on requests and on output.
-    for seed in [43, 175, 196, 270] {
-        let summary = Summary::of(trial(Family::Interactive, Sender::Paceline), seed..seed + 1);
-        assert!(summary.is_met(), "{summary}");
-    }
+    assert_seeds_met(Family::Interactive, &[43, 175, 196, 270]);
+}
+
+#[test]
+fn a_slow_first_reply_lets_in_no_flood_of_long_ones() {
+    // Two begin with hidden thinking. In the others, a short chat reply is the first to finish.
+    assert_seeds_met(Family::Interactive, &[10_000_160, 10_000_017, 10_000_087, 10_000_270]);
+}
+
+#[test]
+fn a_reserve_that_a_shallow_bucket_cannot_hold_is_not_waited_for() {
+    assert_seeds_met(Family::Limited, &[10_000_231]);
+}
+
+#[test]
+fn a_window_that_ends_just_after_a_cold_start_is_used() {
+    assert_seeds_met(Family::Limited, &[10_001_394]);
 }
 
 #[test]

@@ -14,7 +14,11 @@ const SERVER_TOOL_TURNS: f64 = 10.0;
 /// The most that calls still in flight may multiply a measured mean by.
 const MOST_UNSEEN: f64 = 4.0;
 /// Typical of the larger models.
-const ASSUMED_SPEED: Rate = Rate::per_second(60.0);
+pub(crate) const ASSUMED_SPEED: Rate = Rate::per_second(60.0);
+/// Typical of the smaller ones.
+const HIGH_SPEED: Rate = Rate::per_second(120.0);
+/// The most of a reply's time that is taken to pass before its first token.
+const LONG_DELAY: Duration = Duration::from_millis(2_500);
 
 /// The output to expect of a call.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,6 +28,8 @@ pub(crate) struct OutputPlan {
     pub allowed: f64,
     /// What it cannot exceed.
     pub most: f64,
+    /// No like reply has finished, and its caller would rather wait than be wrong about it.
+    pub assumes_worst: bool,
 }
 
 pub(super) fn longest_reply(request: &Request) -> f64 {
@@ -63,13 +69,17 @@ impl Replies {
             0.0 if is_cautious => max_tokens,
             0.0 => tokens.max(2.0 * self.unfinished_output / self.unfinished.max(1.0)),
             finished if is_cautious => {
-                tokens
-                    + (max_tokens - tokens).max(0.0)
-                        * (self.unfinished / (self.unfinished + finished)).powi(2)
+                let unseen = self.unfinished / (self.unfinished + finished);
+                tokens + (max_tokens - tokens).max(0.0) * unseen.powi(2)
             }
             finished => (tokens + self.unfinished_output / finished).min(MOST_UNSEEN * tokens),
         };
-        OutputPlan { likely, allowed: allowed.min(most), most }
+        OutputPlan {
+            likely,
+            allowed: allowed.min(most),
+            most,
+            assumes_worst: is_cautious && self.finished == 0.0,
+        }
     }
 }
 
@@ -105,6 +115,15 @@ impl Default for Pace {
 impl Pace {
     pub fn is_learned(&self) -> bool {
         self.tokens.count > 0
+    }
+
+    /// Short replies are mostly delay, so they leave open how fast a long one will be.
+    pub fn speed_of(&self, plan: &OutputPlan) -> Rate {
+        if !plan.assumes_worst {
+            return self.speed;
+        }
+        let highest = Rate::of(self.tokens.mean.max(1.0), self.mean_duration().saturating_sub(LONG_DELAY));
+        self.speed.max(highest.min(HIGH_SPEED))
     }
 
     pub fn produced(&self, age: Duration) -> f64 {

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, time::Duration};
 use super::{
     Stamp,
     bucket::Bucket,
-    demand::{Demand, Room, Wait},
+    demand::{Demand, PendingOutput, Room, Wait},
     history::{History, WINDOW},
     outside::Outside,
 };
@@ -21,10 +21,16 @@ use crate::{
 /// The refill that is left in the bucket, because calls do not all take equally long to arrive.
 const NETWORK_SLACK: Duration = Duration::from_millis(300);
 const MOST_MARGIN: f64 = 0.1;
+/// With less of it left than this, no hidden limit is needed to explain a refusal.
+const SPENT: f64 = 0.1;
 /// A bucket that holds this much of the limit is taken to hold all of it.
 const WHOLE: f64 = 0.75;
 /// A reset that leaves time to refill this many limits is no bucket's.
 const WINDOW_EVIDENCE: f64 = 1.25;
+/// A window that slides is always about a minute from being full.
+const SLIDING_RESET: Duration = Duration::from_secs(50);
+/// The part of what will slide out that is counted on. With more, chat waits in the judge's draws.
+const SLIDING_CREDIT: f64 = 0.5;
 /// A bucket with less refill than this runs over while we wait out a margin for rounding.
 const SHALLOW: Duration = Duration::from_secs(12);
 /// A budget that replies have left out for this long has been lifted, and a header this old says nothing.
@@ -55,7 +61,7 @@ struct Reported {
     taken: Stamp,
     /// By how much it may overstate the level.
     error: f64,
-    /// When a refusal said that it would be full. A window refills all at once.
+    /// When it will be full, if it has refused a call or is a window. A window refills all at once.
     full_at: Option<Time>,
 }
 
@@ -68,6 +74,8 @@ pub(super) struct Budget {
     is_limit_stated: bool,
     /// The most that headers show it to hold, which may be under a minute's limit.
     depth: Option<f64>,
+    /// The highest level that headers have shown, where no reset says how deep it is.
+    highest: Option<f64>,
     /// When a header last showed that it is counted by the minute, and does not refill as a bucket does.
     window_seen: Option<Time>,
     reported: Option<Reported>,
@@ -87,6 +95,7 @@ impl Budget {
             own: None,
             is_limit_stated: false,
             depth: None,
+            highest: None,
             window_seen: None,
             reported: None,
             log: VecDeque::new(),
@@ -130,6 +139,11 @@ impl Budget {
         Some(Room { level, capacity: own.capacity, rate: own.rate, margin })
     }
 
+    pub fn explains_refusal(&self, now: Time) -> bool {
+        let is_spent = self.room(now).is_some_and(|room| room.level < SPENT * room.capacity);
+        is_spent && (self.window_seen.is_some() || self.outside_share(now) > 0.0)
+    }
+
     /// When the newest header was sampled, and what is left of its level with no refill counted on.
     pub fn shown(&self, now: Time) -> Option<(Time, f64)> {
         let sampled = self.reported.as_ref()?.taken.at;
@@ -142,6 +156,9 @@ impl Budget {
         let risks_debt = self.dimension.counts_output() && demand.is_cautious;
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
         let Some(room) = self.room(now).filter(|_| is_paced) else { return Wait::default() };
+        // A reserve that the bucket cannot hold would be waited for without end.
+        let held = self.highest.map_or(1.0, |highest| (highest / room.capacity).min(1.0));
+        let demand = &Demand { reserve: held * demand.reserve, ..*demand };
         let by_bucket = demand.wait_for(self.dimension, room);
         by_bucket.longer(self.wait_for_reserve(now, demand, room, history))
     }
@@ -154,7 +171,15 @@ impl Budget {
         let by_header = reported.level - self.logged - reported.error;
         let by_history = room.capacity - history.total(now - WINDOW, now, self.dimension);
         let lasts = reported.full_at.map_or(MINUTE, |full_at| full_at.since(now)).min(MINUTE);
-        demand.wait_in_window(self.dimension, Room { level: by_header.max(by_history), ..room }, lasts)
+        let mut level = by_header.max(by_history);
+        if lasts > SLIDING_RESET && self.dimension.counts_output() {
+            // While the replies in flight are produced, older output slides out of the window.
+            let PendingOutput { tokens, speed } = demand.other_output;
+            let start = now - WINDOW;
+            let leaving = history.total(start, start + speed.time_for(tokens).min(MINUTE), self.dimension);
+            level += SLIDING_CREDIT * leaving.min(room.capacity - level);
+        }
+        demand.wait_in_window(self.dimension, Room { level, ..room }, lasts)
     }
 
     pub fn advance(&mut self, now: Time) {
@@ -288,6 +313,7 @@ impl Budget {
             self.depth = Some(self.depth.map_or(least, |depth| depth.max(least)));
         }
         let depth = self.depth.unwrap_or(limit);
+        self.highest = full_in.is_none().then(|| remaining.max(self.highest.unwrap_or(0.0)));
         let refill_to_reset = full_in.map_or(0.0, |full_in| rate.over(seconds(full_in))) - reset_error;
         let is_partly_spent = remaining > 0.0 && remaining < limit;
         if is_partly_spent && remaining + refill_to_reset - self.rounding() > WINDOW_EVIDENCE * limit {
@@ -302,9 +328,10 @@ impl Budget {
             None => remaining,
         };
         self.learn_outside(now, level, sample);
-        let ends_window = sample.is_refusal || self.window_seen.is_some();
-        let full_in =
-            full_in.map(seconds).filter(|&wait| ends_window && wait > self.precision.reset_rounding);
+        let ends_window = |&wait: &Duration| {
+            self.window_seen.is_some() || (sample.is_refusal && wait > self.precision.reset_rounding)
+        };
+        let full_in = full_in.map(seconds).filter(ends_window);
         self.reported = Some(Reported {
             level,
             taken: sample.taken,
@@ -355,9 +382,11 @@ impl Budget {
     fn raise_own_count(&mut self, now: Time, highest: f64) {
         let Some((own, reported)) = self.own.as_mut().zip(self.reported.as_ref()) else { return };
         let refilled = (reported.level + own.rate.over(now.since(reported.taken.at))).min(own.capacity);
-        let certain = (refilled - self.logged - reported.error).min(highest);
-        // An empty header may hide any debt.
-        if reported.level > 0.0 && own.level(now) < certain {
+        // Requests are never in debt. An empty header of tokens may hide any debt.
+        let is_requests = self.dimension == Dimension::Requests;
+        let error = if is_requests { reported.error.min(reported.level) } else { reported.error };
+        let certain = (refilled - self.logged - error).min(highest);
+        if (reported.level > 0.0 || is_requests) && own.level(now) < certain {
             own.set_level(now, certain);
         }
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use crate::{
     Cause, Digest, Dimension, Priority, Reason,
     amounts::{Amounts, Rate},
+    time::MINUTE,
 };
 
 /// Standard deviations of the estimates in flight that the margin covers. Three leave about one refusal in
@@ -22,6 +23,10 @@ const MOST_FOR_OUTPUT: f64 = 0.5;
 const CERTAINLY_FASTER: f64 = 1.2;
 /// The part of the refill that a class counts on, however much the higher ones use.
 const LEAST_REFILL: f64 = 0.1;
+/// What is kept beyond their use, where a first call would otherwise wait long: behind a debt or in a window.
+const LEAST_RESERVE: f64 = 0.03;
+/// Calls come unevenly, so this many times their usual use is kept for the rest of a window.
+const UNEVEN_USE: f64 = 1.5;
 
 /// The share of a bucket from which a level below zero is called a debt.
 const NOTABLE_DEBT: f64 = 0.02;
@@ -56,9 +61,9 @@ pub(crate) struct Demand {
     pub own_output: PendingOutput,
     /// That of the calls in flight.
     pub other_output: PendingOutput,
-    /// The output that higher classes have lately used, and will go on using.
-    pub higher_output: Rate,
-    /// The share of each bucket to leave for a higher class.
+    /// What higher classes have lately used in a minute, and will go on using.
+    pub higher_use: Amounts,
+    /// The most of each budget to leave to them.
     pub reserve: f64,
     /// It would rather wait than risk a debt that stops other calls.
     pub is_cautious: bool,
@@ -93,11 +98,13 @@ impl Demand {
     pub(super) fn wait_for(&self, dimension: Dimension, room: Room) -> Wait {
         let Room { level, capacity, rate, margin } = room;
         let plain = self.cost.of(dimension) + margin;
-        let reserved = plain + self.reserve * capacity;
+        let least = if dimension.counts_output() { LEAST_RESERVE * capacity } else { 0.0 };
+        let reserved = plain + (least + self.higher_use.of(dimension)).min(self.reserve * capacity);
         let error = SIGMAS * self.variance.of(dimension).max(0.0).sqrt();
         let wanted = if dimension.counts_output() {
             let for_output = self.overrun(rate) + error.min(MOST_FOR_OUTPUT * capacity);
-            let draining = if self.is_cautious { rate - self.higher_output } else { rate * CERTAINLY_FASTER };
+            let draining =
+                if self.is_cautious { rate - self.higher_output() } else { rate * CERTAINLY_FASTER };
             if self.other_output.speed > draining.max(rate * LEAST_REFILL) {
                 // While the bucket drains, no refill is lost by waiting.
                 reserved + for_output
@@ -123,14 +130,20 @@ impl Demand {
         let output: f64 = groups.iter().map(|group| group.tokens.min(group.speed.over(lasts))).sum();
         let cost = (self.cost + self.ahead + Amounts::output(output)).of(dimension);
         // What is kept but not used is lost with the window, so less is kept as its end nears.
-        let kept = self.reserve * room.rate.over(lasts);
+        let expected = Rate::per_minute(self.higher_use.of(dimension)).over(lasts + MINUTE / 6);
+        let wanted = UNEVEN_USE * expected + LEAST_RESERVE * room.capacity;
+        let kept = wanted.min(self.reserve * room.rate.over(lasts));
         let shortfall = (cost + kept).min(room.capacity) - room.level;
         Wait::new(room.rate.time_for(shortfall), dimension.into(), Reason::Reserve)
     }
 
+    fn higher_output(&self) -> Rate {
+        Rate::per_minute(self.higher_use.output)
+    }
+
     /// The most that this call and those in flight produce beyond the refill. That peaks as one of them ends.
     fn overrun(&self, rate: Rate) -> f64 {
-        let rate = (rate - self.higher_output).max(rate * LEAST_REFILL);
+        let rate = (rate - self.higher_output()).max(rate * LEAST_REFILL);
         let groups = [self.own_output, self.other_output];
         let beyond_refill = |span: Duration| {
             let produced: f64 = groups.iter().map(|group| group.tokens.min(group.speed.over(span))).sum();

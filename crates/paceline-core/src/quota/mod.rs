@@ -43,6 +43,8 @@ use crate::{
 const COMPARED_FOR: Duration = Duration::from_secs(120);
 /// By how much a header may be older than the moment that it describes.
 const HEADER_LAG: Duration = Duration::from_millis(3_200);
+/// The longest that a limit of a few seconds' worth asks for.
+const SHORT_WAIT: Duration = Duration::from_secs(5);
 /// Callers can make up keys without end.
 const MOST_SCOPES: usize = 1_000;
 /// A smaller share of a budget may be our own error, and is not worth a line in the log.
@@ -417,6 +419,10 @@ impl Quota {
         let Sender { priority, key, workspace } = reservation.sender;
         let scope = match refusal.cause {
             Cause::Workspace => Some(workspace),
+            // The keys share the budgets that it states, and a short wait does little harm to any.
+            _ if head.headroom().is_some() && refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT) => {
+                None
+            }
             // It may be a company gateway's limit on this one key.
             cause if cause == Cause::Unknown || head.organization.is_none() => Some(key),
             _ => None,
@@ -436,6 +442,7 @@ impl Quota {
             figure: figure.filter(|&figure| figure >= 1.0),
             step: refusal.ramp.step.unwrap_or(0) as f64,
             budget: room,
+            is_explained: is_about_budget && budget.explains_refusal(now),
             feedback: if dimension.counts_output() { 3 * reply_time } else { Duration::ZERO },
         };
         if let Some(scope) = scope {

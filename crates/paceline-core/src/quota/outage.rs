@@ -13,6 +13,8 @@ use crate::{CallId, Cause, Digest, Reason, Time, time::MINUTE};
 
 /// Attempts in a row that must fail. Where 40% fail at random, that happens once in 1,500.
 const FAILURES: usize = 8;
+/// Where calls are so few that this many take longer than [`ACCEPTED_AFTER`], a false alarm costs little.
+const SLOW_FAILURES: usize = 5;
 /// A second of the largest tier's attempts.
 const ATTEMPTS_KEPT: usize = 256;
 /// Just over a second, so that no second has two probes however the network delays them.
@@ -102,6 +104,8 @@ impl Outage {
         self.attempts[index].has_failed = true;
         let has_failed = |attempt: &&Attempt| attempt.has_failed;
         let earlier = self.attempts.range(..index).rev().take_while(has_failed);
+        let first = earlier.clone().last().map_or(failed, |attempt| &attempt.reservation);
+        let needed = if now.since(first.stamp.at) > ACCEPTED_AFTER { SLOW_FAILURES } else { FAILURES };
         let run = self.attempts.range(index..).take_while(has_failed).chain(earlier);
         let run: Vec<(CallId, Digest)> = run
             .take(4 * FAILURES)
@@ -109,7 +113,7 @@ impl Outage {
             .collect();
         let is_one_call = run.iter().all(|&(call, _)| call == failed.call);
         let is_one_key = run.iter().all(|&(_, key)| key == failed.sender.key);
-        let is_outage = run.len() >= FAILURES && !is_one_call;
+        let is_outage = run.len() >= needed && !is_one_call;
         if is_outage && self.failing.is_none() {
             let only_key = Some(failed.sender.key);
             let probe_at = now + PROBE_GAP;

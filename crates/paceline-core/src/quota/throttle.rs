@@ -51,7 +51,9 @@ const LEAST_OF_FIGURE: f64 = 0.5;
 const SHALLOW_CALLS: f64 = 3.0;
 /// The longest holds. Under the API's figure, there may be much to gain.
 const HOLD_UNDER_FIGURE: Duration = Duration::from_secs(15);
-/// At that figure, only a rise in the limit.
+/// Under a shallow limit of unknown rate, every refusal costs the refill of its pause.
+const HOLD_WHEN_SHALLOW: Duration = Duration::from_secs(30);
+/// At the API's figure, only a rise in the limit.
 const HOLD_AT_FIGURE: Duration = Duration::from_secs(45);
 /// And where headers would show that, only a deeper burst.
 const HOLD_WITH_HEADERS: Duration = Duration::from_secs(3_600);
@@ -71,6 +73,8 @@ pub(super) struct Signal {
     pub step: f64,
     /// The stated budget that it names, if headers show it.
     pub budget: Option<Room>,
+    /// Headers show why it came: that budget is spent, and is a window or has a neighbour.
+    pub is_explained: bool,
     /// How long a mistake takes to draw a refusal.
     pub feedback: Duration,
 }
@@ -110,6 +114,8 @@ pub(super) struct Throttle {
     figure: Option<f64>,
     /// The level of the stated budget at the last refusal. Whatever a header shows above that is room.
     refused_level: Option<f64>,
+    /// The stated budget knows better when output may go on.
+    only_pauses: bool,
     /// What a minute allows, once a long pause has shown that the limiter counts by minutes.
     window: Option<f64>,
     window_seen: Time,
@@ -138,6 +144,7 @@ impl Throttle {
             is_guess: false,
             figure: None,
             refused_level: None,
+            only_pauses: false,
             window: None,
             window_seen: now,
             bucket: Bucket::full(now, depth, rate),
@@ -195,7 +202,7 @@ impl Throttle {
     }
 
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
-        if self.pause.is_some() || demand.sender.priority < self.priority {
+        if self.pause.is_some() || self.only_pauses || demand.sender.priority < self.priority {
             return self.pause(now, demand.sender.priority);
         }
         let mut room = self.room(now);
@@ -275,6 +282,7 @@ impl Throttle {
             let shortfall = refill.min(most);
             (room.level + shortfall - signal.cost).max(0.0)
         });
+        self.only_pauses = signal.is_explained && self.dimension.counts_output();
         self.pause = Some(Pause { until, signal });
     }
 
@@ -399,9 +407,13 @@ impl Throttle {
     fn next_hold(&self, signal: &Signal, has_risen: bool) -> Duration {
         let is_at_figure = self.cause != Cause::Ramp
             && signal.figure.is_some_and(|figure| self.rate * RISEN > Rate::per_minute(figure));
+        let is_unknown = self.cause != Cause::Ramp && signal.figure.is_none();
         match (is_at_figure, signal.budget) {
             (true, Some(_)) => HOLD_WITH_HEADERS,
             (true, None) => self.probation.next_hold(has_risen, HOLD_AT_FIGURE),
+            (false, None) if is_unknown && self.is_shallow(signal.cost) => {
+                self.probation.next_hold(has_risen, HOLD_WHEN_SHALLOW)
+            }
             (false, _) => self.probation.next_hold(has_risen, HOLD_UNDER_FIGURE),
         }
     }

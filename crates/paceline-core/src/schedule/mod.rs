@@ -33,7 +33,7 @@ use crate::{
     traffic::{Candidate, Check, Precedence, Traffic},
 };
 
-/// The share of each budget that a class leaves alone while a higher one is active.
+/// The most of each budget that a class leaves to higher ones.
 const RESERVE: f64 = 0.15;
 /// A call goes first when its cache entry, its thread or its last try has this long to live.
 const LAPSE_WARNING: Duration = Duration::from_secs(30);
@@ -413,8 +413,7 @@ impl Schedule {
     }
 
     fn own_precedence(&self, now: Time, priority: Priority) -> Precedence {
-        let queue = &self.calls.queue;
-        let keeps_reserve = queue.has_active_class_above(now, priority) && !queue.is_starved(now, priority);
+        let keeps_reserve = self.is_cautious(now, priority) && !self.calls.queue.is_starved(now, priority);
         Precedence { reserve: if keeps_reserve { RESERVE } else { 0.0 }, ..Precedence::default() }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{
     Reading, Request, Time, Tokens,
     amounts::{Amounts, Rate},
-    estimate::{Estimate, Estimator, Pace, Repeat},
+    estimate::{Estimate, OutputPlan, Pace, Repeat},
     quota::{PendingOutput, Reservation, Sender, Slot},
     time::SECOND,
 };
@@ -42,7 +42,7 @@ impl Load {
         Self {
             output_to_come: estimate.output.allowed,
             output_to_come_variance: estimate.output.likely.variance,
-            speed: pace.speed,
+            speed: pace.speed_of(&estimate.output),
             variance: Amounts { input: estimate.input.variance, ..Amounts::default() },
         }
     }
@@ -94,9 +94,7 @@ impl Flight {
     }
 
     /// Brings the output charged up to date, and returns what was added.
-    pub fn accrue(&mut self, now: Time, estimator: &Estimator) -> f64 {
-        let pace = &estimator.pace;
-        let plan = estimator.output(&self.candidate.request, self.candidate.is_cautious);
+    pub fn accrue(&mut self, now: Time, plan: OutputPlan, pace: &Pace) -> f64 {
         let shown = self.streamed.map_or(0.0, |(tokens, _)| tokens);
         // A call that outlasts all like calls by far has more likely stalled than kept producing.
         let plausible = plan.allowed.max(2.0 * plan.likely.tokens + 8.0 * plan.likely.variance.sqrt());
@@ -111,7 +109,9 @@ impl Flight {
         self.load.output_to_come =
             (plan.allowed - produced).max(OVERTIME * produced).min(plan.most - produced).max(0.0);
         self.load.output_to_come_variance = plan.likely.variance;
-        self.load.speed = if produced < plan.most { speed } else { Rate::default() };
+        // A stream that began with hidden thinking seems slower than it is.
+        self.load.speed =
+            if produced < plan.most { speed.max(pace.speed_of(&plan)) } else { Rate::default() };
         self.load.variance.output = scatter * produced * produced;
         produced - std::mem::replace(&mut self.charged.output, produced)
     }

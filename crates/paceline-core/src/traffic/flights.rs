@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use super::flight::{Flight, Load};
 use crate::{
     CallId, Digest, Priority, Time,
-    amounts::{FadingSum, Rate},
-    estimate::Estimator,
+    amounts::{Amounts, FadingSum},
+    estimate::{ASSUMED_SPEED, Estimator},
     quota::Sender,
+    time::MINUTE,
 };
 
 /// The time between charges. Each takes a pass over the calls in flight.
@@ -37,12 +38,30 @@ impl Loads {
 }
 
 #[derive(Debug, Default)]
+struct RecentUse {
+    requests: FadingSum<30>,
+    input: FadingSum<30>,
+    output: FadingSum<30>,
+}
+
+impl RecentUse {
+    fn per_minute(&self, now: Time) -> Amounts {
+        let per_minute = |sum: &FadingSum<30>| sum.rate(now).over(MINUTE);
+        Amounts {
+            requests: per_minute(&self.requests),
+            input: per_minute(&self.input),
+            output: per_minute(&self.output),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
 pub(super) struct Flights {
     flights: BTreeMap<CallId, Flight>,
     local: usize,
     in_pool: Loads,
     by_workspace: BTreeMap<Digest, Loads>,
-    output_by_class: [FadingSum<30>; 3],
+    use_by_class: [RecentUse; 3],
     accrued: Time,
 }
 
@@ -79,9 +98,16 @@ impl Flights {
             .unwrap_or_default()
     }
 
-    pub fn output_above(&self, now: Time, priority: Priority) -> Rate {
-        let higher = &self.output_by_class[..priority as usize];
-        higher.iter().fold(Rate::default(), |sum, output| sum + output.rate(now))
+    /// What the classes above have lately used in a minute.
+    pub fn use_above(&self, now: Time, priority: Priority) -> Amounts {
+        let higher = &self.use_by_class[..priority as usize];
+        higher.iter().fold(Amounts::default(), |sum, used| sum + used.per_minute(now))
+    }
+
+    pub fn count_accepted(&mut self, now: Time, priority: Priority, input: f64) {
+        let used = &mut self.use_by_class[priority as usize];
+        used.requests.add(now, 1.0);
+        used.input.add(now, input);
     }
 
     pub fn insert(&mut self, flight: Flight) {
@@ -110,7 +136,8 @@ impl Flights {
         if !estimator.pace.is_learned() {
             let speeds: Vec<_> = self.iter().filter_map(|flight| Some(flight.by_stream(now)?.1)).collect();
             if let Some(sum) = speeds.iter().copied().reduce(|sum, speed| sum + speed) {
-                estimator.pace.speed = (sum * (1.0 / speeds.len() as f64)).max(Rate::per_second(1.0));
+                // Hidden thinking makes a stream seem slow.
+                estimator.pace.speed = (sum * (1.0 / speeds.len() as f64)).max(ASSUMED_SPEED);
             }
         }
         let mut by_sender = BTreeMap::<Sender, f64>::new();
@@ -118,7 +145,8 @@ impl Flights {
         self.in_pool = Loads::default();
         self.by_workspace.clear();
         for flight in self.flights.values_mut() {
-            let produced = flight.accrue(now, estimator);
+            let plan = estimator.output(&flight.candidate.request, flight.candidate.is_cautious);
+            let produced = flight.accrue(now, plan, &estimator.pace);
             *by_sender.entry(flight.candidate.sender).or_default() += produced;
             *by_kind.entry(flight.candidate.request.kind).or_default() += produced;
             self.in_pool.add(flight, 1.0);
@@ -128,7 +156,7 @@ impl Flights {
             estimator.count_unfinished(kind, 0.0, produced);
         }
         for (sender, &produced) in &by_sender {
-            self.output_by_class[sender.priority as usize].add(now, produced);
+            self.use_by_class[sender.priority as usize].output.add(now, produced);
         }
         Some((std::mem::replace(&mut self.accrued, now), by_sender))
     }

@@ -56,7 +56,7 @@ impl Ahead {
 pub(crate) struct Precedence {
     pub in_pool: Ahead,
     pub in_workspace: Ahead,
-    /// The share of each bucket that is kept for a higher class.
+    /// The most of each budget that is kept for higher classes.
     pub reserve: f64,
 }
 
@@ -141,8 +141,8 @@ impl Traffic {
                 variance: in_flight.variance + own.variance,
                 own_output: own.pending_output(),
                 other_output: in_flight.pending_output(),
-                higher_output: self.flights.output_above(now, sender.priority),
                 reserve: first.reserve,
+                higher_use: self.flights.use_above(now, sender.priority),
                 sender,
                 is_cautious,
                 waits_out_outages,
@@ -262,6 +262,7 @@ impl Traffic {
         self.quota.apply(now, &flight.reservation, Event::Accepted);
         self.quota.apply(now, &flight.reservation, Event::Corrected(error));
         self.end_writing(&flight);
+        self.flights.count_accepted(now, flight.candidate.sender.priority, input);
         flight.charged.input = input;
         flight.tokens = Some(*tokens);
         flight.began = Some(now);
