@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Attempt, Cause, Digest, Notice, Price, Priority, Usage};
 
@@ -77,7 +78,8 @@ pub enum Ending {
 }
 
 /// Why a call was answered without being sent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Shed {
     Deadline,
     QueueFull,
@@ -92,7 +94,7 @@ impl Shed {
         [Self::Deadline, Self::QueueFull, Self::ShuttingDown, Self::DailyBudget, Self::MonthlyBudget];
 
     pub fn name(self) -> &'static str {
-        ["deadline", "queue_full", "shutting_down", "daily_budget", "monthly_budget"][self as usize]
+        self.into()
     }
 
     /// Trying again does not help before the budget's day or month is over.

@@ -9,12 +9,16 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Digest, Dimension};
 
 /// Highest first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Priority {
     Interactive,
     #[default]
@@ -26,7 +30,7 @@ impl Priority {
     pub const ALL: [Self; 3] = [Self::Interactive, Self::Normal, Self::Background];
 
     pub fn name(self) -> &'static str {
-        ["interactive", "normal", "background"][self as usize]
+        self.into()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::{Cause, Digest, Dimension, Priority, RampFigures, Reading, Shed, Tokens};
 
@@ -38,8 +39,9 @@ pub enum CacheMiss {
 }
 
 /// What was done for an attempt that could have been given cache breakpoints.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum CacheAction {
     Marked,
     Unmarked,
@@ -49,11 +51,7 @@ pub enum CacheAction {
 
 impl CacheAction {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Marked => "marked",
-            Self::Unmarked => "unmarked",
-            Self::Rejected => "rejected",
-        }
+        self.into()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::Digest;
 
@@ -78,8 +79,9 @@ impl Reading {
 }
 
 /// Why a call was refused, failed or was held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     Requests,
     InputTokens,
@@ -113,23 +115,7 @@ impl Cause {
     }
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Requests => "requests",
-            Self::InputTokens => "input_tokens",
-            Self::OutputTokens => "output_tokens",
-            Self::Workspace => "workspace",
-            Self::Ramp => "ramp",
-            Self::Concurrency => "concurrency",
-            Self::Overloaded => "overloaded",
-            Self::ServerError => "server_error",
-            Self::Unreachable => "unreachable",
-            Self::Unknown => "unknown",
-            Self::SpendCap => "spend_cap",
-            Self::Oversize => "oversize",
-            Self::NotEntitled => "not_entitled",
-            Self::Subscription => "subscription",
-            Self::Interrupted => "interrupted",
-        }
+        self.into()
     }
 }
 

@@ -3,6 +3,7 @@
 mod clock;
 mod database;
 pub mod diagnosis;
+pub mod evidence;
 mod journal;
 mod letters;
 mod period;

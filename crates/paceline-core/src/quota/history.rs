@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use crate::{
     Dimension, Time,
     amounts::{Amounts, Rate},
-    time::MINUTE,
+    time::{MINUTE, SECOND},
 };
 
 /// A minute, and the time by which the API's count of it may lag ours.
@@ -20,8 +20,9 @@ const GRAIN: Duration = Duration::from_millis(100);
 #[derive(Debug, Default)]
 pub(super) struct History {
     entries: VecDeque<(Time, Amounts)>,
-    /// As of the newest entry.
+    /// It may include up to a second more.
     pub last_minute: Amounts,
+    summed: Time,
 }
 
 impl History {
@@ -33,7 +34,8 @@ impl History {
             _ => self.entries.insert(next, (at, amounts)),
         }
         self.last_minute += amounts;
-        if self.entries.back().is_some_and(|&(newest, _)| newest == at) {
+        if at.since(self.summed) >= SECOND {
+            self.summed = at;
             let recent =
                 self.entries.iter().rev().take_while(|(began, _)| at.since(*began) < MINUTE + STALENESS);
             self.last_minute = recent.fold(Amounts::default(), |sum, &(_, amounts)| sum + amounts);

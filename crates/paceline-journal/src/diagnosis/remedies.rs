@@ -7,6 +7,7 @@ use super::{
     tally::{Sum, Tally},
     verdict::{Verdict, budget_of},
 };
+use crate::evidence::LEAST_OUTSIDE_SHARE;
 use crate::text::{count, number, percent, span};
 
 /// A smaller share of the calls or the tokens is not worth advice.
@@ -417,7 +418,7 @@ fn outside(tally: &Tally, binding: Option<Dimension>) -> Option<Remedy> {
          workspace with a limit of its own. If they are other nodes of a fleet, give `paceline diagnose` all the nodes' journals.",
         percent(share),
     );
-    remedy("outside_traffic", text, [("share", share)]).filter(|_| share >= WORTH_SAYING)
+    remedy("outside_traffic", text, [("share", share)]).filter(|_| share >= LEAST_OUTSIDE_SHARE)
 }
 
 fn stacked_retries(tally: &Tally) -> Option<Remedy> {

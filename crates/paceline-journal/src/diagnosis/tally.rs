@@ -11,12 +11,13 @@ use super::{
     timeline::{Slot, Slots},
 };
 
-use crate::sums::is_slow;
+use crate::{
+    evidence::{is_burst_refusal, is_shallow},
+    sums::is_slow,
+};
 
 /// A budget with less than this share left is running low.
 pub(super) const LOW: f64 = 0.1;
-/// In minutes of quota. A bucket that holds less is no bucket of a minute, however its figures are rounded.
-const SHALLOW: f64 = 0.7;
 /// A shorter wait is the ordinary gap between calls.
 const NOTABLE_WAIT: f64 = 0.25;
 /// A longer pause between calls does not count as time at work.
@@ -189,20 +190,13 @@ impl Tally {
             if let Some(&share) = attempt.outside.get(index) {
                 budget.outside.add(share);
             }
-            let Some(headroom) =
-                reading.remaining.zip(reading.limit).map(|(left, limit)| left as f64 / limit as f64)
-            else {
-                continue;
-            };
-            let refill =
-                reading.full_in.map(|seconds| (seconds.max(0.0) + attempt.duration.as_secs_f64()) / 60.0);
-            let is_shallow = refill.is_some_and(|refill| headroom + refill < SHALLOW);
+            let Some(headroom) = reading.headroom() else { continue };
+            let is_shallow = is_shallow(reading, attempt.duration.as_secs_f64());
             budget.readings += 1;
             budget.shallow_readings += u64::from(is_shallow);
             budget.low_readings += u64::from(headroom < LOW && !is_shallow);
             budget.lowest = Some(budget.lowest.map_or(headroom, |lowest| lowest.min(headroom)));
-            let is_refused = attempt.fate == Fate::Failed(Dimension::ALL[index].into());
-            budget.burst_refusals += u64::from(is_refused && headroom > 2.0 * LOW);
+            budget.burst_refusals += u64::from(is_burst_refusal(attempt, Dimension::ALL[index]));
             if index < 3 {
                 (slot.limit[index], slot.headroom[index]) = (budget.limit, Some(headroom));
             }

@@ -1,6 +1,5 @@
 //! "What if" on a user's own traffic: other limits, more calls, a warmer cache, more gateways.
 
-mod buckets;
 mod outcome;
 mod recording;
 mod scenario;
@@ -8,7 +7,6 @@ mod search;
 mod traffic;
 mod workers;
 
-pub use buckets::shallow_depth;
 pub use outcome::{Outcome, Sent, Waits};
 pub use recording::Recording;
 pub use scenario::{Limits, Scenario};

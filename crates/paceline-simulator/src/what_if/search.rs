@@ -1,6 +1,8 @@
 //! The smallest limits under which every call finishes, and 95 in 100 leave in time.
 
-use super::{Limits, Outcome, Scenario, buckets::depths, scenario::AMPLE};
+use paceline_journal::evidence::depths;
+
+use super::{Limits, Outcome, Scenario, scenario::AMPLE};
 use crate::Sender;
 
 /// A search ends when its bounds are this close.

@@ -34,6 +34,10 @@ pub enum Topic {
     Letters,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("the question is not one that this version knows")]
+pub struct UnknownQuestion;
+
 /// The dashboard's period: the last so long, or one with both ends.
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -88,23 +92,22 @@ impl Findings {
 fn read(journal: &Path, topic: Topic, question: &str, models: Arc<Models>) -> Result<Vec<u8>> {
     ensure!(!journal.as_os_str().is_empty(), "the journal is turned off");
     let readers = &[Reader::open(journal)?];
-    let unreadable = "the question is not one that this version knows";
     let answer = match topic {
         Topic::Overview => serde_json::to_vec(&overview(
             readers,
-            serde_json::from_str(question).context(unreadable)?,
+            serde_json::from_str(question).context(UnknownQuestion)?,
             models,
         )?),
         Topic::Diagnosis => {
-            let question: diagnose::Question = serde_json::from_str(question).context(unreadable)?;
+            let question: diagnose::Question = serde_json::from_str(question).context(UnknownQuestion)?;
             serde_json::to_vec(&question.answer(readers, models, u64::MAX)?)
         }
         Topic::Usage => {
-            let question: usage::Question = serde_json::from_str(question).context(unreadable)?;
+            let question: usage::Question = serde_json::from_str(question).context(UnknownQuestion)?;
             serde_json::to_vec(&question.answer(readers, &models)?)
         }
         Topic::Letters => {
-            let LetterQuestion { before, limit } = serde_json::from_str(question).context(unreadable)?;
+            let LetterQuestion { before, limit } = serde_json::from_str(question).context(UnknownQuestion)?;
             serde_json::to_vec(&letters(&readers[0], before, limit)?)
         }
     };

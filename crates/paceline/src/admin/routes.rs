@@ -19,7 +19,7 @@ use tokio::{
 use super::{
     Access, Monitor,
     access::Denial,
-    findings::{Findings, Topic},
+    findings::{Findings, Topic, UnknownQuestion},
     page,
 };
 use crate::{
@@ -113,7 +113,11 @@ impl Port {
             return reply;
         }
         let found = self.get(&request.uri).await;
-        found.unwrap_or_else(|error| reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error:#}\n")))
+        found.unwrap_or_else(|error| {
+            let is_callers = error.is::<UnknownQuestion>();
+            let status = if is_callers { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR };
+            reply(status, TEXT, format!("{error:#}\n"))
+        })
     }
 
     async fn get(&self, target: &Uri) -> Result<Reply> {

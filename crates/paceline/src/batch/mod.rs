@@ -15,6 +15,7 @@ mod outage;
 mod progress;
 mod reader;
 mod remote;
+mod result_line;
 mod results;
 mod run;
 mod sharing;

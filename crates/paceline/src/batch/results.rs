@@ -1,7 +1,6 @@
 //! The file of results, which is also the record of what is done. A line is written whole or taken back.
 
 use std::{
-    borrow::Cow,
     collections::VecDeque,
     fs::{self, File, OpenOptions},
     io::{self, BufRead, BufReader, BufWriter, Seek, Write},
@@ -12,13 +11,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use paceline_claude::{Models, read_bill};
 use paceline_journal::text::printable;
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 use super::{
     input::Input,
     marker::{Marker, Note},
+    result_line::ResultLine,
 };
 use crate::files::lines::name_of;
 
@@ -55,30 +54,8 @@ pub struct Resuming {
     pub trusts_output: bool,
 }
 
-#[derive(Deserialize)]
-struct Entry<'a> {
-    #[serde(borrow)]
-    custom_id: Cow<'a, str>,
-    #[serde(borrow)]
-    result: Outcome<'a>,
-}
-
-#[derive(Deserialize)]
-struct Outcome<'a> {
-    #[serde(rename = "type")]
-    kind: String,
-    #[serde(borrow)]
-    message: Option<&'a RawValue>,
-}
-
-impl Entry<'_> {
-    fn parse(line: &[u8]) -> Option<Entry<'_>> {
-        serde_json::from_slice(content(line)).ok()
-    }
-
-    fn is_success(&self) -> bool {
-        self.result.kind == "succeeded"
-    }
+fn parse(line: &[u8]) -> Option<ResultLine<'_>> {
+    serde_json::from_slice(content(line)).ok()
 }
 
 impl Results {
@@ -158,7 +135,7 @@ impl Results {
                 break;
             }
             let place = || format!("line {number} of {}", self.name);
-            match Entry::parse(&line) {
+            match parse(&line) {
                 Some(entry) => {
                     let id = || printable(&Value::from(&*entry.custom_id).to_string());
                     let row = input.row_of(&entry.custom_id).with_context(|| {
@@ -171,7 +148,7 @@ impl Results {
                     })?;
                     let is_repeated = std::mem::replace(&mut self.has_result[row], true);
                     ensure!(!is_repeated, "{} is a second result for {}; remove one", place(), id());
-                    *if entry.is_success() { &mut self.succeeded } else { &mut self.errored } += 1;
+                    *if entry.result.is_success() { &mut self.succeeded } else { &mut self.errored } += 1;
                 }
                 None if content(&line).is_empty() => {}
                 None if is_torn(&line) => {
@@ -199,8 +176,8 @@ impl Results {
         let mut writer = BufWriter::new(copy.as_file());
         for line in BufReader::new(File::open(&self.path)?).split(b'\n') {
             let line = line?;
-            match Entry::parse(&line) {
-                Some(entry) if !entry.is_success() => {
+            match parse(&line) {
+                Some(entry) if !entry.result.is_success() => {
                     input.row_of(&entry.custom_id).into_iter().for_each(|row| self.has_result[row] = false);
                 }
                 _ => writer.write_all(&line).and_then(|()| writer.write_all(b"\n"))?,
@@ -220,8 +197,7 @@ impl Results {
 
     /// Of the results in the file, as far as their models have prices.
     pub fn cost(&self, models: &Models) -> io::Result<f64> {
-        let cost =
-            |line: Vec<u8>| read_bill(Entry::parse(&line)?.result.message?.get().as_bytes(), false, models).1;
+        let cost = |line: Vec<u8>| read_bill(parse(&line)?.result.message?.get().as_bytes(), false, models).1;
         let lines = BufReader::new(File::open(&self.path)?).split(b'\n');
         lines.map(|line| Ok(cost(line?).map_or(0.0, |bill| bill.cost))).sum()
     }
@@ -302,14 +278,14 @@ impl Results {
             std::mem::take(&mut self.unwritten).into_iter().map(|(line, _)| Ok(line.into_bytes()));
         for line in unwritten.chain(BufReader::new(old).split(b'\n')) {
             let line = line?;
-            let Some(entry) = Entry::parse(&line) else { continue };
+            let Some(entry) = parse(&line) else { continue };
             if input
                 .row_of(&entry.custom_id)
                 .is_some_and(|row| !std::mem::replace(&mut self.has_result[row], true))
             {
                 self.unwritten.push_back((
                     format!("{}\n", String::from_utf8_lossy(content(&line))),
-                    entry.is_success(),
+                    entry.result.is_success(),
                 ));
                 // A line that fails stays in memory, and the last flush reports it.
                 _ = self.flush();

@@ -1,15 +1,13 @@
 //! The limits that a probe's calls show: those that replies state, and those that only a refusal gives away.
 
 use paceline_core::{Cause, Dimension, Refusal};
-use paceline_simulator::what_if::shallow_depth;
+use paceline_journal::evidence::{LEAST_OUTSIDE_SHARE, shallow_depth};
 use serde::Serialize;
 
 use super::call::Call;
 
 /// Of a token budget's `remaining`.
 const ROUNDING: f64 = 1_000.0;
-/// A smaller share of the refill cannot be told from the error of its measurement.
-const LEAST_OUTSIDE_SHARE: f64 = 0.1;
 const MOST_OUTSIDE_SHARE: f64 = 0.95;
 /// A bucket of fewer seconds is nearly empty after any call, so its level says nothing.
 const LEAST_TELLING_DEPTH: f64 = 2.0;

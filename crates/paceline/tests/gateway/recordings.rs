@@ -34,8 +34,6 @@ fn with_shared_data_every_recorded_exchange_passes_byte_for_byte_with_its_cause(
     let files =
         entries.map(|entry| entry.unwrap().path()).filter(|file| file.extension() == Some("gz".as_ref()));
     let lines = files.flat_map(|file| BufReader::new(MultiGzDecoder::new(File::open(file).unwrap())).lines());
-    let (gateway, api) = Gateway::with("max_attempts = 1");
-    let mut caller = Peer::connect(gateway.address);
     let mut exchanges: Vec<Exchange> =
         lines.map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
     // One stream was recorded only in part, and a cut stream must not pass for whole.
@@ -46,10 +44,21 @@ fn with_shared_data_every_recorded_exchange_passes_byte_for_byte_with_its_cause(
     assert_eq!(exchanges.extract_if(.., is_cut).count(), 1);
     // Refusals go first. After a burst of other recordings, a full budget in their headers would pass for stale.
     exchanges.sort_by_key(|exchange| exchange.status != 429);
+    assert!(exchanges.len() > 4000);
+    // Each exchange mostly waits, so several gateways share them.
+    thread::scope(|scope| {
+        for part in exchanges.chunks(exchanges.len().div_ceil(8)) {
+            scope.spawn(|| replay_all(part));
+        }
+    });
+}
+
+fn replay_all(exchanges: &[Exchange]) {
+    let (gateway, api) = Gateway::with("max_attempts = 1");
+    let mut caller = Peer::connect(gateway.address);
     for (index, exchange) in exchanges.iter().enumerate() {
         replay(exchange, index, &mut caller, &api);
     }
-    assert!(exchanges.len() > 4000);
 }
 
 fn replay(exchange: &Exchange, index: usize, caller: &mut Peer, api: &Api) {

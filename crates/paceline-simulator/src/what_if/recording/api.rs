@@ -1,14 +1,12 @@
 //! What a journal shows of the API: its limits, stated or not, and the pace of its replies.
 
 use paceline_core::{Attempt, Cause, Dimension, Fate, RampFigures, Reading, Record};
-
-use crate::what_if::{
-    Call, Hidden, Limits, Pace, Traffic,
-    buckets::{deepest_draw, median, shallow_depth},
+use paceline_journal::evidence::{
+    LEAST_OUTSIDE_SHARE, deepest_draw, is_burst_refusal, median, shallow_depth,
 };
 
-/// A smaller share is within the error of the gateway's estimate.
-const LEAST_OUTSIDE_SHARE: f64 = 0.05;
+use crate::what_if::{Call, Hidden, Limits, Pace, Traffic};
+
 /// A `reset` this many seconds away is as good as now.
 const FULL_WITHIN: f64 = 2.0;
 
@@ -70,13 +68,14 @@ impl Evidence {
                 self.ramps[usize::from(on_output)].get_or_insert(attempt.ramp);
             }
             Fate::Failed(Cause::Ramp) => self.has_unstated_ramp = true,
-            Fate::Failed(cause @ (Cause::Requests | Cause::InputTokens | Cause::OutputTokens)) => {
-                let index =
-                    Dimension::ALL.iter().position(|&dimension| cause == dimension.into()).unwrap_or(0);
-                let needed = [1, attempt.estimated_input, 0][index];
-                let stated = readings[index].remaining.zip(readings[index].limit);
-                self.has_bursts[index.min(1)] |=
-                    stated.is_some_and(|(left, limit)| left.saturating_sub(needed) > limit / 4);
+            Fate::Failed(Cause::Requests) => {
+                self.has_bursts[0] |= is_burst_refusal(attempt, Dimension::Requests)
+            }
+            Fate::Failed(Cause::InputTokens) => {
+                self.has_bursts[1] |= is_burst_refusal(attempt, Dimension::InputTokens)
+            }
+            Fate::Failed(Cause::OutputTokens) => {
+                self.has_bursts[1] |= is_burst_refusal(attempt, Dimension::OutputTokens)
             }
             _ => {}
         }

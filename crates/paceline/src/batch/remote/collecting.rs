@@ -4,8 +4,6 @@ use std::collections::HashSet;
 
 use http::{HeaderMap, StatusCode};
 use paceline_claude::{Fault, read_bill, read_fault, status_of_error_type};
-use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
 
 use super::{
     News, Sender,
@@ -13,26 +11,9 @@ use super::{
     submission::Submission,
 };
 use crate::{
-    batch::{context::Context, progress::message_of, summary::Stop},
+    batch::{context::Context, progress::message_of, result_line::ResultLine, summary::Stop},
     redact::without_quotes,
 };
-
-#[derive(Deserialize)]
-struct Line<'a> {
-    custom_id: String,
-    #[serde(borrow)]
-    result: Outcome<'a>,
-}
-
-#[derive(Deserialize)]
-struct Outcome<'a> {
-    #[serde(rename = "type")]
-    kind: String,
-    #[serde(borrow)]
-    message: Option<&'a RawValue>,
-    #[serde(default)]
-    error: Value,
-}
 
 /// A request that was not billed.
 pub enum Unfinished {
@@ -65,7 +46,7 @@ pub async fn collect(
     let mut awaited: HashSet<_> = submission.rows(context.input).collect();
     let (mut lines, mut collected) = (api.results(id).await?, Collected::default());
     while let Some(line) = lines.next().await? {
-        let Ok(Line { custom_id, result }) = serde_json::from_slice(&line) else { continue };
+        let Ok(ResultLine { custom_id, result }) = serde_json::from_slice(&line) else { continue };
         let id = submission.renamed_id(&custom_id).unwrap_or(&custom_id).to_owned();
         let Some(row) = context.input.row_of(&id).filter(|&row| awaited.remove(&(row as u32))) else {
             continue;
@@ -80,8 +61,9 @@ pub async fn collect(
                 continue;
             }
             ("errored", _) => {
-                let error = without_quotes(&result.error.to_string(), &api.headers, b"");
-                let status = result.error["error"]["type"].as_str().and_then(status_of_error_type);
+                let stated = result.error();
+                let error = without_quotes(&stated.to_string(), &api.headers, b"");
+                let status = stated["error"]["type"].as_str().and_then(status_of_error_type);
                 let status = status
                     .and_then(|status| status.try_into().ok())
                     .unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
@@ -108,7 +90,7 @@ pub async fn collect(
 pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<bool, Trouble> {
     let (mut lines, mut read) = (api.results(id).await?, 0);
     while let Some(line) = lines.next().await? {
-        let Ok(Line { custom_id, .. }) = serde_json::from_slice(&line) else { continue };
+        let Ok(ResultLine { custom_id, .. }) = serde_json::from_slice(&line) else { continue };
         if submission.renamed_id(&custom_id).is_some() {
             return Ok(true);
         }
