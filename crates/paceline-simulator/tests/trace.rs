@@ -189,9 +189,13 @@ fn a_count_that_could_mean_either_stops_it_until_the_user_says_which() {
     assert!(first_call(either, None).unwrap_err().contains("--input-includes"));
     assert_eq!(first_call(either, Some(InputIncludes::Nothing)).unwrap().0, 900);
     assert_eq!(first_call(either, Some(InputIncludes::ReadsAndWrites)).unwrap().0, 100);
-    for (header, words) in
-        [("tokens_from_cache", "seems to count cached"), ("usage_input_tokens_no_cache", "Console's totals")]
-    {
+    let contradictory = "time,prompt_tokens,cached_tokens,completion_tokens,total_tokens\n0,900,800,2,1702";
+    assert!(first_call(contradictory, None).unwrap_err().contains("--input-includes"));
+    for (header, words) in [
+        ("tokens_from_cache", "seems to count cached"),
+        ("cache_hit_toks", "seems to count cached"),
+        ("usage_input_tokens_no_cache", "Console's totals"),
+    ] {
         assert!(
             first_call(&format!("time,input,output,{header}\n0,9,2,8"), None).unwrap_err().contains(words)
         );

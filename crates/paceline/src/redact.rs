@@ -11,6 +11,8 @@ const HIDDEN: &str = "[hidden]";
 const QUOTATION: usize = 12;
 /// A header's value with fewer is a stand-in, and may be an ordinary word.
 const SHORTEST_SECRET: usize = 8;
+/// One that mixes letters and digits is no word.
+const SHORTEST_MIXED_SECRET: usize = 5;
 const PUBLIC_HEADERS: [&str; 5] =
     ["accept-encoding", "anthropic-beta", "anthropic-version", "content-type", "user-agent"];
 /// These members of a prompt name its parts, as the API's own errors do.
@@ -37,7 +39,7 @@ pub fn without_quotes(error: &str, headers: &HeaderMap, body: &[u8]) -> String {
     private.extend(request.is_null().then(|| letters(&String::from_utf8_lossy(body))));
     let secrets = headers.iter().filter(|(name, _)| !PUBLIC_HEADERS.contains(&name.as_str()));
     let secrets = secrets.filter_map(|(_, value)| value.to_str().ok()?.rsplit(' ').next());
-    let secrets: Vec<_> = secrets.filter(|secret| secret.len() >= SHORTEST_SECRET).collect();
+    let secrets: Vec<_> = secrets.filter(|value| could_be_secret(value)).collect();
     private.extend(secrets.iter().map(|secret| letters(secret)));
     let clean = |text: &str| {
         let text = secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, HIDDEN));
@@ -48,18 +50,40 @@ pub fn without_quotes(error: &str, headers: &HeaderMap, body: &[u8]) -> String {
     envelope.to_string()
 }
 
-/// Without spacing and punctuation, a quotation is the same however it was escaped or wrapped.
+fn could_be_secret(value: &str) -> bool {
+    let is_mixed = value.contains(char::is_alphabetic) && value.contains(char::is_numeric);
+    value.len() >= if is_mixed { SHORTEST_MIXED_SECRET } else { SHORTEST_SECRET }
+}
+
+/// Without spacing and punctuation, a quotation is the same however it was wrapped.
 fn letters(text: &str) -> Vec<char> {
     text.chars().filter(|letter| letter.is_alphanumeric()).collect()
 }
 
+/// As it is, and as it reads in an echo of the body: with JSON's escapes, or with those of Python's bytes.
+fn spellings(text: &str) -> Vec<Vec<char>> {
+    let json = Value::from(text).to_string();
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x80) => char::from(byte).to_string(),
+        _ => format!("u{unit:04x}"),
+    };
+    let in_ascii: String = json.encode_utf16().map(escape).collect();
+    let as_bytes = json.as_bytes().escape_ascii().to_string();
+    let mut all = Vec::from([text, &json, &in_ascii, &as_bytes].map(letters));
+    all.dedup();
+    all
+}
+
 fn collect_strings(value: &Value, found: &mut Vec<Vec<char>>) {
     match value {
-        Value::String(text) => found.push(letters(text)),
+        Value::String(text) => found.extend(spellings(text)),
+        Value::Number(number) => found.push(letters(&number.to_string())),
         Value::Array(items) => items.iter().for_each(|item| collect_strings(item, found)),
         Value::Object(members) => {
             let private = members.iter().filter(|(name, _)| !PUBLIC_MEMBERS.contains(&name.as_str()));
             private.for_each(|(_, member)| collect_strings(member, found));
+            // In a tool's input, the names are the user's too.
+            found.extend(members.get("input").iter().flat_map(|input| spellings(&input.to_string())));
         }
         _ => {}
     }
@@ -128,6 +152,25 @@ mod tests {
             let clean: Value =
                 serde_json::from_str(&without_quotes(&error, &headers, body.to_string().as_bytes())).unwrap();
             assert_eq!(clean["error"], json!({ "type": "api_error", "message": expected }));
+        }
+    }
+
+    #[test]
+    fn an_echo_of_the_body_is_hidden_with_its_escapes_and_its_tools_input() {
+        let call =
+            json!({ "type": "tool_use", "input": { "card": 4111111111111111_u64, "has_diabetes_type": 2 } });
+        let body = json!({ "system": "Имя пациента", "messages": [{ "content": "Name:\nBob\nPIN:\n4821" }, { "content": [call] }] });
+        let headers = HeaderMap::from_iter([("x-corp".parse().unwrap(), "pw12345".parse().unwrap())]);
+        for echo in [
+            r"\u0418\u043c\u044f \u043f",
+            r"\xd0\x98\xd0\xbc\xd1\x8f",
+            r"Name:\nBob\nPIN:\n4821",
+            "4111111111111111",
+            "has_diabetes_type",
+            "pw12345",
+        ] {
+            let clean = without_quotes(&format!("Oops: {echo}"), &headers, body.to_string().as_bytes());
+            assert_eq!(clean.replace('\\', ""), "Oops: [hidden]", "{echo}");
         }
     }
 

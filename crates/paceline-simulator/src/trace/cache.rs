@@ -45,10 +45,13 @@ impl Counts {
         }
     }
 
-    /// A total that leaves the cache out contradicts the API's own names.
+    /// A total may contradict the columns' names.
     fn likely_included(&self) -> Option<InputIncludes> {
         let is_total_without_cache = self.total == Some(self.input + self.output);
+        let is_total_with_cache =
+            self.total == Some(self.input + self.output + self.cache_read + self.cache_write);
         match self.convention {
+            Some(InputIncludes::ReadsAndWrites) if is_total_with_cache => None,
             Some(InputIncludes::Nothing) if is_total_without_cache => None,
             None if is_total_without_cache => Some(InputIncludes::ReadsAndWrites),
             convention => convention,

@@ -154,8 +154,7 @@ impl Columns {
     pub fn unknown_cache_column(&self) -> Option<&str> {
         let fields = Field::CacheRead as usize..=Field::CacheWrite1h as usize;
         let is_used = |position| self.positions[fields.clone()].contains(&Some(position));
-        let is_count =
-            |name: &str| name.contains("cache") && name.contains("token") && !name.contains("cost");
+        let is_count = |name: &str| name.contains("cache") && name.contains("tok") && !name.contains("cost");
         let counts = self.names.iter().enumerate().filter(|(_, name)| is_count(&plain(name)));
         let counts: Vec<_> = counts.collect();
         counts

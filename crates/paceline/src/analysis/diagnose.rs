@@ -49,13 +49,8 @@ impl Diagnose {
     pub async fn run(self) -> Result<()> {
         let page = self.html.as_deref().map(OutputFile::page).transpose()?;
         let diagnosis = self.read().await?;
-        if diagnosis.pools.is_empty() {
-            match self.period.is_given() || self.tenant.is_some() {
-                true => {
-                    say!("paceline: leave out --since, --until and --tenant to look at all that is kept.")
-                }
-                false => say!("paceline: send calls through `paceline exec` or `paceline serve` first."),
-            }
+        if diagnosis.pools.is_empty() && (self.period.is_given() || self.tenant.is_some()) {
+            say!("paceline: leave out --since, --until and --tenant to look at all that is kept.");
         }
         if let Some(page) = page {
             page.write_page(&admin::report(&diagnosis)?)?;

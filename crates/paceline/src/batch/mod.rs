@@ -115,8 +115,8 @@ pub struct Batch {
     /// Stop, resumably, before the results in the output could have cost more than this
     #[arg(long, value_name = "USD", value_parser = parse_dollars)]
     max_cost: Option<f64>,
-    /// The class of its calls: interactive, normal or background
-    #[arg(long, value_name = "CLASS", default_value = "background")]
+    /// The priority of its calls: interactive, normal or background
+    #[arg(long, value_name = "PRIORITY", default_value = "background")]
     priority: Priority,
     /// The name under which its calls share their key's quota
     #[arg(long, value_name = "NAME", value_parser = parse_tenant)]

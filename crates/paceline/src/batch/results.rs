@@ -4,14 +4,17 @@ use std::{
     collections::VecDeque,
     fs::{self, File, OpenOptions},
     io::{self, BufRead, BufReader, BufWriter, Seek, Write},
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    os::{
+        fd::AsFd,
+        unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use paceline_claude::{Models, read_bill};
 use paceline_journal::text::printable;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use tempfile::NamedTempFile;
 
 use super::{
@@ -70,6 +73,10 @@ impl Results {
         ensure!(
             found.as_ref().map(identity) != Some(identity(&fs::metadata(&input.path)?)),
             "{name} is the input; choose another output"
+        );
+        ensure!(
+            !found.as_ref().is_some_and(is_redirected_to),
+            "{name} is also where this command's own output goes, which would overwrite results"
         );
         let cannot_write = format!("cannot write {name}");
         // A link has the marker of its target, which must exist for that.
@@ -317,6 +324,12 @@ fn identity(file: &fs::Metadata) -> (u64, u64) {
     (file.dev(), file.ino())
 }
 
+fn is_redirected_to(file: &fs::Metadata) -> bool {
+    let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+    let mut targets = streams.into_iter().flatten().flat_map(|stream| File::from(stream).metadata());
+    targets.any(|target| identity(&target) == identity(file))
+}
+
 fn check_origin(earlier: &Note, now: &Note, name: &str, input: &Input) -> Result<()> {
     let change = if earlier.requests == now.requests {
         "an id or a body differs".into()
@@ -340,5 +353,6 @@ fn content(line: &[u8]) -> &[u8] {
 /// The start of one of our lines, as a kill leaves it. A power cut may leave zeros.
 fn is_torn(line: &[u8]) -> bool {
     let is_ours = line.iter().zip(LINE_START.bytes()).all(|(&byte, ours)| byte == ours || byte == 0);
-    is_ours && !line.ends_with(b"\n")
+    // A request begins as a result does.
+    is_ours && !line.ends_with(b"\n") && serde_json::from_slice::<&RawValue>(line).is_err()
 }

@@ -23,7 +23,7 @@ pub enum Command {
     /// Run a command with its Claude API calls paced
     #[command(after_help = "Example:\n  paceline exec -- python batch.py")]
     Exec(exec::Exec),
-    /// Run a file of requests at the limit. The same command resumes it
+    /// Run a file of requests as fast as your limits allow. The same command resumes it
     #[command(
         after_help = "Examples:\n  paceline batch requests.jsonl --dry-run --tier build\n  paceline batch requests.jsonl -o results.jsonl\n\nExit code: 0 all succeeded, 3 some errored, 4 stopped early, 1 or 2 not started."
     )]

@@ -42,8 +42,8 @@ pub struct Exec {
     target: Target,
     #[command(flatten)]
     redis: RedisSettings,
-    /// The class of its calls: interactive, normal or background
-    #[arg(long, value_name = "CLASS")]
+    /// The priority of its calls: interactive, normal or background
+    #[arg(long, value_name = "PRIORITY")]
     priority: Option<Priority>,
     /// The name under which its calls share their key's quota
     #[arg(long, value_name = "NAME", value_parser = parse_tenant)]

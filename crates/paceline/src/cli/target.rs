@@ -45,7 +45,14 @@ impl Target {
         let config = self.config()?;
         let root = State::root(config.state_dir.as_deref())?;
         let named = config.upstream.map(|upstream| Origin::parse(&upstream, "--upstream")).transpose()?;
-        let last_used = || State::all(&root).max_by_key(State::last_used);
+        let last_used = || {
+            if State::all(&root).filter(|state| state.journal_path().exists()).count() > 1 {
+                say!(
+                    "paceline: this is about the upstream that was used last; name another with --upstream."
+                );
+            }
+            State::all(&root).max_by_key(State::last_used)
+        };
         Ok(named
             .map(|origin| State::of(&root, &origin))
             .or_else(last_used)

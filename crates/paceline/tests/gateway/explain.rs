@@ -246,6 +246,15 @@ fn the_figures_that_an_error_states_are_in_the_advice() {
 }
 
 #[test]
+fn a_tenants_spent_budget_is_not_raised_in_the_console() {
+    let message =
+        "Paceline: tenant \"research\" has reached its spend limit: its daily_budget_usd of $1 is spent";
+    let error = json!({ "type": "rate_limit_error", "message": message, "details": { "error_code": "paceline_spend_cap" } });
+    let advice = explain(json!({ "type": "error", "error": error }).to_string(), &[]);
+    assert!(advice.contains("SIGHUP") && !advice.contains("Console"), "{advice}");
+}
+
+#[test]
 fn codes_streams_and_failed_connections_have_their_cause() {
     let coded = |code: &str, message: &str| {
         let error =

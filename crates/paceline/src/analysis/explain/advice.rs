@@ -143,6 +143,11 @@ fn refusal(cause: Cause, facts: &Facts) -> Words {
             Wait::Helps("Back off with jitter. A limit per hour or per day may take that long."),
             "Send less of what the message names. The reply's headers (`curl -i`) may show more.",
         ),
+        Cause::SpendCap if facts.own.is_some() => words(
+            "The tenant has spent its budget in Paceline, which did not send the call.",
+            until_lifted("A budget is renewed at 00:00 UTC, each day or each month."),
+            "Raise the tenant's budget in the gateway's settings, and send the gateway SIGHUP.",
+        ),
         Cause::SpendCap => words(
             "A spend limit was reached, or the credit is used up. This is billing, not pace.",
             until_lifted("A monthly cap lifts at 00:00 UTC on the 1st; credit does not return by itself."),

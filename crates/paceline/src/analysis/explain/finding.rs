@@ -20,10 +20,11 @@ use crate::redact::without_secrets;
 const LONGEST_MESSAGE: usize = 800;
 
 /// Each of Paceline's own codes, and the words that identify it when only the message was kept.
-const OWN_ERRORS: [(&str, &str); 9] = [
+const OWN_ERRORS: [(&str, &str); 10] = [
     ("deadline", "before its deadline"),
     ("queue_full", "the queue is full"),
     ("shutting_down", "is shutting down"),
+    ("spend_cap", "has reached its spend limit"),
     ("unreachable", "upstream is unreachable"),
     ("interrupted", "call was interrupted"),
     ("oversize", "request's body is over"),

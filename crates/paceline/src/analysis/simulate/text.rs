@@ -51,7 +51,7 @@ pub(super) fn conditions(finding: &Finding) -> Vec<String> {
         runs => format!("{runs} batches that keep up to {} waiting", count(most as u64, "call")),
     });
     let open = (finding.open_arrivals > 0).then(|| {
-        format!("{}, whatever became of earlier ones", count(finding.open_arrivals as u64, "arrival"))
+        format!("{} made without waiting for earlier ones", count(finding.open_arrivals as u64, "call"))
     });
     let nodes = (finding.nodes > 1).then(|| format!("Gateways: {}, which share a Redis.", finding.nodes));
     let lines = [

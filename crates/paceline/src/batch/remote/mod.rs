@@ -223,7 +223,7 @@ impl<'a> Remote<'a> {
                      only if Message Batches is quick, so both are used"
                 ),
                 false => format!(
-                    "{left} is left; direct calls would need {time}, and take over if that comes close"
+                    "{left} is left; direct calls would need {time}, and the rest is sent directly if time runs short"
                 ),
             }
         };

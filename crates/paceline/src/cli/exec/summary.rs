@@ -8,6 +8,7 @@ use std::{
 
 use paceline_claude::SHORT_RETRY_AFTER;
 use paceline_core::{Cause, Digest};
+use paceline_journal::diagnosis::limit_name;
 use paceline_journal::text::{count, number, span};
 use serde::Serialize;
 
@@ -137,9 +138,9 @@ impl Summary {
         if let Some((cause, _)) = longest.filter(|_| self.longest_wait_seconds >= 1.0) {
             write!(
                 f,
-                " Calls waited up to {}, mostly for: {}.",
+                " Calls waited up to {}, mostly for {}.",
                 span(self.longest_wait_seconds),
-                cause.name()
+                limit_name(*cause)
             )?;
         }
         if self.spending.cost_usd != Some(0.0) {

@@ -53,6 +53,14 @@ fn watching_sees_a_gateway_come() {
 }
 
 #[test]
+fn a_question_that_cannot_be_read_is_the_callers_error() {
+    let rig = Rig::new("");
+    rig.exchange(&call(), &[served(50, 49)]);
+    rig.page_once_it_says("/api/diagnosis", "claude");
+    assert_eq!(rig.ask(&get("/api/usage?q=nonsense")).status(), 400);
+}
+
+#[test]
 fn a_damaged_journal_shows_wherever_operators_look() {
     let Rig { gateway, api, home } = Rig::new("");
     gateway.stop();

@@ -140,6 +140,24 @@ fn results_whose_marker_is_lost_are_resumed_on_the_users_word() {
 }
 
 #[test]
+fn a_whole_request_is_not_taken_for_a_torn_result() {
+    let site = Site::new("", 1);
+    let request = site.read("in.jsonl").trim_end().to_owned();
+    site.write("out.jsonl", &request);
+    site.run(&["--trust-output"], &[]).assert_refused("is not a result");
+    assert_eq!(site.read("out.jsonl"), request);
+}
+
+#[test]
+fn a_summary_cannot_be_sent_over_the_results() {
+    let site = Site::new("", 1);
+    let mut command = site.command(&site.api.url(), &["in.jsonl", "-o", "out.jsonl"]);
+    let ran = command.stdout(fs::File::create(site.home.path("out.jsonl")).unwrap()).output().unwrap();
+    assert!(String::from_utf8_lossy(&ran.stderr).contains("would overwrite results"));
+    site.api.assert_idle();
+}
+
+#[test]
 fn a_last_line_that_is_torn_is_run_again_and_one_that_is_whole_is_not() {
     let site = Site::new("", 2);
     site.run(&[], &[success(), success()]).assert_is(0, [2, 0, 0]);
