@@ -220,3 +220,28 @@ fn a_dead_nodes_slots_are_in_use_again_within_half_a_minute() {
     let report = run(slot_bound(0), |fleet| fleet.death = Some((1, 40.0)));
     assert!(slots_used(&report, 43.0..49.0) < 5.0 && slots_used(&report, 55.0..70.0) > 5.5);
 }
+
+/// Four requests a second, and no more at once.
+fn request_bound(seed: u64) -> Setup {
+    let mut world = World::new(6 * seed, 1.0, [240, 2_000_000, 400_000]);
+    world.api.request_burst_seconds = 1.0;
+    let lane = world.batch(1.0, 200.0, 30.0);
+    Setup::new(world.api, vec![lane])
+}
+
+#[test]
+fn a_hidden_limit_is_kept_to_while_the_store_is_away() {
+    // Slots are whole, so six of them cannot be divided as the load is.
+    for (name, setup, most_time) in
+        [("requests", request_bound as fn(u64) -> Setup, 1.03), ("slots", slot_bound, 1.15)]
+    {
+        for seed in 0..6 {
+            let outage = Outage { seconds: 20.0..50.0, is_crash: seed % 2 == 0 };
+            let whole = run(setup(seed), |_| {});
+            let broken = run(setup(seed), |fleet| fleet.outage = Some(outage));
+            let refusals = 100.0 * broken.warm_refusals() as f64 / broken.calls as f64;
+            let time = broken.seconds / whole.seconds;
+            assert!(refusals < 2.0 && time < most_time, "{name} {seed}: {refusals} per 100, {time}");
+        }
+    }
+}

@@ -293,9 +293,11 @@ impl Quota {
     /// A finished call that found a budget nearly full took nothing from other nodes' shares.
     pub fn refund_share_if_unused(&mut self, now: Time, readings: &[Reading; 4], spent: Amounts) {
         let unused = self.own.refund_if_unused(now, readings, spent);
-        // Throttles were charged for what the others would have spent beside it.
+        // Throttles were charged for what the others would have spent beside it. But a minute's budget looks
+        // nearly full however hard a limit of a second or two is pressed.
         let refund = unused.scaled(1.0 - self.own.weight());
-        self.whole.throttles.iter_mut().for_each(|throttle| throttle.debit(now, refund));
+        let deep = self.whole.throttles.iter_mut().filter(|throttle| !throttle.is_shallow(0.0));
+        deep.for_each(|throttle| throttle.debit(now, refund));
     }
 
     /// The one that a workspace's replies state.

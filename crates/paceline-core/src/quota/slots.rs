@@ -7,7 +7,10 @@ use super::{
     portion::{Portion, RETURN_SPREAD},
     probation::{Probation, SHORTEST_HOLD},
 };
-use crate::{Cause, Reason, Time, time::SECOND};
+use crate::{
+    Cause, Reason, Time,
+    time::{MINUTE, SECOND},
+};
 
 /// One more slot is then tried every few minutes.
 const LONGEST_HOLD: Duration = Duration::from_secs(300);
@@ -155,7 +158,7 @@ impl Slots {
         if !fits {
             self.learned = None;
             self.misses = 0;
-            self.next_guess = now + crate::time::MINUTE * 2u32.pow(self.wrong_guesses);
+            self.next_guess = now + MINUTE * 2u32.pow(self.wrong_guesses);
             self.wrong_guesses = (self.wrong_guesses + 1).min(6);
         }
         fits
@@ -168,8 +171,8 @@ impl Slots {
         if let Some(Share { portion, .. }) = self.share {
             running = self.learned_cap().unwrap_or((f64::from(running) / portion.part()) as u32);
         }
-        if self.in_flight == 0 {
-            // No call of ours will free a slot.
+        if self.in_flight == 0 || self.share.is_some() {
+            // The slot is not held by a call whose end we will see.
             self.paused_until = now + SECOND;
         }
         let (cap, hold) = match &mut self.learned {
@@ -189,7 +192,7 @@ impl Slots {
     /// Takes a cap that another node has learned.
     pub fn assume(&mut self, now: Time, cap: u32) {
         if self.learned.is_none() {
-            self.set_learned(now, cap.max(1), crate::time::MINUTE);
+            self.set_learned(now, cap.max(1), MINUTE);
         }
     }
 
@@ -202,6 +205,10 @@ impl Slots {
         let is_smaller = |kept: &Share| kept.ends.is_some() || portion.part() < kept.portion.part();
         if self.share.as_ref().is_none_or(is_smaller) {
             let held_elsewhere = (self.in_flight - self.local_in_flight, calls_end_by);
+            // A slot that one node tries now would be refused to another.
+            if let Some(Learned { probation, .. }) = &mut self.learned {
+                *probation = Probation::new(probation.advanced, probation.hold.max(MINUTE));
+            }
             self.share = Some(Share { portion, held_elsewhere, ends: None });
         }
     }

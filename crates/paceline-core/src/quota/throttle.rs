@@ -389,7 +389,7 @@ impl Throttle {
         self.next_hold(signal, self.rate > before * RISEN && least > before * RISEN)
     }
 
-    fn is_shallow(&self, cost: f64) -> bool {
+    pub fn is_shallow(&self, cost: f64) -> bool {
         self.depth <= (SHALLOW_CALLS * cost).max(self.rate.over(2 * SECOND))
     }
 
