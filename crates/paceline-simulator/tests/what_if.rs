@@ -190,3 +190,15 @@ fn the_smallest_limits_are_enough_and_none_has_much_to_spare() {
     capped.hidden.concurrency = Some(2);
     assert_eq!(smallest_limits(Scenario { traffic: &capped, ..scenario }, 5.0).0, None);
 }
+
+#[test]
+fn a_neighbour_shows_in_a_run_of_a_minute_or_two() {
+    for (seed, share) in (0..4).flat_map(|seed| [(seed, 0.0), (seed, 0.4)]) {
+        let mut setup = setup(seed, INPUT_BOUND, |world| workers(world, 48, [0.0, 0.02]));
+        setup.api.outside_share = share;
+        setup.lanes[0].jobs.truncate(190);
+        let found = record(&setup).hidden.outside[1] / INPUT_BOUND[1] as f64;
+        // A neighbour gets less than its share of a bucket that is often empty.
+        assert!((0.6 * share..=1.25 * share).contains(&found), "seed {seed}: {found} for {share}");
+    }
+}
