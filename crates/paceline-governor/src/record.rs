@@ -26,7 +26,8 @@ pub(crate) fn read_reply(details: &mut Details, status: StatusCode, headers: &He
     details.status = Some(status.as_u16());
     details.organization_id = text("anthropic-organization-id");
     details.workspace_id = text("anthropic-workspace-id");
-    details.request_id = text("request-id");
+    // Another gateway's error may name the request by its key.
+    details.request_id = text("request-id").filter(|id| status.is_success() || id.starts_with("req_"));
     details.limit_headers = limit_headers(headers);
 }
 
@@ -86,4 +87,19 @@ pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens))
 
 pub(crate) fn now_ms() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_errors_request_id_is_kept_only_if_it_is_the_apis() {
+        for (id, is_kept) in [("req_011CQ", true), ("corp-key-0123456789", false)] {
+            let headers = HeaderMap::from_iter([("request-id".parse().unwrap(), id.parse().unwrap())]);
+            let mut details = Details::default();
+            read_reply(&mut details, StatusCode::BAD_GATEWAY, &headers);
+            assert_eq!(details.request_id.is_some(), is_kept, "{id}");
+        }
+    }
 }
