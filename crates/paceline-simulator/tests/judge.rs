@@ -84,6 +84,31 @@ fn a_window_that_ends_just_after_a_cold_start_is_used() {
 }
 
 #[test]
+fn room_is_not_saved_up_for_a_neighbour_where_input_may_run_into_debt() {
+    assert_seeds_met(Family::Limited, &[10_000_718, 10_001_636]);
+}
+
+#[test]
+fn a_neighbours_bursts_do_not_lower_the_rate() {
+    assert_seeds_met(Family::Limited, &[10_000_335, 10_001_668]);
+}
+
+#[test]
+fn a_throttle_that_is_refused_all_the_time_comes_down() {
+    assert_seeds_met(Family::Limited, &[10_000_144]);
+}
+
+#[test]
+fn a_hidden_window_is_sent_no_more_than_its_stated_limit() {
+    assert_seeds_met(Family::Limited, &[10_001_615]);
+}
+
+#[test]
+fn the_reserve_is_kept_in_a_window_whose_limit_is_not_stated() {
+    assert_seeds_met(Family::Interactive, &[10_000_273, 10_000_184]);
+}
+
+#[test]
 fn calls_wait_out_an_outage() {
     assert_met(Family::Outage, Sender::Paceline, 30);
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub(crate) use average::Average;
 use calibration::Calibration;
 use output::Replies;
-pub(crate) use output::{ASSUMED_SPEED, OutputPlan, Pace};
+pub(crate) use output::{OutputPlan, Pace};
 pub(crate) use prefixes::Writer;
 use prefixes::{Prefixes, Scoped};
 pub(crate) use repeats::Repeat;

@@ -14,7 +14,7 @@ const SERVER_TOOL_TURNS: f64 = 10.0;
 /// The most that calls still in flight may multiply a measured mean by.
 const MOST_UNSEEN: f64 = 4.0;
 /// Typical of the larger models.
-pub(crate) const ASSUMED_SPEED: Rate = Rate::per_second(60.0);
+const ASSUMED_SPEED: Rate = Rate::per_second(60.0);
 /// Typical of the smaller ones.
 const HIGH_SPEED: Rate = Rate::per_second(120.0);
 /// The most of a reply's time that is taken to pass before its first token.

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    Stamp,
+    HEADER_LAG, Stamp,
     bucket::Bucket,
     demand::{Demand, PendingOutput, Room, Wait},
     history::{History, WINDOW},
@@ -21,8 +21,10 @@ use crate::{
 /// The refill that is left in the bucket, because calls do not all take equally long to arrive.
 const NETWORK_SLACK: Duration = Duration::from_millis(300);
 const MOST_MARGIN: f64 = 0.1;
-/// With less of it left than this, no hidden limit is needed to explain a refusal.
-const SPENT: f64 = 0.1;
+/// Where others take whatever is left, it is paid for with every call, and so is kept small.
+const CONTESTED_SLACK: Duration = Duration::from_millis(100);
+/// If it is empty while our own debits leave this share of it, others have taken that.
+const TAKEN_BY_OTHERS: f64 = 0.1;
 /// A bucket that holds this much of the limit is taken to hold all of it.
 const WHOLE: f64 = 0.75;
 /// A reset that leaves time to refill this many limits is no bucket's.
@@ -51,6 +53,8 @@ pub(super) struct Sample {
     pub is_partial_view: bool,
     /// What we have spent of it in the last minute.
     pub last_minute: f64,
+    /// What its own call was charged on admission.
+    pub cost: f64,
     /// What we spent so shortly before it that it may be missing.
     pub just_before: f64,
 }
@@ -61,7 +65,7 @@ struct Reported {
     taken: Stamp,
     /// By how much it may overstate the level.
     error: f64,
-    /// When it will be full, if it has refused a call or is a window. A window refills all at once.
+    /// When it will be full, if it is a window. A window refills all at once.
     full_at: Option<Time>,
 }
 
@@ -74,8 +78,9 @@ pub(super) struct Budget {
     is_limit_stated: bool,
     /// The most that headers show it to hold, which may be under a minute's limit.
     depth: Option<f64>,
-    /// The highest level that headers have shown, where no reset says how deep it is.
-    highest: Option<f64>,
+    /// It took a call after others had emptied it, so it lets input run into debt. Room that we saved up for a call
+    /// would only go to them. A refusal ends the belief.
+    allows_debt: bool,
     /// When a header last showed that it is counted by the minute, and does not refill as a bucket does.
     window_seen: Option<Time>,
     reported: Option<Reported>,
@@ -95,7 +100,7 @@ impl Budget {
             own: None,
             is_limit_stated: false,
             depth: None,
-            highest: None,
+            allows_debt: false,
             window_seen: None,
             reported: None,
             log: VecDeque::new(),
@@ -118,6 +123,10 @@ impl Budget {
         self.reported.is_some()
     }
 
+    pub fn is_window(&self) -> bool {
+        self.window_seen.is_some()
+    }
+
     pub fn outside_share(&self, now: Time) -> f64 {
         self.limit().map_or(0.0, |limit| (self.outside.rate(now).over(MINUTE) / limit).min(1.0))
     }
@@ -132,16 +141,13 @@ impl Budget {
         let rounding = match (own.capacity < own.rate.over(SHALLOW), self.dimension) {
             (true, Dimension::Requests) => 1.0,
             (true, _) => self.rounding(),
+            (false, _) if self.allows_debt => 0.0,
             (false, _) => -self.rounding().min(MOST_MARGIN * own.capacity),
         };
         let level = own.level(now).min(by_header + rounding);
-        let margin = own.rate.over(NETWORK_SLACK).min(MOST_MARGIN * own.capacity);
+        let slack = if self.allows_debt { CONTESTED_SLACK } else { NETWORK_SLACK };
+        let margin = own.rate.over(slack).min(MOST_MARGIN * own.capacity);
         Some(Room { level, capacity: own.capacity, rate: own.rate, margin })
-    }
-
-    pub fn explains_refusal(&self, now: Time) -> bool {
-        let is_spent = self.room(now).is_some_and(|room| room.level < SPENT * room.capacity);
-        is_spent && (self.window_seen.is_some() || self.outside_share(now) > 0.0)
     }
 
     /// When the newest header was sampled, and what is left of its level with no refill counted on.
@@ -155,11 +161,13 @@ impl Budget {
         // Without a stated limit the refill is unknown. That is left to a refusal to show, where one would.
         let risks_debt = self.dimension.counts_output() && demand.is_cautious;
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
-        let Some(room) = self.room(now).filter(|_| is_paced) else { return Wait::default() };
-        // A reserve that the bucket cannot hold would be waited for without end.
-        let held = self.highest.map_or(1.0, |highest| (highest / room.capacity).min(1.0));
-        let demand = &Demand { reserve: held * demand.reserve, ..*demand };
-        let by_bucket = demand.wait_for(self.dimension, room);
+        let Some(room) = self.room(now) else { return Wait::default() };
+        // A debt would stop a higher class too.
+        let by_bucket = match self.allows_debt && demand.higher_use.input < 1.0 {
+            _ if !is_paced => Wait::default(),
+            true => demand.on_credit().wait_for(self.dimension, room),
+            false => demand.wait_for(self.dimension, room),
+        };
         by_bucket.longer(self.wait_for_reserve(now, demand, room, history))
     }
 
@@ -168,7 +176,10 @@ impl Budget {
     fn wait_for_reserve(&self, now: Time, demand: &Demand, room: Room, history: &History) -> Wait {
         let reported = self.window_seen.and(self.reported.as_ref()).filter(|_| demand.reserve > 0.0);
         let Some(reported) = reported else { return Wait::default() };
-        let by_header = reported.level - self.logged - reported.error;
+        // Only a new call brings a new header, so doubts about this one let a call go now and then.
+        let is_silent = history.total(now - HEADER_LAG, now, Dimension::Requests) < 0.5;
+        let error = if is_silent { self.rounding() } else { reported.error };
+        let by_header = reported.level - self.logged - error;
         let by_history = room.capacity - history.total(now - WINDOW, now, self.dimension);
         let lasts = reported.full_at.map_or(MINUTE, |full_at| full_at.since(now)).min(MINUTE);
         let mut level = by_header.max(by_history);
@@ -221,19 +232,6 @@ impl Budget {
         }
     }
 
-    /// Corrects output that was charged bit by bit between `start` and `end`.
-    pub fn correct_spread(&mut self, start: Stamp, end: Stamp, error: f64) {
-        let sampled = self.reported.as_ref().map_or(start.at, |reported| reported.taken.at);
-        let span = end.at.since(start.at);
-        let in_header = match sampled >= end.at {
-            true => 1.0,
-            false if span.is_zero() => 0.0,
-            false => sampled.since(start.at).div_duration_f64(span),
-        };
-        self.correct(end.at, start, error * in_header);
-        self.correct(end.at, end, error * (1.0 - in_header));
-    }
-
     /// Falls back on our own count, if the newest header was sampled since `stamp`.
     pub fn forget_header_since(&mut self, stamp: Stamp) {
         if self.is_in_header(stamp) {
@@ -253,7 +251,7 @@ impl Budget {
         }
     }
 
-    pub fn observe(&mut self, now: Time, sample: Sample) {
+    pub fn observe(&mut self, now: Time, mut sample: Sample) {
         let Reading { limit, remaining, .. } = sample.reading;
         if limit.or(remaining).is_none() {
             if self.own.is_some() && now.since(self.stated.0) > STATED_FOR {
@@ -271,7 +269,20 @@ impl Budget {
             self.set_limit(now, limit);
         }
         if let Some(remaining) = remaining {
+            self.learn_debt(now, remaining, &mut sample);
             self.adopt(now, remaining as f64, &sample);
+        }
+    }
+
+    fn learn_debt(&mut self, now: Time, remaining: u64, sample: &mut Sample) {
+        let is_contested =
+            self.own.as_ref().is_some_and(|own| own.level(now) > TAKEN_BY_OTHERS * own.capacity);
+        if sample.is_refusal || self.is_window() || self.dimension != Dimension::InputTokens {
+            self.allows_debt = false;
+        } else if remaining == 0 && is_contested && sample.cost > self.rounding() {
+            self.allows_debt = true;
+            // All that it proves is that there was no debt before its own call.
+            sample.taken.order -= 1;
         }
     }
 
@@ -302,18 +313,25 @@ impl Budget {
         let age = now.since(sample.taken.at).as_secs_f64();
         let refill_needed = full_in.map(|full_in| rate.over(seconds(full_in + age)));
         let reset_error = rate.over(self.precision.reset_rounding);
-        // An empty header may hide a debt, which the refill has to pay first.
-        let held =
-            refill_needed.map_or(limit, |needed| if remaining == 0.0 { 0.0 } else { remaining + needed });
-        if held + reset_error + self.rounding() >= WHOLE * limit {
-            self.depth = Some(limit);
-        } else if refill_needed.is_some_and(|needed| needed + remaining + reset_error < WHOLE * limit) {
+        let held = match refill_needed {
+            // An empty header may hide a debt, which the refill has to pay first.
+            Some(_) if remaining == 0.0 => 0.0,
+            Some(needed) => remaining + needed,
+            None if self.is_limit_stated => remaining + sample.cost + self.rounding(),
+            None => limit,
+        };
+        let depth_seen = match refill_needed {
+            _ if held + reset_error + self.rounding() >= WHOLE * limit => Some(limit),
             // Too deep a guess draws refusals for good, so only what is certain counts.
-            let least = ((held - reset_error).max(remaining + 1.0) - self.rounding()).max(rate.over(SECOND));
-            self.depth = Some(self.depth.map_or(least, |depth| depth.max(least)));
+            Some(needed) => (needed + remaining + reset_error < WHOLE * limit)
+                .then(|| (held - reset_error).max(remaining + 1.0) - self.rounding()),
+            None => Some(held),
+        };
+        if let Some(seen) = depth_seen {
+            self.depth = Some(seen.max(rate.over(SECOND)).max(self.depth.unwrap_or(0.0)));
         }
         let depth = self.depth.unwrap_or(limit);
-        self.highest = full_in.is_none().then(|| remaining.max(self.highest.unwrap_or(0.0)));
+        let full_in = sample.reading.full_in;
         let refill_to_reset = full_in.map_or(0.0, |full_in| rate.over(seconds(full_in))) - reset_error;
         let is_partly_spent = remaining > 0.0 && remaining < limit;
         if is_partly_spent && remaining + refill_to_reset - self.rounding() > WINDOW_EVIDENCE * limit {
@@ -328,10 +346,7 @@ impl Budget {
             None => remaining,
         };
         self.learn_outside(now, level, sample);
-        let ends_window = |&wait: &Duration| {
-            self.window_seen.is_some() || (sample.is_refusal && wait > self.precision.reset_rounding)
-        };
-        let full_in = full_in.map(seconds).filter(ends_window);
+        let full_in = full_in.map(seconds).filter(|_| self.is_window());
         self.reported = Some(Reported {
             level,
             taken: sample.taken,

@@ -94,6 +94,11 @@ impl Room {
 }
 
 impl Demand {
+    /// For a budget that takes any call while it is not in debt.
+    pub(super) fn on_credit(&self) -> Self {
+        Self { cost: Amounts::default(), variance: Amounts::default(), ..*self }
+    }
+
     /// A call larger than the bucket leaves when that is full.
     pub(super) fn wait_for(&self, dimension: Dimension, room: Room) -> Wait {
         let Room { level, capacity, rate, margin } = room;

@@ -63,6 +63,7 @@ pub(crate) struct Reservation {
     pub call: CallId,
     pub sender: Sender,
     pub stamp: Stamp,
+    pub cost: Amounts,
 }
 
 /// What has become of a reservation.
@@ -76,8 +77,8 @@ pub(crate) enum Event<'a> {
     Accepted,
     /// The true cost, less what has been charged.
     Corrected(Amounts),
-    /// It has been refunded, and its headers applied. `reply_time` is how long like calls take.
-    Refused { head: &'a Head, refusal: &'a Refusal, cost: Amounts, reply_time: Duration },
+    /// It has been refunded, and its headers applied.
+    Refused { head: &'a Head, refusal: &'a Refusal, cost: Amounts },
     /// It has been refunded, and was never sent.
     Withdrawn,
 }
@@ -247,7 +248,7 @@ impl Quota {
 
     /// Charges an attempt that leaves at `at`.
     pub fn reserve(&mut self, at: Time, call: CallId, sender: Sender, cost: Amounts) -> Reservation {
-        let reservation = Reservation { call, sender, stamp: self.charge(at, sender, cost) };
+        let reservation = Reservation { call, sender, stamp: self.charge(at, sender, cost), cost };
         self.for_limits_of(sender, |limits| limits.on_sent(at));
         self.outage.on_sent(reservation);
         reservation
@@ -277,9 +278,9 @@ impl Quota {
                     outage.on_failure(now, reservation, refusal.cause, refusal.retry_after);
                 })
             }
-            Event::Refused { head, refusal, cost, reply_time } => {
+            Event::Refused { head, refusal, cost } => {
                 self.outage.forget(reservation);
-                self.throttle(now, reservation, head, refusal, cost, reply_time);
+                self.throttle(now, reservation, head, refusal, cost);
             }
             Event::Withdrawn => {
                 self.outage.forget(reservation);
@@ -350,8 +351,16 @@ impl Quota {
             let taken = if dates_from_reply { self.stamp(now) } else { reservation.stamp };
             let last_minute = self.history.last_minute.of(dimension);
             let just_before = self.history.total(taken.at - HEADER_LAG, taken.at, dimension);
-            let sample =
-                Sample { reading, taken, workspace, is_refusal, is_partial_view, last_minute, just_before };
+            let sample = Sample {
+                reading,
+                taken,
+                workspace,
+                is_refusal,
+                is_partial_view,
+                last_minute,
+                just_before,
+                cost: reservation.cost.of(dimension),
+            };
             self.observe(now, dimension, sample);
             if let Some(shown) = self.budget_of(workspace, dimension).shown(now) {
                 self.for_limits_of(reservation.sender, |limits| limits.on_header(now, dimension, shown));
@@ -415,7 +424,6 @@ impl Quota {
         head: &Head,
         refusal: &Refusal,
         cost: Amounts,
-        reply_time: Duration,
     ) {
         let Some(dimension) = throttled_dimension(refusal) else { return };
         let Sender { priority, key, workspace } = reservation.sender;
@@ -444,8 +452,7 @@ impl Quota {
             figure: figure.filter(|&figure| figure >= 1.0),
             step: refusal.ramp.step.unwrap_or(0) as f64,
             budget: room,
-            is_explained: is_about_budget && budget.explains_refusal(now),
-            feedback: if dimension.counts_output() { 3 * reply_time } else { Duration::ZERO },
+            is_window: budget.is_window(),
         };
         if let Some(scope) = scope {
             self.scope_mut(now, scope);

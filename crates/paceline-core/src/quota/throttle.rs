@@ -40,8 +40,15 @@ const MARGIN: Duration = Duration::from_millis(300);
 const SAFE_DEPTH: f64 = 0.9;
 /// A budget with less than this share left, beside the call, may be empty for all that stale headers show.
 const DRAINED: f64 = 0.2;
-/// A rate this much higher than the last shows that the limit is moving.
-const RISEN: f64 = 1.05;
+/// A rate within this factor of the API's figure is at that figure.
+const NEAR: f64 = 1.05;
+/// A stated budget that runs dry less often than this is left to its headers. A neighbour's burst draws one refusal
+/// however slowly we send, and a lower rate would only leave it more.
+const RARE: Duration = Duration::from_secs(4);
+/// So many refusals in a minute show that the highest rate which they allow is wrong.
+const FREQUENT: usize = 6;
+/// The part of the way to the lowest that each further one then goes.
+const STEP_DOWN: f64 = 0.2;
 /// The least of its rate that one refusal leaves. Too high a rate costs a refusal, and too low a one costs time.
 const DEEPEST_CUT: f64 = 0.7;
 /// The least of a stated limit that any number of refusals leave. A neighbour's bursts draw refusals however
@@ -49,13 +56,9 @@ const DEEPEST_CUT: f64 = 0.7;
 const LEAST_OF_FIGURE: f64 = 0.5;
 /// A limiter that holds no more calls than this stores next to nothing, so a loosened rate that passed is real.
 const SHALLOW_CALLS: f64 = 3.0;
-/// The longest holds. Under the API's figure, there may be much to gain.
-const HOLD_UNDER_FIGURE: Duration = Duration::from_secs(15);
-/// Under a shallow limit of unknown rate, every refusal costs the refill of its pause.
-const HOLD_WHEN_SHALLOW: Duration = Duration::from_secs(30);
-/// At the API's figure, only a rise in the limit.
-const HOLD_AT_FIGURE: Duration = Duration::from_secs(45);
-/// And where headers would show that, only a deeper burst.
+/// The longest hold, where only a refusal can show that the limit has risen.
+const LONGEST_HOLD: Duration = Duration::from_secs(15);
+/// And at a figure that headers state, where only a deeper burst could be gained.
 const HOLD_WITH_HEADERS: Duration = Duration::from_secs(3_600);
 /// How long one long pause is taken to show that the limiter counts by minutes.
 const WINDOW_BELIEVED_FOR: Duration = Duration::from_secs(180);
@@ -73,10 +76,8 @@ pub(super) struct Signal {
     pub step: f64,
     /// The stated budget that it names, if headers show it.
     pub budget: Option<Room>,
-    /// Headers show why it came: that budget is spent, and is a window or has a neighbour.
-    pub is_explained: bool,
-    /// How long a mistake takes to draw a refusal.
-    pub feedback: Duration,
+    /// That budget is counted by the minute.
+    pub is_window: bool,
 }
 
 impl Signal {
@@ -109,12 +110,10 @@ pub(super) struct Throttle {
     /// Before any loosening.
     rate: Rate,
     depth: f64,
-    /// Nothing has stated or measured the rate yet.
-    is_guess: bool,
     figure: Option<f64>,
     /// The level of the stated budget at the last refusal. Whatever a header shows above that is room.
     refused_level: Option<f64>,
-    /// The stated budget knows better when output may go on.
+    /// The stated budget knows better when calls may go on.
     only_pauses: bool,
     /// What a minute allows, once a long pause has shown that the limiter counts by minutes.
     window: Option<f64>,
@@ -141,7 +140,6 @@ impl Throttle {
             dimension,
             rate,
             depth,
-            is_guess: false,
             figure: None,
             refused_level: None,
             only_pauses: false,
@@ -173,7 +171,6 @@ impl Throttle {
         let guess = Rate::of(spent, now.since(began).max(SECOND));
         let mut throttle =
             Self::new(now, cause, dimension, signal.figure.map_or(guess, Rate::per_minute), 1.0);
-        throttle.is_guess = signal.figure.is_none();
         throttle.priority = signal.priority;
         throttle.close(now, signal, history);
         throttle
@@ -208,10 +205,6 @@ impl Throttle {
         let mut room = self.room(now);
         room.capacity -= room.rate.over(TIMER_TOLERANCE).min(room.capacity / 2.0);
         let wait = Wait::new(demand.wait_for(self.dimension, room).duration, self.cause, Reason::Throttle);
-        // Output is never refused in advance, so a probe would only add to the replies that will tell us.
-        if self.dimension.counts_output() && demand.other_output.tokens > 0.0 {
-            return wait;
-        }
         let probe_at = self.last_sent + PROBE_AFTER.max(self.probation.hold);
         wait.at_most(probe_at.since(now))
     }
@@ -264,6 +257,10 @@ impl Throttle {
 
     fn close(&mut self, now: Time, signal: Signal, history: &History) {
         self.marks.push_back(Mark { at: signal.sent, passed: self.passed, paused: self.paused });
+        let is_rare = now.since(self.refused) > RARE;
+        // Output is refused late, so its refusals are always rare. But a window has no rate to learn.
+        let is_explained = if self.dimension.counts_output() { signal.is_window } else { is_rare };
+        self.only_pauses = is_explained && signal.drained_budget().is_some();
         self.refused = now;
         let backoff = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.repeats)).min(LONGEST_PAUSE);
         // A sliding window reopens as the oldest of its calls leaves it.
@@ -282,7 +279,6 @@ impl Throttle {
             let shortfall = refill.min(most);
             (room.level + shortfall - signal.cost).max(0.0)
         });
-        self.only_pauses = signal.is_explained && self.dimension.counts_output();
         self.pause = Some(Pause { until, signal });
     }
 
@@ -323,14 +319,14 @@ impl Throttle {
         self.repeats = if is_news { 0 } else { self.repeats + 1 };
         let Some(&mark) = self.marks.back() else { return false };
         let mut hold = self.probation.hold;
+        // The last minute may have had parts of two windows.
         let last_minute = history.total(mark.at - WINDOW - SECOND, self.refused, self.dimension);
+        let last_minute = last_minute.min(signal.figure.unwrap_or(f64::MAX));
         if is_news {
             let fastest = signal.figure.map_or(self.rate, Rate::per_minute);
             let mut drawn = SAFE_DEPTH * history.drawn(self.refused, self.dimension, fastest);
             if self.probation.is_loosening() {
                 drawn = drawn.max(self.depth);
-            } else if self.marks.len() > 1 {
-                drawn = drawn.min(self.depth * DEEPEST_CUT);
             }
             hold = self.learn_rate(&signal);
             self.depth =
@@ -354,7 +350,7 @@ impl Throttle {
         }
         self.bucket = Bucket::full(until, self.depth, self.rate);
         self.bucket.set_level(until, level);
-        self.probation = Probation::new(until, hold.max(signal.feedback));
+        self.probation = Probation::new(until, hold);
         self.last_sent = until;
         is_news
     }
@@ -373,20 +369,29 @@ impl Throttle {
         if self.paused.is_zero() {
             return SHORTEST_HOLD;
         }
-        let before = self.rate;
-        let Some((least, most)) = self.measure(signal.cost) else { return self.next_hold(signal, false) };
-        self.rate = match (std::mem::take(&mut self.is_guess), self.probation.is_loosening()) {
-            (true, _) => most,
-            (false, true) if self.is_shallow(signal.cost) => {
-                least.max(before * self.probation.factor().min(2.0).sqrt())
-            }
-            (false, true) => least.max(before),
-            (false, false) => most.min(before * JITTER_DISCOUNT).max(before * DEEPEST_CUT),
-        };
-        if let Some(figure) = figure {
-            self.rate = self.rate.min(figure).max(figure * LEAST_OF_FIGURE);
+        if let Some(measured) = self.measure(signal.cost) {
+            self.rate = self.next_rate(measured, signal.cost);
+            self.rate =
+                figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
         }
-        self.next_hold(signal, self.rate > before * RISEN && least > before * RISEN)
+        let is_at_figure = signal
+            .budget
+            .and(signal.figure)
+            .is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
+        if is_at_figure { HOLD_WITH_HEADERS } else { self.probation.next_hold(false, LONGEST_HOLD) }
+    }
+
+    fn next_rate(&self, (least, most): (Rate, Rate), cost: f64) -> Rate {
+        let rate = self.rate;
+        match self.probation.is_loosening() {
+            true if self.is_shallow(cost) => least.max(rate * self.probation.factor().min(2.0).sqrt()),
+            true => least.max(rate),
+            false => {
+                let step = if self.marks.len() > FREQUENT { STEP_DOWN } else { 0.0 };
+                let lower = (rate * JITTER_DISCOUNT).min(rate - (rate - least) * step);
+                lower.min(most).max(rate * DEEPEST_CUT)
+            }
+        }
     }
 
     pub fn is_shallow(&self, cost: f64) -> bool {
@@ -402,20 +407,6 @@ impl Throttle {
         let paused = (last.paused - first.paused).min(SECOND * (self.marks.len() as u32 - 1));
         let spilled = if self.is_shallow(cost) { paused.min(span * 3 / 4) } else { Duration::ZERO };
         Some((Rate::of(passed - cost, span), Rate::of((passed + cost).max(1.0), span - spilled)))
-    }
-
-    fn next_hold(&self, signal: &Signal, has_risen: bool) -> Duration {
-        let is_at_figure = self.cause != Cause::Ramp
-            && signal.figure.is_some_and(|figure| self.rate * RISEN > Rate::per_minute(figure));
-        let is_unknown = self.cause != Cause::Ramp && signal.figure.is_none();
-        match (is_at_figure, signal.budget) {
-            (true, Some(_)) => HOLD_WITH_HEADERS,
-            (true, None) => self.probation.next_hold(has_risen, HOLD_AT_FIGURE),
-            (false, None) if is_unknown && self.is_shallow(signal.cost) => {
-                self.probation.next_hold(has_risen, HOLD_WHEN_SHALLOW)
-            }
-            (false, _) => self.probation.next_hold(has_risen, HOLD_UNDER_FIGURE),
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use super::flight::{Flight, Load};
 use crate::{
     CallId, Digest, Priority, Time,
     amounts::{Amounts, FadingSum},
-    estimate::{ASSUMED_SPEED, Estimator},
+    estimate::Estimator,
     quota::Sender,
     time::MINUTE,
 };
@@ -132,13 +132,6 @@ impl Flights {
     pub fn accrue(&mut self, now: Time, estimator: &mut Estimator) -> Option<(Time, BTreeMap<Sender, f64>)> {
         if now.since(self.accrued) < TICK {
             return None;
-        }
-        if !estimator.pace.is_learned() {
-            let speeds: Vec<_> = self.iter().filter_map(|flight| Some(flight.by_stream(now)?.1)).collect();
-            if let Some(sum) = speeds.iter().copied().reduce(|sum, speed| sum + speed) {
-                // Hidden thinking makes a stream seem slow.
-                estimator.pace.speed = (sum * (1.0 / speeds.len() as f64)).max(ASSUMED_SPEED);
-            }
         }
         let mut by_sender = BTreeMap::<Sender, f64>::new();
         let mut by_kind = BTreeMap::<Digest, f64>::new();

@@ -297,8 +297,7 @@ impl Traffic {
                 && slots.could_explain(now, flight.sent(), flight.slot));
         let refusal = &Refusal { cause: if is_cap { Cause::Concurrency } else { cause }, ..refusal.clone() };
         let cost = self.cost(&flight.estimate);
-        let reply_time = self.estimator.pace.mean_duration();
-        self.quota.apply(now, &flight.reservation, Event::Refused { head, refusal, cost, reply_time });
+        self.quota.apply(now, &flight.reservation, Event::Refused { head, refusal, cost });
         if is_cap {
             let before = slots.learned_cap();
             slots.on_refusal(now, flight.sent(), flight.slot);
