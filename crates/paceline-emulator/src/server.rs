@@ -19,6 +19,7 @@ use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Frame, Incoming};
 use serde_json::{Value, json};
 use tokio::{
+    net::TcpListener,
     task,
     time::{self, Instant},
 };
@@ -81,6 +82,11 @@ impl Emulator {
             started: Instant::now(),
             clock_at_start: unix_time - Duration::from_secs(epoch),
         })
+    }
+
+    /// Serves until this future is dropped, which also closes every connection.
+    pub async fn serve(self, listener: TcpListener) {
+        listener::serve(self, listener).await;
     }
 
     pub fn stats(&self) -> Stats {

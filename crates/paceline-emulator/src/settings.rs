@@ -216,6 +216,15 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn validate(&self) -> Result<(), InvalidSetting> {
+        validation::check(self)
+    }
+
+    /// One `--flag` or `--flag=value` for each setting that differs from its default.
+    pub fn to_flags(&self) -> Vec<String> {
+        flags::of(self)
+    }
+
     pub fn limits(&self) -> Limits {
         Limits { rpm: self.rpm, itpm: self.itpm, otpm: self.otpm }
     }

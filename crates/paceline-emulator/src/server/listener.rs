@@ -16,60 +16,57 @@ use super::Emulator;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const OUTAGE_POLL: Duration = Duration::from_millis(10);
 
-impl Emulator {
-    /// Serves until this future is dropped, which also closes every connection.
-    pub async fn serve(self, mut listener: TcpListener) {
-        let mut connections = JoinSet::new();
-        let address = listener.local_addr().ok().filter(|_| self.refuses_connections);
-        loop {
-            let (open, closing) = watch::channel(());
-            let accepting = self.accept(&listener, &mut connections, closing);
-            let Some(address) = address else { return accepting.await };
-            tokio::select! {
-                () = accepting => {}
-                () = self.until_unreachable_is(true) => {}
-            }
-            drop(listener);
-            drop(open);
-            self.until_unreachable_is(false).await;
-            listener = listen_again(address).await;
-        }
-    }
-
-    async fn accept(
-        &self,
-        listener: &TcpListener,
-        connections: &mut JoinSet<()>,
-        closing: watch::Receiver<()>,
-    ) {
-        loop {
-            let Ok((socket, _)) = listener.accept().await else {
-                // Usually no descriptor is left, and retrying at once would spin.
-                time::sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            connections.spawn(self.clone().serve_connection(socket, closing.clone()));
-        }
-    }
-
-    /// Once `closing` has lost its sender, a reply in progress is finished and the connection closed.
-    async fn serve_connection(self, socket: TcpStream, mut closing: watch::Receiver<()>) {
-        // This fails only on a socket that is already dead, which hyper is about to find out.
-        socket.set_nodelay(true).ok();
-        let service = service_fn(move |request| self.clone().answer(request));
-        let mut connection = pin!(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+pub(super) async fn serve(emulator: Emulator, mut listener: TcpListener) {
+    let mut connections = JoinSet::new();
+    let address = listener.local_addr().ok().filter(|_| emulator.refuses_connections);
+    loop {
+        let (open, closing) = watch::channel(());
+        let accepting = accept(&emulator, &listener, &mut connections, closing);
+        let Some(address) = address else { return accepting.await };
         tokio::select! {
-            _ = &mut connection => return,
-            _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+            () = accepting => {}
+            () = until_unreachable_is(&emulator, true) => {}
         }
-        connection.await.ok();
+        drop(listener);
+        drop(open);
+        until_unreachable_is(&emulator, false).await;
+        listener = listen_again(address).await;
     }
+}
 
-    async fn until_unreachable_is(&self, wanted: bool) {
-        while self.api().is_unreachable(self.now()) != wanted {
-            time::sleep(OUTAGE_POLL).await;
-        }
+async fn accept(
+    emulator: &Emulator,
+    listener: &TcpListener,
+    connections: &mut JoinSet<()>,
+    closing: watch::Receiver<()>,
+) {
+    loop {
+        let Ok((socket, _)) = listener.accept().await else {
+            // Usually no descriptor is left, and retrying at once would spin.
+            time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        connections.spawn(serve_connection(emulator.clone(), socket, closing.clone()));
+    }
+}
+
+/// Once `closing` has lost its sender, a reply in progress is finished and the connection closed.
+async fn serve_connection(emulator: Emulator, socket: TcpStream, mut closing: watch::Receiver<()>) {
+    // This fails only on a socket that is already dead, which hyper is about to find out.
+    socket.set_nodelay(true).ok();
+    let service = service_fn(move |request| emulator.clone().answer(request));
+    let mut connection = pin!(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+    tokio::select! {
+        _ = &mut connection => return,
+        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+    }
+    connection.await.ok();
+}
+
+async fn until_unreachable_is(emulator: &Emulator, wanted: bool) {
+    while emulator.api().is_unreachable(emulator.now()) != wanted {
+        time::sleep(OUTAGE_POLL).await;
     }
 }
 

@@ -4,14 +4,11 @@ use serde_json::{Value, json};
 
 use super::Settings;
 
-impl Settings {
-    /// One `--flag` or `--flag=value` for each setting that differs from its default.
-    pub fn to_flags(&self) -> Vec<String> {
-        let defaults = json!(Self::default());
-        let own = json!(self);
-        let changed = own.as_object().into_iter().flatten().filter(|(name, value)| defaults[name] != **value);
-        changed.flat_map(|(name, value)| flags(name, value)).collect()
-    }
+pub(super) fn of(settings: &Settings) -> Vec<String> {
+    let defaults = json!(Settings::default());
+    let own = json!(settings);
+    let changed = own.as_object().into_iter().flatten().filter(|(name, value)| defaults[name] != **value);
+    changed.flat_map(|(name, value)| flags(name, value)).collect()
 }
 
 fn flags(name: &str, value: &Value) -> Vec<String> {

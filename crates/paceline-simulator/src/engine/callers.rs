@@ -1,15 +1,15 @@
-//! The programs and their SDKs: they take jobs, make attempts, retry, hang up and leave.
+//! The programs and their SDKs: they take jobs, open connections, retry, and leave.
 
 use std::{collections::VecDeque, time::Duration};
 
 use paceline_emulator::CallId;
 
-use super::{Engine, Event, Slot, Task};
+use super::world::{Departure, Event, Slot, Task, World};
 use crate::{Lane, Sender, baselines::sdk_backoff};
 
 const POOL_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(super) struct Program {
+struct Program {
     next_job: usize,
     /// By job.
     connections: Vec<Option<Connection>>,
@@ -28,143 +28,124 @@ struct Connection {
     running: Option<CallId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Departure {
-    TimedOut,
-    Killed,
+pub(super) struct Callers {
+    sender: Sender,
+    /// By lane.
+    programs: Vec<Program>,
 }
 
-impl Program {
-    pub fn new(lane: &Lane) -> Self {
-        Self {
+impl Callers {
+    pub fn new(lanes: &[Lane], sender: Sender) -> Self {
+        let program = |lane: &Lane| Program {
             next_job: 0,
             connections: vec![None; lane.jobs.len()],
             open_connections: 0,
             pooled: VecDeque::new(),
             has_left: false,
-        }
+        };
+        Self { sender, programs: lanes.iter().map(program).collect() }
     }
-}
 
-impl Engine<'_> {
-    pub(super) fn take_job(&mut self, index: usize) {
-        let lane = &self.setup.lanes[index];
+    pub fn take_job(&mut self, world: &mut World, index: usize) {
+        let lane = &world.setup.lanes[index];
         let program = &mut self.programs[index];
         let job = program.next_job;
         let Some(next) = lane.jobs.get(job).filter(|_| !program.has_left) else { return };
         program.next_job += 1;
         let pause = Duration::from_secs_f64(lane.pauses.get(job).copied().unwrap_or(0.0));
-        let due = self.setup.start + Duration::from_secs_f64(next.at);
-        let began = if lane.are_jobs_due { due } else { due.max(self.now + pause) };
+        let due = world.setup.start + Duration::from_secs_f64(next.at);
+        let began = if lane.are_jobs_due { due } else { due.max(world.now + pause) };
         let retry = lane.attempts_spent;
         let task = Task { lane: index, job, began, sent: began, retry, is_replaced: false, paced: None };
-        self.at(began, Event::Attempt(task));
+        world.at(began, Event::Attempt(task));
     }
 
-    pub(super) fn attempt(&mut self, mut task: Task) {
-        let lane = self.lane(task);
+    /// Gives whether it got a connection. If the pool has none free, it waits there.
+    pub fn claim_connection(&mut self, world: &mut World, task: Task) -> bool {
         let program = &mut self.programs[task.lane];
         if program.has_left {
-            return;
+            return false;
         }
-        if lane.connection_pool.is_some_and(|most| program.open_connections >= most) {
-            program.pooled.push_back((task, self.now));
-            self.at(self.now + POOL_TIMEOUT, Event::PoolTimeout(task.lane));
-            return;
+        if world.lane(task).connection_pool.is_some_and(|most| program.open_connections >= most) {
+            program.pooled.push_back((task, world.now));
+            world.at(world.now + POOL_TIMEOUT, Event::PoolTimeout(task.lane));
+            return false;
         }
         program.open_connections += 1;
-        self.fate(task).began = Some((task.began - self.setup.start).as_secs_f64());
-        match self.sender {
-            Sender::Paceline => task = self.submit(task),
-            Sender::Oracle => self.join_line(task),
-            Sender::FixedPacer => {
-                let turn = self.fixed.turn(self.now, self.job(task));
-                self.at(turn, Event::Send(task));
-            }
-            _ => _ = self.at(self.now, Event::Send(task)),
-        }
-        let timeout = lane.hangs_up_after.map(|seconds| {
-            self.at(self.now + Duration::from_secs_f64(seconds), Event::HangUp(task, Departure::TimedOut))
+        world.fate(task).began = Some((task.began - world.setup.start).as_secs_f64());
+        true
+    }
+
+    pub fn await_answer(&mut self, world: &mut World, task: Task) {
+        let timeout = world.lane(task).hangs_up_after.map(|seconds| {
+            world.at(world.now + Duration::from_secs_f64(seconds), Event::HangUp(task, Departure::TimedOut))
         });
         *self.connection(task) = Some(Connection { task, timeout, running: None });
     }
 
-    pub(super) fn is_connected(&self, task: Task) -> bool {
+    pub fn is_connected(&self, task: Task) -> bool {
         self.programs[task.lane].connections[task.job].is_some_and(|open| open.task.retry == task.retry)
     }
 
-    pub(super) fn on_accepted(&mut self, task: Task, id: CallId) {
+    pub fn on_accepted(&mut self, task: Task, id: CallId) {
         if let Some(connection) = self.connection(task) {
             connection.running = Some(id);
         }
     }
 
-    pub(super) fn stop_timeout(&mut self, task: Task) {
+    pub fn running(&mut self, task: Task) -> Option<CallId> {
+        self.connection(task).and_then(|connection| connection.running)
+    }
+
+    pub fn stop_timeout(&mut self, world: &mut World, task: Task) {
         if let Some(slot) = self.connection(task).as_mut().and_then(|connection| connection.timeout.take()) {
-            self.agenda.remove(&slot);
+            world.cancel(slot);
         }
     }
 
-    pub(super) fn time_out_in_pool(&mut self, lane: usize) {
-        let is_overdue = |(_, since): &mut (Task, Duration)| *since + POOL_TIMEOUT <= self.now;
+    pub fn time_out_in_pool(&mut self, world: &mut World, lane: usize) {
+        let is_overdue = |(_, since): &mut (Task, Duration)| *since + POOL_TIMEOUT <= world.now;
         if let Some((task, _)) = self.programs[lane].pooled.pop_front_if(is_overdue) {
-            self.retry(task, None, false);
+            self.retry(world, task, None, false);
         }
     }
 
-    pub(super) fn hang_up(&mut self, task: Task, departure: Departure) {
-        self.log(task, format_args!("hung up: {departure:?}"));
-        if let Some(id) = self.connection(task).and_then(|connection| connection.running) {
-            self.api.cancel(self.now, id);
-            self.report.paid_in_vain += usize::from(departure == Departure::TimedOut);
-        }
-        self.abandon(task);
-        self.fail(task, None, departure == Departure::Killed);
-    }
-
-    pub(super) fn leave(&mut self, lane: usize) {
+    pub fn leave(&mut self, world: &mut World, lane: usize) {
         let program = &mut self.programs[lane];
         program.has_left = true;
         // The newest goes first, so that no call is sent into the room that an older one has just left.
-        let tasks: Vec<_> = program.connections.iter().rev().flatten().map(|open| open.task).collect();
-        for task in tasks {
-            self.at(self.now, Event::HangUp(task, Departure::Killed));
+        for open in program.connections.iter().rev().flatten() {
+            world.at(world.now, Event::HangUp(open.task, Departure::Killed));
         }
     }
 
-    pub(super) fn fail(&mut self, task: Task, asked: Option<Duration>, is_final: bool) {
-        self.close_connection(task);
-        self.retry(task, asked, is_final);
-    }
-
-    pub(super) fn close_connection(&mut self, task: Task) {
-        self.stop_timeout(task);
+    /// Gives the task that has waited longest for a connection.
+    pub fn close_connection(&mut self, world: &mut World, task: Task) -> Option<Task> {
+        self.stop_timeout(world, task);
         *self.connection(task) = None;
         let program = &mut self.programs[task.lane];
         program.open_connections -= 1;
-        if let Some((task, _)) = program.pooled.pop_front() {
-            self.attempt(task);
-        }
+        program.pooled.pop_front().map(|(next, _)| next)
     }
 
-    pub(super) fn end_task(&mut self, task: Task) {
-        self.report.seconds = self.elapsed();
-        self.fate(task).ended = Some(self.elapsed());
+    pub fn end_task(&mut self, world: &mut World, task: Task) {
+        world.report.seconds = world.elapsed();
+        world.fate(task).ended = Some(world.elapsed());
         if !task.is_replaced {
-            self.take_job(task.lane);
+            self.take_job(world, task.lane);
         }
     }
 
-    fn retry(&mut self, task: Task, asked: Option<Duration>, is_final: bool) {
-        let lane = self.lane(task);
+    pub fn retry(&mut self, world: &mut World, task: Task, asked: Option<Duration>, is_final: bool) {
+        let lane = world.lane(task);
         if is_final || task.retry >= self.sender.retries(lane) {
-            self.log(task, format_args!("given up"));
-            return self.end_task(task);
+            world.log(task, format_args!("given up"));
+            return self.end_task(world, task);
         }
         let longest = lane.longest_retry_after.filter(|_| self.sender != Sender::EndlessRetries);
         let asked = asked.filter(|&asked| longest.is_none_or(|longest| asked <= longest));
-        let wait = sdk_backoff(task.retry, asked, &mut self.random);
-        self.at(self.now + wait, Event::Attempt(Task { retry: task.retry + 1, paced: None, ..task }));
+        let wait = sdk_backoff(task.retry, asked, &mut world.random);
+        world.at(world.now + wait, Event::Attempt(Task { retry: task.retry + 1, paced: None, ..task }));
     }
 
     fn connection(&mut self, task: Task) -> &mut Option<Connection> {
