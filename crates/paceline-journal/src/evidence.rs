@@ -5,6 +5,12 @@ use paceline_core::{Attempt, Dimension, Fate, Reading};
 
 /// A smaller share of a limit that others seem to take is within the error of its measurement.
 pub const LEAST_OUTSIDE_SHARE: f64 = 0.1;
+const MOST_OUTSIDE_SHARE: f64 = 0.95;
+/// In seconds. Over less, a late header looks like other traffic.
+const LEAST_WATCH: f64 = 10.0;
+/// By how much two readings of `remaining` may differ at one level.
+const TOKEN_ROUNDING: f64 = 1_000.0;
+const REQUEST_ROUNDING: f64 = 2.0;
 /// Rounding and late headers can take this much off a bucket that holds a minute.
 const LEAST_WHOLE: f64 = 40.0;
 /// `reset` and `date` are whole seconds.
@@ -63,4 +69,42 @@ pub fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied()
+}
+
+/// What a header showed of a budget, and all that we had spent of it by then.
+#[derive(Clone, Copy)]
+pub struct Level {
+    pub at: f64,
+    pub remaining: f64,
+    pub spent: f64,
+}
+
+/// What other traffic takes in a minute, from levels in order of time. While a bucket is not full, its level plus
+/// our spending rises at the refill less that. `None` if it was never watched for long enough.
+pub fn taken_by_others(
+    levels: &[Level],
+    dimension: Dimension,
+    per_minute: f64,
+    capacity: f64,
+) -> Option<f64> {
+    let rounding = if dimension == Dimension::Requests { REQUEST_ROUNDING } else { TOKEN_ROUNDING };
+    let refill = per_minute / 60.0;
+    let cannot_have_filled =
+        |a: &Level, b: &Level| a.remaining + refill * (b.at - a.at) + rounding / 2.0 < capacity;
+    let span = |run: &[Level]| run[run.len() - 1].at - run[0].at;
+    let run = levels.chunk_by(cannot_have_filled).max_by(|a, b| span(a).total_cmp(&span(b)))?;
+    let taken = refill - slope(run);
+    // Rounding, and not knowing just when our own use was charged, can each look like other traffic.
+    let own_each_second = (run[run.len() - 1].spent - run[0].spent) / span(run);
+    let is_clear =
+        taken > LEAST_OUTSIDE_SHARE * refill && taken * span(run) > 2.0 * rounding + own_each_second;
+    let taken = if is_clear { (60.0 * taken).min(MOST_OUTSIDE_SHARE * per_minute).floor() } else { 0.0 };
+    (span(run) >= LEAST_WATCH).then_some(taken)
+}
+
+/// Of the level plus our spending, by least squares.
+fn slope(levels: &[Level]) -> f64 {
+    let middle = levels.iter().map(|level| level.at).sum::<f64>() / levels.len() as f64;
+    let spread: f64 = levels.iter().map(|level| (level.at - middle).powi(2)).sum();
+    levels.iter().map(|level| (level.at - middle) * (level.remaining + level.spent)).sum::<f64>() / spread
 }

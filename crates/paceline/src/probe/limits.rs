@@ -1,14 +1,13 @@
 //! The limits that a probe's calls show: those that replies state, and those that only a refusal gives away.
 
 use paceline_core::{Cause, Dimension, Refusal};
-use paceline_journal::evidence::{LEAST_OUTSIDE_SHARE, shallow_depth};
+use paceline_journal::evidence::{self, Level, shallow_depth};
 use serde::Serialize;
 
 use super::call::Call;
 
-/// Of a token budget's `remaining`.
-const ROUNDING: f64 = 1_000.0;
-const MOST_OUTSIDE_SHARE: f64 = 0.95;
+/// Each takes a pass over the calls.
+const MOST_LEVELS: usize = 1_000;
 /// A bucket of fewer seconds is nearly empty after any call, so its level says nothing.
 const LEAST_TELLING_DEPTH: f64 = 2.0;
 
@@ -160,40 +159,18 @@ pub fn peak_in_flight<'a>(calls: impl Iterator<Item = &'a Call>, early: f64) -> 
     levels.max().unwrap_or(0) as usize
 }
 
-/// While a bucket is not full, its level plus our use rises at the refill less what others take.
 fn taken_by_others(calls: &[Call], limit: &Limit) -> Option<f64> {
     let dimension = limit.counts?;
     let is_from_start = matches!(dimension, Dimension::Requests | Dimension::InputTokens);
-    let grain = if dimension == Dimension::Requests { 2.0 } else { ROUNDING };
-    let served = calls.iter().filter(|call| call.is_served());
-    let mut levels: Vec<(f64, f64)> = served
-        .filter_map(|call| Some((if is_from_start { call.sent } else { call.ended }, limit.headroom(call)?)))
-        .map(|(time, headroom)| (time, headroom * limit.capacity()))
-        .collect();
-    levels.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let refill = limit.value / 60.0;
-    // An empty bucket hides debt, and one that may have filled between two readings hides refill.
-    let is_unbroken = |a: &(f64, f64), b: &(f64, f64)| {
-        a.1.min(b.1) > 0.0 && a.1 + refill * (b.0 - a.0) + grain / 2.0 < limit.capacity()
+    let level = |call: &Call| {
+        let at = if is_from_start { call.sent } else { call.ended };
+        // An empty bucket may hide a debt.
+        let headroom = limit.headroom(call).filter(|&headroom| headroom > 0.0)?;
+        Some(Level { at, remaining: headroom * limit.capacity(), spent: used_by(calls, at, dimension) })
     };
-    let span = |run: &[(f64, f64)]| run[run.len() - 1].0 - run[0].0;
-    let run = levels.chunk_by(is_unbroken).max_by(|a, b| span(a).total_cmp(&span(b)))?;
-    let thinned = run.iter().step_by(run.len().div_ceil(200));
-    let points: Vec<_> =
-        thinned.map(|&(time, level)| (time, level + used_by(calls, time, dimension))).collect();
-    let taken = refill - slope(&points);
-    // Rounding, and not knowing just when our own use was charged, can each look like other traffic.
-    let own_each_second =
-        (used_by(calls, run[run.len() - 1].0, dimension) - used_by(calls, run[0].0, dimension)) / span(run);
-    let is_clear = span(run) >= 10.0
-        && taken > LEAST_OUTSIDE_SHARE * refill
-        && taken * span(run) > 2.0 * grain + own_each_second;
-    is_clear.then(|| (60.0 * taken).min(MOST_OUTSIDE_SHARE * limit.value).floor())
-}
-
-/// By least squares.
-fn slope(points: &[(f64, f64)]) -> f64 {
-    let middle = points.iter().map(|(x, _)| x).sum::<f64>() / points.len() as f64;
-    let spread: f64 = points.iter().map(|(x, _)| (x - middle).powi(2)).sum();
-    points.iter().map(|(x, y)| (x - middle) * y).sum::<f64>() / spread
+    let served = calls.iter().filter(|call| call.is_served());
+    let mut levels: Vec<_> =
+        served.step_by(calls.len().div_ceil(MOST_LEVELS).max(1)).filter_map(level).collect();
+    levels.sort_by(|a, b| a.at.total_cmp(&b.at));
+    evidence::taken_by_others(&levels, dimension, limit.value, limit.capacity()).filter(|&taken| taken > 0.0)
 }

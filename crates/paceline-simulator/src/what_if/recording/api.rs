@@ -2,15 +2,13 @@
 
 use paceline_core::{Attempt, Cause, Dimension, Fate, RampFigures, Reading, Record};
 use paceline_journal::evidence::{
-    LEAST_OUTSIDE_SHARE, deepest_draw, is_burst_refusal, median, shallow_depth,
+    LEAST_OUTSIDE_SHARE, Level, deepest_draw, is_burst_refusal, median, shallow_depth, taken_by_others,
 };
 
 use crate::what_if::{Call, Hidden, Limits, Pace, Traffic};
 
 /// A budget with less than this share left is nearly empty.
 const LOW: f64 = 0.1;
-/// In minutes. Over less, the rounding of levels looks like other traffic.
-const LEAST_REFILL_WATCHED: f64 = 0.3;
 /// A `reset` this many seconds away is as good as now.
 const FULL_WITHIN: f64 = 2.0;
 
@@ -155,30 +153,24 @@ impl Evidence {
             let is_plain = shallow[index].is_none() && index != Dimension::OutputTokens as usize;
             let share = limits[index]
                 .filter(|_| is_plain)
-                .and_then(|limit| self.share_missing(index, limit as f64))
+                .and_then(|limit| self.share_of_others(index, limit as f64))
                 .or(share);
             let share = share.filter(|&share| share >= LEAST_OUTSIDE_SHARE && !is_spilling);
             share.zip(limits[index]).map_or(0.0, |(share, limit)| share * limit as f64)
         })
     }
 
-    /// While a budget stays nearly empty, the refill that we did not use went to others. The gateway's own estimate
-    /// is slow to show that after a burst.
-    fn share_missing(&self, index: usize, limit: f64) -> Option<f64> {
-        let low_level =
-            |call: &Served| Some(call.readings[index].remaining? as f64).filter(|&left| left < LOW * limit);
-        let mut refill = 0.0;
-        let mut missing = 0.0;
-        for [before, after] in self.served.array_windows() {
-            let Some((from, to)) = low_level(before).zip(low_level(after)) else { continue };
-            let added = limit * (after.sent - before.sent) / 60.0;
-            // A longer pause may be a window's.
-            if added < LOW * limit {
-                refill += added;
-                missing += added - after.cost[index] - (to - from);
-            }
-        }
-        (refill > LEAST_REFILL_WATCHED * limit).then(|| missing / refill)
+    /// While the budget stays nearly empty, since a window that is not would seem to lose all its refill. The
+    /// gateway's own estimate is slow to show others after a burst.
+    fn share_of_others(&self, index: usize, limit: f64) -> Option<f64> {
+        let mut spent = 0.0;
+        let low_level = |call: &Served| {
+            spent += call.cost[index];
+            let remaining = call.readings[index].remaining? as f64;
+            (remaining < LOW * limit).then_some(Level { at: call.sent, remaining, spent })
+        };
+        let levels: Vec<_> = self.served.iter().filter_map(low_level).collect();
+        Some(taken_by_others(&levels, Dimension::ALL[index], limit, 2.0 * LOW * limit)? / limit)
     }
 
     /// The straight line through durations and reply lengths. It keeps the mean duration in any case.
