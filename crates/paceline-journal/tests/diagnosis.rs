@@ -119,6 +119,18 @@ fn tokens_of_replies_that_nobody_received_are_added_up() {
 }
 
 #[test]
+fn a_spent_budget_has_a_remedy() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        if call < 10 {
+            attempt.number = 0;
+            attempt.tokens = None;
+            attempt.fate = Fate::TurnedAway(paceline_core::Shed::DailyBudget);
+        }
+    });
+    assert_eq!(figure(&diagnosis, "raise_budget", "calls"), Some(10.0));
+}
+
+#[test]
 fn the_operators_own_ceiling_is_not_blamed_on_the_api() {
     let diagnosis = diagnose(|_, Record { attempt, .. }| {
         (attempt.waited_for, attempt.queued, attempt.held_by_setting) =

@@ -1,6 +1,6 @@
 //! What to change, each with a figure from the traffic itself.
 
-use paceline_core::{CacheMiss, Cause, Dimension, Priority};
+use paceline_core::{CacheMiss, Cause, Dimension, Priority, Shed};
 
 use super::{
     Remedy,
@@ -73,6 +73,7 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
         outside(tally, dimension),
         stacked_retries(tally),
         undelivered(tally),
+        raise_budget(tally),
     ];
     for_cause.into_iter().chain(general).flatten().map(|remedy| tally.money.add_saving(remedy)).collect()
 }
@@ -441,4 +442,15 @@ fn undelivered(tally: &Tally) -> Option<Remedy> {
     );
     remedy("undelivered_replies", text, [("tokens", tokens), ("calls", replies as f64)])
         .filter(|_| replies as f64 > 0.01 * tally.accepted as f64)
+}
+
+fn raise_budget(tally: &Tally) -> Option<Remedy> {
+    let budgets = [Shed::DailyBudget, Shed::MonthlyBudget];
+    let calls: u64 = budgets.iter().filter_map(|budget| tally.unsent.get(budget.name())).sum();
+    let text = format!(
+        "Raise the tenant's daily_budget_usd or monthly_budget_usd, or wait for the next day or month (UTC). A spent \
+         budget refused {}, and `paceline status` shows whose it is.",
+        count(calls, "call"),
+    );
+    remedy("raise_budget", text, [("calls", calls as f64)]).filter(|_| calls > 0)
 }

@@ -51,6 +51,9 @@ impl Diagnose {
         let diagnosis = self.read().await?;
         if diagnosis.pools.is_empty() && (self.period.is_given() || self.tenant.is_some()) {
             say!("paceline: leave out --since, --until and --tenant to look at all that is kept.");
+            if self.tenant.is_some() {
+                say!("paceline: `paceline usage` lists the tenants' names.");
+            }
         }
         if let Some(page) = page {
             page.write_page(&admin::report(&diagnosis)?)?;

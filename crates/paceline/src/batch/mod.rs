@@ -171,6 +171,7 @@ impl Batch {
             Resuming { is_emulated, drops_errors: self.retry_failed, trusts_output: self.trust_output };
         let mut results = Results::open(output, &input, resuming)?;
         let mut summary = Summary::new(&input, &results);
+        summary.earlier_cost_usd = results.cost(&models)?;
         // With --by, the route and so the price are not known yet.
         summary.announce(&results, forecast.cost_times(1.0).filter(|_| self.by.is_none() && !self.cancel));
         if results.left() > 0 || Ledger::path(results.path()).exists() {
@@ -178,7 +179,7 @@ impl Batch {
                 (0..input.count() as u32).filter(|&row| !results.has_result(row as usize)).collect();
             sharing.arrange(&mut rows);
             let limit = match self.max_cost {
-                Some(most) => CostLimit::new(most, results.cost(&models)?),
+                Some(most) => CostLimit::new(most, summary.earlier_cost_usd),
                 None => CostLimit::default(),
             };
             let direct = &RefCell::new(Direct::new(&input));

@@ -133,25 +133,27 @@ impl<'a> Run<'a> {
         while signals < 2 && (self.has_work() || !(news.is_closed() && news.is_empty())) {
             let has_room = self.lane_with_room().is_some();
             tokio::select! {
-                           biased;
-                           () = signal() => {
-                               signals += 1;
-                               self.stop(Stop::new("signal", "")).await;
-                           }
-                           _ = second.tick() => self.on_tick().await,
-                           event = self.gateway.next(), if is_linked => {
-                               is_linked = event.is_some();
-                               self.on_event(event.unwrap_or(Event::Stopping)).await;
-                           }
-                           Some(ended) = self.tasks.join_next() => {
-                               let (id, ending) = ended?;
-                               self.on_end(id, ending).await;
-                           }
-                           next = news.recv(), if !(news.is_closed() && news.is_empty()) => {
-            if let Some(next) = next { self.on_news(next).await; }
+                biased;
+                () = signal() => {
+                    signals += 1;
+                    self.stop(Stop::new("signal", "")).await;
+                }
+                _ = second.tick() => self.on_tick().await,
+                event = self.gateway.next(), if is_linked => {
+                    is_linked = event.is_some();
+                    self.on_event(event.unwrap_or(Event::Stopping)).await;
+                }
+                Some(ended) = self.tasks.join_next() => {
+                    let (id, ending) = ended?;
+                    self.on_end(id, ending).await;
+                }
+                next = news.recv(), if !(news.is_closed() && news.is_empty()) => {
+                    if let Some(next) = next {
+                        self.on_news(next).await;
+                    }
+                }
+                () = ready(()), if has_room => self.feed().await,
             }
-                           () = ready(()), if has_room => self.feed().await,
-                       }
             self.work_off_backlogs().await;
             self.results.note_in_flight(self.in_flight() + self.dropped);
         }

@@ -4,7 +4,7 @@ use std::{fmt, process::ExitCode, time::Duration};
 
 use paceline_claude::Bill;
 use paceline_core::Tokens;
-use paceline_journal::text::{number, printable, span};
+use paceline_journal::text::{count, dollars, number, printable, span};
 use serde::Serialize;
 
 use super::{input::Input, message::UNAPPLIED, results::Results};
@@ -58,6 +58,8 @@ pub struct Summary {
     pub output_tokens: u64,
     #[serde(flatten)]
     pub spending: Spending,
+    /// Of the results that earlier runs had written.
+    pub earlier_cost_usd: f64,
     /// Results that came from Message Batches, and the requests that are still there.
     pub via_batches: u64,
     pub at_batches: usize,
@@ -74,12 +76,12 @@ impl Summary {
     }
 
     pub fn announce(&self, results: &Results, cost: Option<String>) {
-        let (requests, name) = (counted(self.requests, "request"), &results.name);
+        let (requests, name) = (count(self.requests as u64, "request"), &results.name);
         if self.already_done + self.sent_again == 0 {
             let cost = cost.map(|cost| format!(", which should cost {cost}")).unwrap_or_default();
             say!("paceline: checked {requests}{cost}; results go to {name}");
         } else {
-            let (done, again) = (number(self.already_done as f64), counted(self.sent_again, "call"));
+            let (done, again) = (number(self.already_done as f64), count(self.sent_again as u64, "call"));
             let in_flight = match self.sent_again {
                 0 => String::new(),
                 _ => format!("; sending again {again} that had been in flight"),
@@ -119,35 +121,38 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [succeeded, errored, remaining] =
             [self.succeeded, self.errored, self.remaining].map(|n| number(n as f64));
-        let requests = counted(self.requests, "request");
+        let requests = count(self.requests as u64, "request");
         writeln!(f, "{requests}: {succeeded} succeeded, {errored} errored, {remaining} remaining.")?;
         let [input, output] = [self.input_tokens, self.output_tokens].map(|tokens| number(tokens as f64));
         write!(f, "This run took {} and used {input} input and {output} output tokens.", span(self.seconds))?;
         if self.spending.cost_usd != Some(0.0) {
             write!(f, "\n{}", self.spending)?;
         }
+        if self.earlier_cost_usd > 0.0 {
+            write!(f, "\nThe results of earlier runs cost {}.", dollars(self.earlier_cost_usd))?;
+        }
         if let Some(late) = self.seconds_late {
             write!(f, "\nIt ended {} after the time that --by set.", span(late))?;
         }
         if self.via_batches > 0 {
-            write!(f, "\n{} came from Message Batches.", counted(self.via_batches as usize, "result"))?;
+            write!(f, "\n{} came from Message Batches.", count(self.via_batches, "result"))?;
         }
         if self.retries > 0 {
             write!(
                 f,
                 "\nIt retried interrupted calls {}; each may have been billed.",
-                counted(self.retries as usize, "time")
+                count(self.retries, "time")
             )?;
         }
         if self.exhausted > 0 {
             write!(
                 f,
                 "\n{} ran out of attempts; see `paceline dead-letters list`.",
-                counted(self.exhausted as usize, "call")
+                count(self.exhausted, "call")
             )?;
         }
         if self.with_unapplied_deltas > 0 {
-            let results = counted(self.with_unapplied_deltas as usize, "result");
+            let results = count(self.with_unapplied_deltas, "result");
             write!(f, "\nParts of {results} could not be put together, and are kept under \"{UNAPPLIED}\".")?;
         }
         if self.errored > 0 {
@@ -163,10 +168,10 @@ impl fmt::Display for Summary {
             write!(f, "\nStopped: {stop}. {next} to resume.")?;
         }
         if self.to_send_again > 0 {
-            write!(f, " That will send again {} in flight.", counted(self.to_send_again, "call"))?;
+            write!(f, " That will send again {} in flight.", count(self.to_send_again as u64, "call"))?;
         }
         if self.at_batches > 0 && self.stopped.as_ref().is_none_or(|stop| stop.cause != "unproven_batch") {
-            let requests = counted(self.at_batches, "request");
+            let requests = count(self.at_batches as u64, "request");
             write!(
                 f,
                 "\nMessage Batches goes on with {requests}, and bills those that finish. To cancel them, add --cancel."
@@ -174,8 +179,4 @@ impl fmt::Display for Summary {
         }
         Ok(())
     }
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{} {noun}{}", number(count as f64), if count == 1 { "" } else { "s" })
 }

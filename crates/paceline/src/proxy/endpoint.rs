@@ -47,6 +47,8 @@ pub enum Event {
 pub enum CallEnding {
     Succeeded,
     Failed,
+    /// Refused unsent, since its tenant has spent a budget.
+    OverBudget,
     TurnedAway {
         retry_after_seconds: u64,
     },
@@ -120,7 +122,8 @@ impl CallReport {
                 self.effort.waited_for = outcome.cause;
                 self.end(CallEnding::TurnedAway { retry_after_seconds: retry_after.as_secs() });
             }
-            Answer::Reply(_) | Answer::Failed { .. } | Answer::OverBudget(_) => self.end(CallEnding::Failed),
+            Answer::OverBudget(_) => self.end(CallEnding::OverBudget),
+            Answer::Reply(_) | Answer::Failed { .. } => self.end(CallEnding::Failed),
         }
     }
 

@@ -264,6 +264,7 @@ fn a_dry_run_names_the_binding_budget_and_the_time() {
     assert_eq!(pool["least"], json!({ "binding": "requests", "seconds": 60.0 }));
     assert_eq!(pool["most"], json!({ "binding": "output_tokens", "seconds": 540.0 }));
     assert_eq!(forecast(&["--otpm", "640", "--reply-tokens", "32"])["least_seconds"], 240.0);
+    assert_eq!(forecast(&["--rpm", "1000"])["most_seconds"], 0.0);
     assert_eq!(forecast(&["--tier", "start"])["pools"][0]["most"]["binding"], "requests");
     assert!(!site.home.path("out.jsonl").exists());
 }

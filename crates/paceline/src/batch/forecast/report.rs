@@ -10,9 +10,6 @@ use paceline_journal::{
 };
 use serde::Serialize;
 
-/// The gateway lets this many calls go at once, and spaces the rest by up to `LONGEST_GAP` seconds.
-const FIRST_CALLS: f64 = 10.0;
-const LONGEST_GAP: f64 = 0.1;
 const MOST_LINES: usize = 10;
 
 #[derive(Serialize)]
@@ -230,13 +227,10 @@ impl Report {
 fn pace(work: [u64; 3], limits: [Option<u64>; 3]) -> Option<Pace> {
     let budgets =
         [Cause::Requests, Cause::InputTokens, Cause::OutputTokens].into_iter().zip(work).zip(limits);
-    let paces = budgets.filter_map(|((binding, work), limit)| {
-        let (work, each) = (work as f64, 60.0 / limit? as f64);
-        let spaced =
-            if binding == Cause::Requests { (work - FIRST_CALLS) * each.min(LONGEST_GAP) } else { 0.0 };
-        Some((Pace { binding, seconds: (work * each - 60.0).max(spaced).max(0.0) }, work * each))
-    });
-    paces.max_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds).then(a.1.total_cmp(&b.1))).map(|(pace, _)| pace)
+    let refills =
+        budgets.filter_map(|((binding, work), limit)| Some((binding, 60.0 * work as f64 / limit? as f64)));
+    let (binding, refill_seconds) = refills.max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some(Pace { binding, seconds: (refill_seconds - 60.0).max(0.0) })
 }
 
 impl fmt::Display for Report {

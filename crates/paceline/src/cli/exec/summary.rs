@@ -25,6 +25,8 @@ pub struct Summary {
     calls: u64,
     succeeded: u64,
     failed: u64,
+    /// Those of the failed whose tenant had spent a budget.
+    over_budget: u64,
     /// Turned away, and never sent again.
     lost: u64,
     /// Left by their callers.
@@ -115,7 +117,10 @@ impl Tally {
                 summary.seconds_needed =
                     summary.seconds_needed.max(call.waited_seconds + retry_after_seconds as f64);
             }
-            summary.failed += u64::from(matches!(call.ending, CallEnding::Failed | CallEnding::Cut));
+            let has_failed =
+                matches!(call.ending, CallEnding::Failed | CallEnding::Cut | CallEnding::OverBudget);
+            summary.failed += u64::from(has_failed);
+            summary.over_budget += u64::from(call.ending == CallEnding::OverBudget);
         }
         summary.abandoned = summary.calls.saturating_sub(summary.succeeded + summary.failed + summary.lost);
         summary
@@ -153,6 +158,13 @@ impl Summary {
                  They needed to wait at least {}: raise the client's retries, or its timeout and --deadline, or start \
                  fewer calls at once.",
                 span(self.seconds_needed)
+            )?;
+        }
+        if self.over_budget > 0 {
+            write!(
+                f,
+                "\npaceline: {} failed unsent, because the tenant's budget is spent. `paceline status` shows the budgets.",
+                count(self.over_budget, "call")
             )?;
         }
         if self.cut > 0 {
@@ -207,6 +219,22 @@ mod tests {
         }
         let summary = tally.finish();
         [summary.calls, summary.succeeded, summary.failed, summary.lost, summary.abandoned]
+    }
+
+    #[test]
+    fn a_spent_budget_is_named() {
+        let mut tally = Tally::default();
+        let request = Digest(1);
+        tally.add(Instant::now(), Event::Arrived { request, sdk_retries: 0 });
+        tally.add(
+            Instant::now(),
+            Event::Ended { request, ending: CallEnding::OverBudget, effort: Effort::default() },
+        );
+        let text = tally.finish().to_string();
+        assert!(
+            text.contains("1 failed;") && text.contains("1 call failed unsent, because the tenant's"),
+            "{text}"
+        );
     }
 
     #[test]

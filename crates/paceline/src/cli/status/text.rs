@@ -45,7 +45,7 @@ impl Display for Report {
             writeln!(
                 f,
                 "In the last minute, {} failed because of {}.",
-                count(times, "attempt"),
+                count(times, "request"),
                 printable(blame)
             )?;
         }

@@ -35,6 +35,7 @@ fn killed_at_twenty_random_moments_it_ends_with_one_result_for_each_id() {
     let ran = finish(start());
     ran.assert_is(0, [REQUESTS as u64, 0, 0]);
     assert!(ran.summary["already_done"].as_u64() < Some(REQUESTS as u64), "the kills came too late");
+    assert!(ran.summary["earlier_cost_usd"].as_f64() > Some(0.0));
     assert!(written().starts_with(&kept));
     let results = site.results();
     assert!(results.len() == REQUESTS && (1..=REQUESTS).all(|n| results.contains_key(&format!("id-{n}"))));
