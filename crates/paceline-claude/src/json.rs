@@ -203,7 +203,8 @@ impl<'a> Parser<'a, '_> {
             return Some(Cow::Borrowed(plain));
         }
         self.unescaped.clear();
-        let (text, mut at) = (self.rest, 0);
+        let text = self.rest;
+        let mut at = 0;
         loop {
             at += copy_plain(&text.as_bytes()[at..], &mut self.unescaped);
             match text.as_bytes()[at..] {
@@ -227,8 +228,10 @@ impl<'a> Parser<'a, '_> {
 
 /// What each letter stands for after a backslash, or zero.
 const ESCAPES: [u8; 256] = {
-    let (letters, meanings) = (br#"ntrbf"\/"#, b"\n\t\r\x08\x0c\"\\/");
-    let (mut table, mut index) = ([0; 256], 0);
+    let letters = br#"ntrbf"\/"#;
+    let meanings = b"\n\t\r\x08\x0c\"\\/";
+    let mut table = [0; 256];
+    let mut index = 0;
     while index < letters.len() {
         table[letters[index] as usize] = meanings[index];
         index += 1;

@@ -106,7 +106,8 @@ fn throttle_cause(refusal: &Refusal, headers: &HeaderMap, wording: &Wording) -> 
         return emptiest(&fast).or_else(|| emptiest(&standard)).map_or(Cause::Unknown, Cause::from);
     };
     let readings = if wording.is_fast_mode() { fast } else { standard };
-    let (named, workspace) = (readings[dimension as usize], readings[Dimension::Tokens as usize]);
+    let named = readings[dimension as usize];
+    let workspace = readings[Dimension::Tokens as usize];
     let states = |reading: Reading| refusal.limit.is_some() && refusal.limit == reading.limit;
     let blames_workspace =
         (states(workspace) && !states(named)) || (is_drained(workspace) && !is_drained(named));

@@ -33,7 +33,8 @@ impl Pacer {
 
     /// Whether a call is given cache breakpoints. What it has `asked` for comes before the policy.
     pub fn adds_breakpoints(&self, caller: &Caller, asked: Option<bool>) -> bool {
-        let (keys, policy) = (&self.pools.keys, &self.pools.shared.policy);
+        let keys = &self.pools.keys;
+        let policy = &self.pools.shared.policy;
         let wanted = asked.or_else(|| keys.tenant(caller, policy)?.1.auto_cache).unwrap_or(policy.auto_cache);
         wanted && !caller.recovers_itself && !keys.standing(caller, policy).passes_through
     }
@@ -213,7 +214,9 @@ impl Pacer {
 
     /// The exchange with which a node that stops says so.
     pub fn last_exchange(&mut self, now: Time) -> (Cursor, Option<LogEntry>) {
-        self.fleet.iter_mut().for_each(|fleet| fleet.outbox.publish_by(now));
+        if let Some(fleet) = &mut self.fleet {
+            fleet.outbox.publish_by(now);
+        }
         let (cursor, entry) = self.begin_exchange(now);
         (cursor, entry.map(|entry| LogEntry { is_last: true, ..entry }))
     }
@@ -224,16 +227,22 @@ impl Pacer {
     }
 
     pub fn on_news(&mut self, now: Time) {
-        self.fleet.iter_mut().for_each(|fleet| fleet.outbox.on_news(now));
+        if let Some(fleet) = &mut self.fleet {
+            fleet.outbox.on_news(now);
+        }
     }
 
     pub fn on_page(&mut self, now: Time, page: Page<Arc<LogEntry>>) {
-        self.fleet.iter_mut().for_each(|fleet| fleet.on_page(now, &mut self.pools, &page));
+        if let Some(fleet) = &mut self.fleet {
+            fleet.on_page(now, &mut self.pools, &page);
+        }
         self.on_time(now);
     }
 
     pub fn on_store_failure(&mut self, now: Time) {
-        self.fleet.iter_mut().for_each(|fleet| fleet.on_loss(now, &mut self.pools));
+        if let Some(fleet) = &mut self.fleet {
+            fleet.on_loss(now, &mut self.pools);
+        }
         self.on_time(now);
     }
 

@@ -161,7 +161,8 @@ impl Default for Policy {
 
 impl Policy {
     pub(crate) fn ceilings_of(&self, pool: &str) -> Ceilings {
-        let (own, all) = (self.pool_ceilings.get(pool).copied().unwrap_or_default(), self.ceilings);
+        let own = self.pool_ceilings.get(pool).copied().unwrap_or_default();
+        let all = self.ceilings;
         Ceilings {
             requests_per_minute: own.requests_per_minute.or(all.requests_per_minute),
             input_tokens_per_minute: own.input_tokens_per_minute.or(all.input_tokens_per_minute),

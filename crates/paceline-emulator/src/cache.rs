@@ -47,7 +47,9 @@ impl Cache {
         let entry = |prefix, ttl: Ttl| Entry { prefix, ttl, expires_at: now + ttl.duration() };
 
         let mut lookup = Lookup::default();
-        let (mut read, mut kept, mut kept_an_hour) = (0, 0, 0);
+        let mut read = 0;
+        let mut kept = 0;
+        let mut kept_an_hour = 0;
         for (position, &(prefix, tokens)) in prefixes.iter().enumerate() {
             let Some(ttl) = prompt[position].breakpoint.filter(|_| tokens >= minimum) else { continue };
             let hit = prefixes[..=position].iter().rev().take(LOOK_BACK).find_map(|(prefix, tokens)| {

@@ -48,7 +48,8 @@ impl Gauges {
                 .then_some(epoch.saturating_add(reading.full_at_seconds as u64)),
         };
         let rounded = |reading: Reading| gauge(reading, (reading.level / 1_000.0).round() * 1_000.0);
-        let (input, output) = (rounded(readings.input), rounded(readings.output));
+        let input = rounded(readings.input);
+        let output = rounded(readings.output);
         let sum = Gauge {
             limit: input.limit.zip(output.limit).map(|(input, output)| input + output),
             remaining: input.remaining + output.remaining,

@@ -125,8 +125,12 @@ impl Pool {
         self.requests.charge(1.0);
         self.input.charge(input);
         self.output.charge(output);
-        self.input_ramp.iter_mut().for_each(|ramp| ramp.charge(cost.input as f64));
-        self.output_ramp.iter_mut().for_each(|ramp| ramp.charge(output));
+        if let Some(ramp) = &mut self.input_ramp {
+            ramp.charge(cost.input as f64);
+        }
+        if let Some(ramp) = &mut self.output_ramp {
+            ramp.charge(output);
+        }
         if let Some(budget) = self.workspaces.get_mut(&workspace) {
             budget.charge(input + output);
         }
@@ -144,7 +148,9 @@ impl Pool {
     /// A reply starts generating, or with a negative speed stops.
     pub fn add_generation(&mut self, workspace: u64, tokens_per_second: f64) {
         self.output_budgets(workspace).for_each(|budget| budget.add_drain(tokens_per_second));
-        self.output_ramp.iter_mut().for_each(|ramp| ramp.add_drain(tokens_per_second));
+        if let Some(ramp) = &mut self.output_ramp {
+            ramp.add_drain(tokens_per_second);
+        }
     }
 
     /// Replaces a reservation with what was really generated.

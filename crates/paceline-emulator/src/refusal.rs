@@ -183,7 +183,8 @@ fn ramp_message(unit: &str, figures: Option<(u64, u64)>, settings: &Settings) ->
         RampWindow::Sliding | RampWindow::Bucket => "",
     };
     let figures = figures.filter(|_| !settings.ramp_hide_figures).map_or_else(String::new, |(now, next)| {
-        let (now, next) = (with_commas(now), with_commas(next));
+        let now = with_commas(now);
+        let next = with_commas(next);
         format!(" Your current limit is {now} {unit} per minute and will increase to {next}{when}.")
     });
     format!(

@@ -146,8 +146,8 @@ impl Emulator {
     async fn route_batches(&self, head: &Parts, workspace: &str, body: &[u8]) -> Result<Response, Rejection> {
         let host = head.headers.get("host").and_then(|host| host.to_str().ok()).unwrap_or_default();
         let parts: Vec<_> = head.uri.path()[batches::PATH.len()..].split('/').collect();
-        let (now, headers) =
-            (unix_time(), reply_headers(self.api().next_serial(), self.named(workspace), None));
+        let now = unix_time();
+        let headers = reply_headers(self.api().next_serial(), self.named(workspace), None);
         self.batches().advance(now);
         let answer = match (head.method.as_str(), &parts[..]) {
             ("POST", [""]) => {

@@ -31,7 +31,9 @@ impl Additions {
             return body.clone();
         }
         let marked = self.0.apply(body);
-        headers.get_mut(CONTENT_LENGTH).into_iter().for_each(|length| *length = marked.len().into());
+        if let Some(length) = headers.get_mut(CONTENT_LENGTH) {
+            *length = marked.len().into();
+        }
         marked.into()
     }
 }
@@ -59,7 +61,8 @@ impl Marking {
         layout: Layout,
         body: &[u8],
     ) -> Self {
-        let (outline, now) = (&layout.outline, inner.now());
+        let outline = &layout.outline;
+        let now = inner.now();
         let plan = match choice {
             AutoCache::At(numbers) => {
                 let wanted: Vec<_> =

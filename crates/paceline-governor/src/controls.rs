@@ -63,7 +63,8 @@ impl Controls {
             headers.keys().filter(|name| name.as_str().starts_with("paceline-")).cloned().collect();
         for name in ours {
             let mut values = headers.get_all(&name).iter();
-            let (first, is_repeated) = (values.next(), values.next().is_some());
+            let first = values.next();
+            let is_repeated = values.next().is_some();
             let text = first.and_then(|value| str::from_utf8(value.as_bytes()).ok()).unwrap_or_default();
             let parsed = match name.as_str() {
                 _ if is_repeated => Err("it may be given only once"),

@@ -43,10 +43,14 @@ where
     let long_waits = call.long_waits;
     let mut original = call.original();
     let mut reservation = Reservation::request(inner.clone(), call);
-    let (mut attempts, mut refusals, mut waited, mut waited_for, mut headroom) =
-        (0, 0, Duration::ZERO, None, None);
+    let mut attempts = 0;
+    let mut refusals = 0;
+    let mut waited = Duration::ZERO;
+    let mut waited_for = None;
+    let mut headroom = None;
     let mut last: Option<Result<Response<Relay<B>>, Failure<E>>> = None;
-    let (mut history, mut is_exhausted) = (Vec::new(), false);
+    let mut history = Vec::new();
+    let mut is_exhausted = false;
     let (answer, cause) = loop {
         let since = Instant::now();
         let verdict = reservation.verdict().await;

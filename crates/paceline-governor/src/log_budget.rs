@@ -23,7 +23,8 @@ impl LogBudget {
             if let left_out @ 1.. = lines.saturating_sub(LINES_A_MINUTE) {
                 tracing::warn!("{left_out} lines were left out of the log");
             }
-            (*began, *lines) = (Instant::now(), 0);
+            *began = Instant::now();
+            *lines = 0;
         }
         *lines += 1;
         if *lines == LINES_A_MINUTE + 1 {

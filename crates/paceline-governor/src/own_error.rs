@@ -24,7 +24,8 @@ pub struct OwnError {
 impl OwnError {
     /// A 400.
     pub fn invalid(code: &'static str, message: &str) -> Self {
-        let (status, message) = (StatusCode::BAD_REQUEST, message.into());
+        let status = StatusCode::BAD_REQUEST;
+        let message = message.into();
         Self { status, code, message, should_retry: Some(false), retry_after: None }
     }
 
@@ -64,7 +65,8 @@ impl OwnError {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             _ => "api_error",
         };
-        let (message, code) = (format!("Paceline: {}.", self.message), format!("paceline_{}", self.code));
+        let message = format!("Paceline: {}.", self.message);
+        let code = format!("paceline_{}", self.code);
         let error = json!({ "type": kind, "message": message, "details": { "error_code": code } });
         let mut reply = Response::new(json!({ "type": "error", "error": error }).to_string().into());
         *reply.status_mut() = self.status;

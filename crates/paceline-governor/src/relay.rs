@@ -129,7 +129,9 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError> + Unpin> + Unpin> Body for Rela
             && self.reservation.take_if(|reservation| reservation.failure().is_some()).is_some()
         {
             self.has_failed = true;
-            frame.into_iter().for_each(|frame| self.held.push_front(frame));
+            if let Some(frame) = frame {
+                self.held.push_front(frame);
+            }
             return self.poll_frame(cx);
         }
         if self.rest.is_none() {

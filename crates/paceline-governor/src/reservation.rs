@@ -59,7 +59,8 @@ impl Reservation {
         inner: Arc<Inner>,
         Call { caller, request, bytes, details, on_refusal, on_record, marking, .. }: Call,
     ) -> Box<Self> {
-        let (model, (waiter, verdict)) = (request.model.clone(), oneshot::channel());
+        let model = request.model.clone();
+        let (waiter, verdict) = oneshot::channel();
         let id = inner.act(|state, now| {
             if caller.price.is_some() {
                 state.pacer.set_day(budgets::today());
@@ -126,11 +127,12 @@ impl Reservation {
         if let Some(report) = &self.on_refusal {
             report(refusal.cause, self.details.message.as_deref());
         }
-        if refusal.cause == Cause::ServerError {
-            self.marking.iter_mut().for_each(Marking::leave_out_markers);
+        if let Some(marking) = self.marking.as_mut().filter(|_| refusal.cause == Cause::ServerError) {
+            marking.leave_out_markers();
         }
         let (waiter, verdict) = oneshot::channel();
-        (self.verdict, self.stage) = (verdict, Stage::Waiting);
+        self.verdict = verdict;
+        self.stage = Stage::Waiting;
         self.end_attempt(|state, now, id| {
             state.waiters.insert(id, waiter);
             state.pacer.on_refusal(now, id, head, refusal);
@@ -152,7 +154,9 @@ impl Reservation {
         };
         // Only a failure is part of a history that anyone needs.
         let kept = (record.attempt.fate != Fate::Finished).then(|| record.clone());
-        self.on_record.iter().for_each(|report| report(&record));
+        if let Some(report) = &self.on_record {
+            report(&record);
+        }
         self.on_end.drain(..).for_each(|report| report(&record));
         let shares: Vec<_> =
             self.used_elsewhere().into_iter().map(|used| record::of_other_pool(&record, used)).collect();
@@ -193,7 +197,9 @@ impl Reservation {
 
     pub fn on_success(&mut self, head: &Head, headers: &HeaderMap) {
         let reader = ReplyReader::new(headers, &self.model, self.inner.models(), self.inner.hasher.clone());
-        self.marking.iter_mut().for_each(Marking::on_accepted);
+        if let Some(marking) = &mut self.marking {
+            marking.on_accepted();
+        }
         self.stage = Stage::Replying { reader: Box::new(reader), reported: None };
         self.inner.act(|state, now| state.pacer.on_head(now, self.id, head, true));
     }
@@ -272,7 +278,9 @@ impl Drop for Reservation {
                 let bill = reader.bill();
                 self.details.cost_usd = bill.map(|bill| bill.cost);
                 if let Some(marking) = &self.marking {
-                    reader.usage().into_iter().for_each(|usage| marking.on_usage(&usage.tokens));
+                    if let Some(usage) = reader.usage() {
+                        marking.on_usage(&usage.tokens);
+                    }
                     self.details.auto_cache_saved_usd = marking.saved(bill);
                 }
                 let is_cut_off = || {

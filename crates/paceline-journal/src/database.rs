@@ -40,7 +40,8 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn of(path: &Path, error: rusqlite::Error) -> Self {
-        let (path, reason) = (path.to_owned(), error.to_string());
+        let path = path.to_owned();
+        let reason = error.to_string();
         match error.sqlite_error_code() {
             // `Unknown` is a missing table or column, and no code a value of the wrong kind.
             Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::Unknown) | None => {

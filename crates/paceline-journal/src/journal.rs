@@ -156,7 +156,8 @@ impl Journal {
 
     fn wait(&self, checkpoint: bool) -> bool {
         let Some(queue) = &self.queue else { return true };
-        let (began, (guard, done)) = (Instant::now(), mpsc::channel::<()>());
+        let began = Instant::now();
+        let (guard, done) = mpsc::channel::<()>();
         let mut signal = Entry::Signal { _guard: Box::new(guard), checkpoint };
         while let Err(mpsc::TrySendError::Full(returned)) = queue.try_send(signal) {
             if began.elapsed() > LONGEST_WAIT {

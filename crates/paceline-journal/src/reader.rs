@@ -43,7 +43,8 @@ impl Reader {
         for (source, reader) in readers.iter().enumerate() {
             statements.push(reader.connection.prepare(query).map_err(failed(source))?);
         }
-        let (mut streams, mut heads) = (Vec::new(), BTreeMap::new());
+        let mut streams = Vec::new();
+        let mut heads = BTreeMap::new();
         for (source, statement) in statements.iter_mut().enumerate() {
             streams.push(statement.query_map(period.as_parameters(), rows::read).map_err(failed(source))?);
         }
@@ -53,7 +54,8 @@ impl Reader {
         };
         (0..readers.len()).try_for_each(|source| advance(source, &mut heads))?;
         // Where the attempts of this millisecond were first seen. Nodes may use the same call numbers.
-        let (mut moment, mut sources) = (0, HashMap::new());
+        let mut moment = 0;
+        let mut sources = HashMap::new();
         while let Some(((ended_ms, source), record)) = heads.pop_first() {
             if std::mem::replace(&mut moment, ended_ms) != ended_ms {
                 sources.clear();

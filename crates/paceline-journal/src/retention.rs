@@ -31,7 +31,8 @@ impl Default for Retention {
 impl Retention {
     /// Gives the number of letters that it removed.
     pub(crate) fn apply(&self, connection: &Connection, now_ms: i64) -> Result<usize> {
-        let (began, changes) = (Instant::now(), connection.total_changes());
+        let began = Instant::now();
+        let changes = connection.total_changes();
         let number = |query| connection.query_row(query, [], |row| row.get::<_, i64>(0));
         let before = |age: Duration| now_ms.saturating_sub(age.as_millis().try_into().unwrap_or(i64::MAX));
         let most_bytes = self.bytes.try_into().unwrap_or(i64::MAX);

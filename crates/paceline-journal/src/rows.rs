@@ -60,11 +60,20 @@ pub(crate) fn insert<'a>(connection: &Connection, records: impl Iterator<Item = 
 
 pub(crate) fn read(row: &Row) -> Result<Record> {
     let row = &mut Columns { row, next: 0 };
-    let (ended_ms, call, number, sdk_retries) = (row.count()?, row.count()?, row.get()?, row.get()?);
-    let (model, pool, tenant, priority) = (row.get()?, row.get()?, row.get()?, row.named()?);
-    let (organization_id, workspace_id, request_id, status) =
-        (row.get()?, row.get()?, row.get()?, row.get()?);
-    let (fate, message) = (row.fate()?, row.get()?);
+    let ended_ms = row.count()?;
+    let call = row.count()?;
+    let number = row.get()?;
+    let sdk_retries = row.get()?;
+    let model = row.get()?;
+    let pool = row.get()?;
+    let tenant = row.get()?;
+    let priority = row.named()?;
+    let organization_id = row.get()?;
+    let workspace_id = row.get()?;
+    let request_id = row.get()?;
+    let status = row.get()?;
+    let fate = row.fate()?;
+    let message = row.get()?;
     let mut attempt = Attempt {
         first_token: None,
         pool,

@@ -11,7 +11,8 @@ pub fn number(value: f64) -> String {
 
 /// US dollars, to two figures or to the cent.
 pub fn dollars(amount: f64) -> String {
-    let (sign, size) = (if amount < 0.0 { "-" } else { "" }, amount.abs());
+    let sign = if amount < 0.0 { "-" } else { "" };
+    let size = amount.abs();
     match size {
         1_000.0.. => format!("{sign}${}", number(size)),
         0.0 | 0.1.. => format!("{sign}${size:.2}"),
@@ -47,7 +48,8 @@ pub fn clock_times(from_ms: u64, to_ms: u64) -> String {
     let local = |ms: u64| {
         Timestamp::from_millisecond(ms as i64).unwrap_or_default().to_zoned_datetime(TimeZone::system())
     };
-    let (from, to) = (local(from_ms), local(to_ms));
+    let from = local(from_ms);
+    let to = local(to_ms);
     format!(
         "{} to {}",
         from.strftime("%F %T"),

@@ -68,7 +68,9 @@ impl Writer {
 
     pub fn run(mut self, entries: &Receiver<Entry>) {
         self.keep_up(false);
-        let (mut kept_up, mut is_behind, mut is_quiet) = (Instant::now(), false, true);
+        let mut kept_up = Instant::now();
+        let mut is_behind = false;
+        let mut is_quiet = true;
         loop {
             match entries.recv_timeout(UPKEEP_EVERY.saturating_sub(kept_up.elapsed())) {
                 Ok(first) => {
@@ -77,7 +79,8 @@ impl Writer {
                     }
                     let batch: Vec<_> =
                         [first].into_iter().chain(entries.try_iter()).take(LARGEST_BATCH).collect();
-                    (is_behind, is_quiet) = (batch.len() == LARGEST_BATCH, false);
+                    is_behind = batch.len() == LARGEST_BATCH;
+                    is_quiet = false;
                     self.write(&batch);
                     if batch.iter().any(|entry| matches!(entry, Entry::Signal { checkpoint: true, .. })) {
                         self.keep_up(true);
@@ -88,7 +91,8 @@ impl Writer {
             }
             if kept_up.elapsed() >= UPKEEP_EVERY {
                 self.keep_up(is_quiet);
-                (kept_up, is_quiet) = (Instant::now(), true);
+                kept_up = Instant::now();
+                is_quiet = true;
             }
         }
     }
@@ -104,8 +108,9 @@ impl Writer {
     }
 
     fn fail(&mut self, error: &Error) {
-        (self.connection, self.failed_at, self.has_written_since_failure) =
-            (None, Some(Instant::now()), false);
+        self.connection = None;
+        self.failed_at = Some(Instant::now());
+        self.has_written_since_failure = false;
         if matches!(error, Error::Damaged { .. } | Error::Newer { .. }) {
             self.refused = Some(self.stamp());
         } else if self.shared.ledger().health.problem.is_some() {
@@ -201,7 +206,8 @@ impl Writer {
         if lost > 0 {
             let note = "UPDATE losses SET unwritten = unwritten + ?";
             if self.attempt(|connection| connection.execute(note, [lost])).is_some() {
-                (self.noted_losses, self.has_written_since_failure) = (unwritten, true);
+                self.noted_losses = unwritten;
+                self.has_written_since_failure = true;
             }
         } else if self.connection.is_some()
             && self.has_written_since_failure

@@ -31,7 +31,9 @@ impl Budget {
         let mut ramping: f64 = 0.0;
         if let Some((mut allowance, step)) = self.ramp {
             while allowance < self.per_minute && work > allowance {
-                (work, allowance, ramping) = (work - allowance, allowance + step, ramping + 60.0);
+                work -= allowance;
+                allowance += step;
+                ramping += 60.0;
             }
             ramping = (ramping - head_start).max(0.0);
         }
@@ -79,7 +81,9 @@ pub(crate) fn share_used(setup: &Setup, report: &Report, until: f64) -> f64 {
 /// The mean wait in a first-come queue that knows every limit, and charges each call its true cost.
 pub(crate) fn mean_wait(setup: &Setup) -> f64 {
     let budgets = budgets(&setup.api);
-    let (mut levels, mut now, mut waited) = (budgets.each_ref().map(|budget| budget.depth), 0.0, 0.0);
+    let mut levels = budgets.each_ref().map(|budget| budget.depth);
+    let mut now = 0.0;
+    let mut waited = 0.0;
     for job in setup.jobs() {
         let cost = [1.0, job.input() as f64, job.output as f64];
         let ready = |index: usize| {
@@ -90,7 +94,8 @@ pub(crate) fn mean_wait(setup: &Setup) -> f64 {
             levels[index] =
                 (levels[index] + budget.per_minute * (start - now) / 60.0).min(budget.depth) - cost[index];
         }
-        (now, waited) = (start, waited + start - job.at);
+        now = start;
+        waited = waited + start - job.at;
     }
     waited / setup.jobs().count() as f64
 }

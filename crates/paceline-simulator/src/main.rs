@@ -64,7 +64,8 @@ fn main() -> Result<ExitCode> {
     }
     rows.retain(|row| row.name.to_lowercase().contains(&options.rows.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", options.rows);
-    let (nodes, show_bursts) = (options.nodes, options.show_bursts);
+    let nodes = options.nodes;
+    let show_bursts = options.show_bursts;
     let vary = move |setup: &mut Setup| {
         setup.api.show_bursts = show_bursts;
         if let Some(nodes) = nodes {
@@ -72,7 +73,8 @@ fn main() -> Result<ExitCode> {
         }
     };
     let rows: Vec<_> = rows.into_iter().map(|row| row.varied(vary)).collect();
-    let (first, minutes) = (u64::from(options.first_seed), f64::from(options.minutes));
+    let first = u64::from(options.first_seed);
+    let minutes = f64::from(options.minutes);
     if options.log {
         rows.iter().for_each(|row| print_log(row, first, minutes));
         return Ok(ExitCode::SUCCESS);
@@ -80,7 +82,8 @@ fn main() -> Result<ExitCode> {
 
     let senders = &Sender::ALL[..if options.no_baselines { 1 } else { Sender::ALL.len() }];
     let names = &["Paceline", "SDK defaults", "100 retries", "90% pacer"][..senders.len()];
-    let (mut table, mut is_met) = (Table::new(), true);
+    let mut table = Table::new();
+    let mut is_met = true;
     table.load_style(presets::ASCII_MARKDOWN).set_header(["Workload", "Target", "Met"].iter().chain(names));
     for row in &rows {
         eprintln!("{}", row.name);

@@ -26,7 +26,8 @@ pub(crate) fn blocks(job: &Job) -> Vec<Block> {
 }
 
 pub(crate) fn tokens(usage: Usage) -> Tokens {
-    let (input, output) = (usage.input_tokens, usage.output_tokens);
+    let input = usage.input_tokens;
+    let output = usage.output_tokens;
     Tokens { input, output, cache_write: usage.cache_write_tokens, cache_read: usage.cache_read_tokens }
 }
 
@@ -53,7 +54,8 @@ impl Reader {
     }
 
     pub fn request(&self, job: &Job, kind: u64, max_tokens: u64) -> Request {
-        let (mut prompt, mut digest) = (Prompt::default(), 0u64);
+        let mut prompt = Prompt::default();
+        let mut digest = 0u64;
         for (index, piece) in job.prompt().iter().enumerate() {
             prompt.size.add(piece.content, piece.estimate);
             digest = (digest.rotate_left(23) ^ piece.hash).wrapping_mul(0x9E37_79B9_7F4A_7C15);

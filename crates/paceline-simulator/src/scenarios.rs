@@ -92,7 +92,8 @@ impl World {
         let per_minute = share * self.calls_per_minute(input, output);
         let calls = (per_minute * (self.minutes + 1.0)) as usize;
         let job = |_| {
-            let (input, output) = (self.about(input), self.about(output));
+            let input = self.about(input);
+            let output = self.about(output);
             self.job(0.0, input, output)
         };
         let jobs = (0..calls).map(job).collect();
@@ -103,10 +104,12 @@ impl World {
 
     /// Calls that come at random moments, whatever became of the earlier ones.
     pub fn arrivals(&mut self, share: f64, input: f64, output: f64) -> Lane {
-        let (gap, mut at, mut jobs) =
-            (60.0 / (share * self.calls_per_minute(input, output)), 0.0, Vec::new());
+        let gap = 60.0 / (share * self.calls_per_minute(input, output));
+        let mut at = 0.0;
+        let mut jobs = Vec::new();
         while at < 60.0 * self.minutes {
-            let (input, output) = (self.about(input), self.about(output));
+            let input = self.about(input);
+            let output = self.about(output);
             jobs.push(self.job(at, input, output));
             at -= gap * (1.0 - self.random.f64()).ln();
         }
@@ -120,9 +123,12 @@ impl World {
 }
 
 fn shared_prefix(mut world: World) -> Setup {
-    let (prefix, mut lane) = (world.piece(20_000), world.batch(1.0, 1_000.0, 100.0));
+    let prefix = world.piece(20_000);
+    let mut lane = world.batch(1.0, 1_000.0, 100.0);
     for job in &mut lane.jobs {
-        (job.pieces, job.length, job.breakpoint) = (Rc::new([prefix, job.pieces[0]]), 2, Some(0));
+        job.pieces = Rc::new([prefix, job.pieces[0]]);
+        job.length = 2;
+        job.breakpoint = Some(0);
     }
     Setup::new(world.api, vec![lane])
 }
@@ -140,7 +146,8 @@ fn agents(mut world: World) -> Setup {
             let pieces: Rc<[_]> =
                 [system].into_iter().chain(turns.into_iter().map(|tokens| world.piece(tokens))).collect();
             for last in 1..pieces.len() {
-                let (pieces, output) = (pieces.clone(), world.about(200.0));
+                let pieces = pieces.clone();
+                let output = world.about(200.0);
                 jobs.push(Job {
                     at: 0.0,
                     pieces,
@@ -165,10 +172,12 @@ fn ramp(mut world: World, on_output: bool, hides_figures: bool) -> Setup {
     let [floor, step] = [(); 2].map(|()| limit * world.random.u64(5..=15) / 100);
     world.api.ramp_hide_figures = hides_figures;
     if on_output {
-        (world.api.output_ramp_floor, world.api.output_ramp_step) = (floor, Some(step));
+        world.api.output_ramp_floor = floor;
+        world.api.output_ramp_step = Some(step);
         return world.saturated(500.0, 400.0);
     }
-    (world.api.input_ramp_floor, world.api.input_ramp_step) = (floor, Some(step));
+    world.api.input_ramp_floor = floor;
+    world.api.input_ramp_step = Some(step);
     world.saturated(5_000.0, 200.0)
 }
 
@@ -182,7 +191,8 @@ fn concurrency(mut world: World) -> Setup {
 }
 
 fn neighbour(mut world: World, burst_seconds: Option<f64>) -> Setup {
-    (world.api.outside_share, world.api.outside_burst_seconds) = (0.4, burst_seconds);
+    world.api.outside_share = 0.4;
+    world.api.outside_burst_seconds = burst_seconds;
     let lane = world.batch(0.6, 2_000.0, 200.0);
     Setup::new(world.api, vec![lane])
 }
@@ -237,7 +247,8 @@ fn row(
 }
 
 pub fn synthetic() -> Vec<Row> {
-    let (tight, loose) = ([Target::Time(1.02)], [Target::Time(1.05)]);
+    let tight = [Target::Time(1.02)];
+    let loose = [Target::Time(1.05)];
     let mut rows = Vec::new();
     for (tier, limits) in [("small", SMALL), ("Scale", SCALE)] {
         let bound =

@@ -43,7 +43,8 @@ impl Sentinels {
 
     pub fn url(&self) -> String {
         let option = self.sentinel_password.as_deref().map(|it| format!("?sentinel_password={}", encode(it)));
-        let (credentials, hosts) = (self.primary.credentials(), hosts(&self.sentinels));
+        let credentials = self.primary.credentials();
+        let hosts = hosts(&self.sentinels);
         format!("redis+sentinel://{credentials}{hosts}/main{}", option.unwrap_or_default())
     }
 }

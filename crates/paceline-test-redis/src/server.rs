@@ -49,7 +49,8 @@ impl Server {
         let mut failure = String::new();
         // Another process may take a port between our look and the server's start.
         for _ in 0..5 {
-            let (folder, port) = (TempDir::new().unwrap(), free_port());
+            let folder = TempDir::new().unwrap();
+            let port = free_port();
             let config = config.replace("{spare_port}", &free_port().to_string());
             let config = format!("bind 127.0.0.1\nport {port}\n{storage}{login}{config}\n");
             fs::write(folder.path().join("redis.conf"), config).unwrap();
@@ -146,7 +147,8 @@ impl Server {
 
 /// Readiness is read from the output, since whatever answers on the port might be another process.
 fn launch(folder: &Path, is_sentinel: bool) -> Result<Process, String> {
-    let (binary, path) = (binary(), folder.join("output"));
+    let binary = binary();
+    let path = folder.join("output");
     let file = File::create(&path).unwrap();
     let child = Command::new(&binary)
         .arg(folder.join("redis.conf"))

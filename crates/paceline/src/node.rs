@@ -80,7 +80,8 @@ impl Node {
         let writer = Arc::new(Mutex::new(self.writer));
         // Off the thread that relays, which a slow disk must not hold.
         let save = || {
-            let (writer, memory) = (writer.clone(), governor.memory());
+            let writer = writer.clone();
+            let memory = governor.memory();
             spawn_blocking(move || _ = writer.lock().map(|mut writer| writer.save_memory(memory)))
         };
         let keep_saving = async {
@@ -152,6 +153,7 @@ async fn keep_spending(governor: &Governor, writer: &Arc<Mutex<Writer>>) {
 }
 
 async fn save_spending(governor: &Governor, writer: &Arc<Mutex<Writer>>) -> std::io::Result<()> {
-    let (writer, spent) = (writer.clone(), governor.spending());
+    let writer = writer.clone();
+    let spent = governor.spending();
     spawn_blocking(move || writer.lock().unwrap_or_else(PoisonError::into_inner).save_spending(spent)).await?
 }

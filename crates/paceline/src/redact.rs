@@ -116,9 +116,12 @@ fn hide_shared(text: &str, private: &[Vec<char>]) -> String {
         return text.into();
     }
     for run in private.iter().flat_map(|letters| letters.windows(QUOTATION)) {
-        is_shared.get_mut(run).into_iter().for_each(|shared| *shared = true);
+        if let Some(shared) = is_shared.get_mut(run) {
+            *shared = true;
+        }
     }
-    let (mut shown, mut hidden_until) = (String::new(), None);
+    let mut shown = String::new();
+    let mut hidden_until = None;
     for (index, _) in own.windows(QUOTATION).enumerate().filter(|(_, run)| is_shared[run]) {
         let shown_from = hidden_until.unwrap_or(0);
         if hidden_until.is_none() || places[index] > shown_from {

@@ -62,8 +62,8 @@ impl fmt::Display for Spending {
         if self.auto_cache_calls == 0 {
             return Ok(());
         }
-        let (calls, read) =
-            (count(self.auto_cache_calls, "call"), number(self.auto_cache_read_tokens as f64));
+        let calls = count(self.auto_cache_calls, "call");
+        let read = number(self.auto_cache_read_tokens as f64);
         write!(f, " Auto-cache marked {calls}, which read {read} tokens from the cache")?;
         match self.auto_cache_saved_usd {
             // No price is known, or the calls had breakpoints of their own.

@@ -52,7 +52,8 @@ pub fn server(certificate: &Path, key: &Path) -> Result<ServerConfig> {
             )
         })?;
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let (certificate, key) = (certificate.display(), key.display());
+    let certificate = certificate.display();
+    let key = key.display();
     let mut config =
         builder.with_no_client_auth().with_single_cert(chain, private_key).map_err(|error| match error {
             Error::InconsistentKeys(_) => anyhow!(

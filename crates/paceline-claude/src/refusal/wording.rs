@@ -122,7 +122,8 @@ impl Wording {
 
     /// The first number whose nearest lead-in announces `wanted`.
     fn figure(&self, wanted: Figure) -> Option<u64> {
-        let (mut lead_start, mut word_start) = (0, 0);
+        let mut lead_start = 0;
+        let mut word_start = 0;
         for word in self.0.split_inclusive(' ') {
             let lead = &self.0[lead_start..word_start];
             word_start += word.len();

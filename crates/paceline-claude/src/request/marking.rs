@@ -60,7 +60,8 @@ impl Insertions {
     /// # Panics
     /// If `body` is shorter than the one that they were made for.
     pub fn apply(&self, body: &[u8]) -> Vec<u8> {
-        let (mut pieces, mut copied) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut copied = 0;
         for &(offset, text) in &self.0 {
             pieces.extend([&body[copied..offset], text.as_bytes()]);
             copied = offset;

@@ -69,7 +69,8 @@ fn page_objects(bytes: &[u8]) -> usize {
 /// Pages inside the compressed object streams of PDF 1.5 and later. `None` if they are too much to inflate.
 fn packed_page_objects(mut pdf: &[u8]) -> Option<usize> {
     let mut allowance = (pdf.len() * MAX_INFLATION).min(MAX_INFLATED_BYTES);
-    let (mut pages, mut objects) = (0, Vec::new());
+    let mut pages = 0;
+    let mut objects = Vec::new();
     while let Some(at) = memmem::find(pdf, b"/ObjStm") {
         allowance = allowance.checked_sub(STREAM_SETUP_BYTES)?;
         pdf = &pdf[at + 1..];

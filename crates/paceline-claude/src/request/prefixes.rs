@@ -126,7 +126,9 @@ pub(super) fn lifetime(cache_control: &Json) -> Option<Duration> {
 /// The prefixes in a breakpoint's look-back, and the last few.
 pub(super) fn select(transcript: &Transcript, boundaries: &[Boundary], hasher: &Hasher) -> Vec<Prefix> {
     let last_position = boundaries.last().map_or(0, |last| last.position);
-    let (mut kept, mut breakpoints, mut next_breakpoint) = (Vec::new(), 0, None);
+    let mut kept = Vec::new();
+    let mut breakpoints = 0;
+    let mut next_breakpoint = None;
     for boundary in boundaries.iter().rev() {
         let breakpoint = boundary.breakpoint.filter(|_| breakpoints < MAX_BREAKPOINTS);
         if breakpoint.is_some() {

@@ -21,7 +21,8 @@ type Counts = [[u8; LANES]; ASCII_FEATURES.len()];
 pub(super) fn count(text: &str, tally: &mut Tally) {
     let text = text.as_bytes();
     for start in (0..text.len()).step_by(SPAN) {
-        let (mut counts, end) = (Counts::default(), text.len().min(start + SPAN));
+        let mut counts = Counts::default();
+        let end = text.len().min(start + SPAN);
         for at in (start..end).step_by(LANES) {
             let edge;
             let window = match text.get(at.wrapping_sub(CONTEXT)..).and_then(<[u8]>::first_chunk) {
@@ -62,12 +63,15 @@ fn count_ascii(window: &[u8; CONTEXT + LANES], counts: &mut Counts) {
     let is_symbol = |byte: u8| (byte.wrapping_sub(b'!') < 94) & !is_letter(byte) & !is_digit(byte);
     let is_blank = |byte: u8| (byte == b' ') | (byte == b'\t');
     for lane in 0..LANES {
-        let (third, second, previous, byte) =
-            (window[lane], window[lane + 1], window[lane + 2], window[lane + 3]);
+        let third = window[lane];
+        let second = window[lane + 1];
+        let previous = window[lane + 2];
+        let byte = window[lane + 3];
         // Digits are grouped in threes at most, so a run of one is not cheap.
         let repeats =
             (byte == previous) & (byte == second) & (byte == third) & (byte < 0x80) & !is_digit(byte);
-        let (letter, symbol) = (is_letter(byte) & !repeats, is_symbol(byte) & !repeats);
+        let letter = is_letter(byte) & !repeats;
+        let symbol = is_symbol(byte) & !repeats;
         let found = [
             letter & !is_letter(previous),
             letter,

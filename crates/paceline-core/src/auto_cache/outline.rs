@@ -52,7 +52,8 @@ impl Outline {
     pub fn fit(&self, wanted: &[Marker]) -> Vec<Marker> {
         let own = || self.0.iter().filter_map(|place| Some((place.number, place.breakpoint?)));
         let room = MOST_BREAKPOINTS.saturating_sub(own().count());
-        let (mut markers, mut longest_later) = (Vec::new(), Duration::ZERO);
+        let mut markers = Vec::new();
+        let mut longest_later = Duration::ZERO;
         for place in self.0.iter().rev() {
             longest_later = longest_later.max(place.breakpoint.unwrap_or_default());
             let marker = wanted.iter().find(|marker| marker.number == place.number);

@@ -92,7 +92,9 @@ impl Sightings {
         let mut wanted =
             Vec::from_iter(cached.map(|(place, lifetime)| Marker { number: place.number, lifetime }));
         let paid_to = outline.0.iter().rfind(|place| place.breakpoint.is_some()).map(|place| place.number);
-        let (mut worthwhile, mut gain, mut best_gain) = (wanted.len(), 0.0, 0.0);
+        let mut worthwhile = wanted.len();
+        let mut gain = 0.0;
+        let mut best_gain = 0.0;
         for stretch in &stretches {
             let (lifetime, cost) = self.cheapest_lifetime(now, scope, stretch, price);
             // The caller's own breakpoint has this text written anyway.
@@ -150,7 +152,8 @@ impl Sightings {
             markable().nth(1).map(|place| (place, rest)),
             markable().next().map(|place| (place, last)),
         ];
-        let (mut stretches, mut from) = (Vec::new(), cached.map_or(0.0, |place| place.tokens));
+        let mut stretches = Vec::new();
+        let mut from = cached.map_or(0.0, |place| place.tokens);
         for (end, role) in ends.into_iter().flatten() {
             if end.tokens > from {
                 stretches.push(Stretch { end, tokens: end.tokens - from, role, is_slow });
@@ -172,8 +175,8 @@ impl Sightings {
             let chance = self.chance_of_return(now, scope, stretch, lifetime);
             (lifetime, chance * price.cache_read + (1.0 - chance) * write)
         };
-        let (short, long) =
-            (cost(SHORT_LIFETIME, price.cache_write), cost(LONG_LIFETIME, price.cache_write_hour));
+        let short = cost(SHORT_LIFETIME, price.cache_write);
+        let long = cost(LONG_LIFETIME, price.cache_write_hour);
         // The long lifetime needs two reads to pay, and new text may well come back only once.
         if long.1 < short.1 && !stretch.is_new() { long } else { short }
     }

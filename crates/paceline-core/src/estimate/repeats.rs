@@ -51,8 +51,10 @@ impl Repeats {
         prompt_tokens: u64,
         length: impl Fn(&Size) -> f64,
     ) -> Repeat {
-        let (prompt, minimum) = (&request.prompt, f64::from(request.model.cache_minimum));
-        let (whole, mut repeat) = (length(&prompt.size).max(1.0), Repeat::default());
+        let prompt = &request.prompt;
+        let minimum = f64::from(request.model.cache_minimum);
+        let whole = length(&prompt.size).max(1.0);
+        let mut repeat = Repeat::default();
         // Input that the body does not show is no part of any prefix.
         let shown =
             if prompt.hidden_tokens > 0.0 { (whole / prompt_tokens.max(1) as f64).min(1.0) } else { 1.0 };

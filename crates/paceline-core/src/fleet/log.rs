@@ -69,7 +69,8 @@ impl<T: Clone> Log<T> {
         let appends = entry.is_some();
         self.entries.extend(entry.map(|entry| (now, entry)));
         let at = |last: usize| {
-            let (ms, sequence) = (self.entries[last].0.as_millis() as u64, dropped + last as u64 + 1);
+            let ms = self.entries[last].0.as_millis() as u64;
+            let sequence = dropped + last as u64 + 1;
             Cursor { epoch: self.epoch, ms, sequence }
         };
         let page = Page {

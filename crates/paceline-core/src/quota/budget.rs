@@ -372,7 +372,9 @@ impl Budget {
             self.log.pop_front_if(|(stamp, _)| stamp.order <= sample.taken.order)
         {
             self.logged -= amount;
-            predicted.iter_mut().for_each(|bucket| bucket.take(stamp.at, amount));
+            if let Some(bucket) = &mut predicted {
+                bucket.take(stamp.at, amount);
+            }
         }
         let Some((bucket, last)) = predicted.zip(self.reported.as_ref()) else { return };
         let gap = bucket.level(sample.taken.at) - level;

@@ -92,7 +92,9 @@ impl Limits {
     pub fn on_sent(&mut self, now: Time) {
         self.last_used = now;
         self.throttles.iter_mut().for_each(|throttle| throttle.on_sent(now));
-        self.waves.iter_mut().for_each(|waves| waves.on_sent(now));
+        if let Some(waves) = &mut self.waves {
+            waves.on_sent(now);
+        }
     }
 
     /// Each of our debits counts `weight` times against a throttle, which no header corrects.

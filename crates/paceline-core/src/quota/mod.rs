@@ -315,7 +315,9 @@ impl Quota {
     fn for_limits_of(&mut self, sender: Sender, change: impl Fn(&mut Limits)) {
         change(&mut self.whole);
         for scope in scopes_of(sender) {
-            self.scopes.get_mut(&scope).into_iter().for_each(&change);
+            if let Some(limits) = self.scopes.get_mut(&scope) {
+                change(limits);
+            }
         }
     }
 

@@ -24,7 +24,8 @@ impl Portion {
 
     /// Whole slots, at least one. Neighbours round at the same point, so none is lost or given twice.
     pub fn slots(self, cap: u32) -> f64 {
-        let (cap, nodes) = (f64::from(cap), f64::from(self.nodes));
+        let cap = f64::from(cap);
+        let nodes = f64::from(self.nodes);
         let even = (EVEN_PART * cap / nodes).floor().max(1.0);
         let rest = (cap - even * nodes).max(0.0);
         even + (rest * (self.used_before + self.used)).round() - (rest * self.used_before).round()

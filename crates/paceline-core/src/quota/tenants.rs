@@ -25,7 +25,9 @@ struct Account {
 impl Account {
     fn debit(&mut self, now: Time, amounts: Amounts) {
         for (ceiling, dimension) in self.ceilings.iter_mut().zip(Dimension::OF_POOL) {
-            ceiling.iter_mut().for_each(|bucket| bucket.take(now, amounts.of(dimension)));
+            if let Some(bucket) = ceiling {
+                bucket.take(now, amounts.of(dimension));
+            }
         }
     }
 }

@@ -228,7 +228,8 @@ impl Worker {
         let expires = batch.created + seconds(self.settings.batch_expiry_seconds);
         let cancels = batch.cancelled.map(|asked| asked + seconds(self.settings.batch_cancel_seconds));
         let stops = cancels.map_or(expires, |cancels| cancels.min(expires));
-        let (size, whole) = (batch.size as f64, seconds(self.settings.batch_seconds));
+        let size = batch.size as f64;
+        let whole = seconds(self.settings.batch_seconds);
         loop {
             let due = batch.created + whole.mul_f64((batch.results.len() + 1) as f64 / size);
             let Some(entry) = batch.waiting.pop_front_if(|_| due <= now.min(stops)) else { break };

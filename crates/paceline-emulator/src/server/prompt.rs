@@ -137,7 +137,8 @@ fn tokens(part: &Value) -> u64 {
 
 fn image_tokens(bytes: &[u8]) -> Option<u64> {
     let size = imagesize::blob_size(bytes).ok()?;
-    let (width, height) = (size.width as f64, size.height as f64);
+    let width = size.width as f64;
+    let height = size.height as f64;
     let scale = (IMAGE_LONGEST_EDGE / width.max(height)).min(1.0);
     let patches = |pixels: f64| (pixels * scale / IMAGE_PATCH_PIXELS).ceil();
     Some((patches(width) * patches(height)).min(IMAGE_MOST_TOKENS) as u64)

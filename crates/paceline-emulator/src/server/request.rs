@@ -129,7 +129,9 @@ pub(super) async fn read_body(mut body: Incoming, largest: usize) -> Result<Vec<
             frame.map_err(|error| Rejection::Invalid(format!("The request body broke off: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
         kept = kept.filter(|kept| kept.len() + data.len() <= largest);
-        kept.iter_mut().for_each(|kept| kept.extend_from_slice(&data));
+        if let Some(kept) = &mut kept {
+            kept.extend_from_slice(&data);
+        }
     }
     kept.ok_or(Rejection::TooLarge)
 }

@@ -93,7 +93,8 @@ fn host(text: &str, default_port: u16) -> Parsed<(String, u16)> {
 }
 
 fn sentinel_login(options: &str) -> Parsed<RedisConnectionInfo> {
-    let (mut user, mut password) = ("", "");
+    let mut user = "";
+    let mut password = "";
     for option in options.split_terminator('&') {
         match option.split_once('=') {
             Some(("sentinel_username", value)) => user = value,

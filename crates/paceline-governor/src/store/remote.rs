@@ -38,7 +38,8 @@ impl Remote {
             return Err(StoreError::MalformedPrefix);
         }
         // The braces put both keys in one of a cluster's slots.
-        let (meta, log) = (format!("{{{prefix}}}:meta"), format!("{{{prefix}}}:log"));
+        let meta = format!("{{{prefix}}}:meta");
+        let log = format!("{{{prefix}}}:log");
         Ok(Self { address, meta, log, link: watch::Sender::new(None) })
     }
 

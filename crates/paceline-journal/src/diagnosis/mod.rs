@@ -59,7 +59,8 @@ impl Diagnoser {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let (key, digest) = (record.attempt.key, record.attempt.organization);
+        let key = record.attempt.key;
+        let digest = record.attempt.organization;
         if let Some(id) = &record.details.organization_id
             && self.organizations.len().max(self.digests.len()) < MOST_KEYS
         {

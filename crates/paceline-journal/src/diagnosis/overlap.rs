@@ -27,7 +27,8 @@ impl Overlap {
         // Our view of a call is a little longer than the API's at both ends.
         let duration = (attempt.duration.as_millis() as u64).min(*ended_ms);
         let edge = (duration / 10).min(100);
-        let (began, ended) = (ended_ms - duration + edge, ended_ms - edge);
+        let began = ended_ms - duration + edge;
+        let ended = ended_ms - edge;
         if !self.seen.is_empty() {
             let overlapping =
                 self.lives.iter().rev().take_while(|life| life.1 > began).filter(|life| life.0 <= began);

@@ -117,8 +117,10 @@ fn gain_in_words((gain, binding): (f64, Dimension), relieved: Dimension) -> Stri
 }
 
 fn smooth(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
-    let (budget, mean) = (tally.budget(dimension), tally.per_minute(dimension));
-    let (limit, refusals) = (budget.limit?, *tally.failures.get(&dimension.into())?);
+    let budget = tally.budget(dimension);
+    let mean = tally.per_minute(dimension);
+    let limit = budget.limit?;
+    let refusals = *tally.failures.get(&dimension.into())?;
     // A few refusals are what pacing costs; calls that were held are smooth already.
     let held = tally.waits.get(&(dimension.into(), false)).map_or(0, |waits| waits.count);
     (refusals > 2 && refusals > held).then_some(())?;
@@ -242,15 +244,14 @@ fn cache_miss(tally: &Tally, miss: CacheMiss, missed: Sum) -> Option<Remedy> {
 }
 
 fn trim(tally: &Tally) -> Option<Remedy> {
-    let (mut largest, mut from) = (Sum::default(), 0.0);
+    let mut largest = Sum::default();
+    let mut from = 0.0;
     for (&power, size) in tally.sizes.iter().rev() {
         if largest.count as f64 >= 0.05 * tally.accepted as f64 {
             break;
         }
-        (largest, from) = (
-            Sum { count: largest.count + size.count, total: largest.total + size.total },
-            2f64.powi(power as i32),
-        );
+        largest = Sum { count: largest.count + size.count, total: largest.total + size.total };
+        from = 2f64.powi(power as i32);
     }
     let share = largest.total / tally.budget(Dimension::InputTokens).used;
     let gain = gain(tally, Dimension::InputTokens, 1.0 - share / 2.0);
@@ -272,8 +273,8 @@ fn trim(tally: &Tally) -> Option<Remedy> {
 }
 
 fn heaviest_tenants(tally: &Tally) -> Option<Remedy> {
-    let (tenants, used) =
-        (tally.callers.heaviest(Some(Dimension::InputTokens)), tally.budget(Dimension::InputTokens).used);
+    let tenants = tally.callers.heaviest(Some(Dimension::InputTokens));
+    let used = tally.budget(Dimension::InputTokens).used;
     tenants.get(1)?;
     let shares: Vec<_> = tenants
         .iter()
@@ -285,10 +286,8 @@ fn heaviest_tenants(tally: &Tally) -> Option<Remedy> {
 }
 
 fn shorten(tally: &Tally) -> Option<Remedy> {
-    let (mean, gain) = (
-        tally.budget(Dimension::OutputTokens).used / tally.accepted.max(1) as f64,
-        gain(tally, Dimension::OutputTokens, 0.75),
-    );
+    let mean = tally.budget(Dimension::OutputTokens).used / tally.accepted.max(1) as f64;
+    let gain = gain(tally, Dimension::OutputTokens, 0.75);
     let text = format!(
         "Ask for shorter replies, or less thinking. They average {} tokens; a quarter less would allow {}. Lowering max_tokens (now up to {}) does not \
          help, since only what is generated counts.",
@@ -394,7 +393,8 @@ fn plain(tally: &Tally, cause: Cause) -> Option<Remedy> {
 }
 
 fn raise_limit(tally: &Tally, dimension: Dimension) -> Option<Remedy> {
-    let (limit, used) = (tally.budget(dimension).limit?, tally.per_minute(dimension));
+    let limit = tally.budget(dimension).limit?;
+    let used = tally.per_minute(dimension);
     let is_at_ceiling =
         tally.seconds_at_work >= LONG && used >= 0.85 * limit * (1.0 - outside_share(tally, dimension));
     let peak = tally.timeline.peak_per_minute(dimension as usize);

@@ -158,7 +158,8 @@ impl Tally {
         }
         if matches!(attempt.fate, Fate::Finished | Fate::Abandoned) || attempt.tokens.is_some() {
             let [requests, input, output] = self.add_spending(record);
-            (slot.used, self.last_accepted_ms) = ([requests, input, 0.0], self.last_accepted_ms.max(sent_ms));
+            slot.used = [requests, input, 0.0];
+            self.last_accepted_ms = self.last_accepted_ms.max(sent_ms);
             let part = Slot { used: [0.0, 0.0, output / OUTPUT_PARTS as f64], ..Slot::default() };
             for index in 0..OUTPUT_PARTS {
                 self.timeline
@@ -177,11 +178,13 @@ impl Tally {
 
     fn extend_span(&mut self, sent_ms: u64, ended_ms: u64) {
         if self.to_ms == 0 {
-            (self.from_ms, self.to_ms) = (sent_ms, sent_ms);
+            self.from_ms = sent_ms;
+            self.to_ms = sent_ms;
         }
         let pause = (sent_ms.saturating_sub(self.to_ms) as f64 / 1e3).min(LONGEST_PAUSE);
         self.seconds_at_work += pause + ended_ms.saturating_sub(sent_ms.max(self.to_ms)) as f64 / 1e3;
-        (self.from_ms, self.to_ms) = (self.from_ms.min(sent_ms), self.to_ms.max(ended_ms));
+        self.from_ms = self.from_ms.min(sent_ms);
+        self.to_ms = self.to_ms.max(ended_ms);
     }
 
     fn read_budgets(&mut self, attempt: &Attempt, slot: &mut Slot) {
@@ -198,7 +201,8 @@ impl Tally {
             budget.lowest = Some(budget.lowest.map_or(headroom, |lowest| lowest.min(headroom)));
             budget.burst_refusals += u64::from(is_burst_refusal(attempt, Dimension::ALL[index]));
             if index < 3 {
-                (slot.limit[index], slot.headroom[index]) = (budget.limit, Some(headroom));
+                slot.limit[index] = budget.limit;
+                slot.headroom[index] = Some(headroom);
             }
         }
     }
@@ -233,7 +237,9 @@ impl Tally {
         }
         self.sizes.entry(input.max(1).ilog2()).or_default().add(used[1]);
         self.largest_max_tokens = self.largest_max_tokens.max(attempt.max_tokens);
-        attempt.first_token.into_iter().for_each(|delay| self.first_token.add(delay.as_secs_f64()));
+        if let Some(delay) = attempt.first_token {
+            self.first_token.add(delay.as_secs_f64());
+        }
         self.slow_replies += u64::from(is_slow(attempt));
         self.duration.add(attempt.duration.as_secs_f64());
         self.most_in_flight = self.most_in_flight.max(attempt.in_flight);

@@ -78,7 +78,9 @@ impl Slots {
     }
 
     fn coarsen(&mut self) {
-        let (fine, step_ms, first) = (std::mem::take(&mut self.slots), self.step_ms, self.first);
+        let fine = std::mem::take(&mut self.slots);
+        let step_ms = self.step_ms;
+        let first = self.first;
         self.step_ms *= 2;
         (first..).zip(&fine).for_each(|(step, slot)| self.add(step * step_ms, slot));
     }
@@ -86,7 +88,8 @@ impl Slots {
     /// The most that was used of a budget in any minute, or per minute of a longer step.
     pub fn peak_per_minute(&self, budget: usize) -> f64 {
         let width = (60_000 / self.step_ms).max(1) as usize;
-        let (mut sum, mut peak) = (0.0, 0f64);
+        let mut sum = 0.0;
+        let mut peak = 0f64;
         for (index, slot) in self.slots.iter().enumerate() {
             sum += slot.used[budget]
                 - index.checked_sub(width).map_or(0.0, |left| self.slots[left].used[budget]);
@@ -97,7 +100,9 @@ impl Slots {
 
     /// How low our own use alone must have drawn a budget.
     pub fn lowest_implied_headroom(&self, budget: usize) -> f64 {
-        let (mut level, mut lowest, mut limit) = (1f64, 1f64, None);
+        let mut level = 1f64;
+        let mut lowest = 1f64;
+        let mut limit = None;
         for slot in &self.slots {
             limit = slot.limit[budget].or(limit);
             level = (level + self.step_ms as f64 / 60_000.0
@@ -119,8 +124,12 @@ impl Slots {
     pub fn unaccounted_share(&self, budget: usize) -> Option<f64> {
         let step = self.step_ms as f64 / 60_000.0;
         // In minutes of quota. `expected` is the level if nobody else had spent any since the last reading.
-        let (mut missing, mut watched, mut expected, mut since) = (0.0, 0.0, None::<f64>, 0.0);
-        let (mut limit, mut rush) = (None, 0f64);
+        let mut missing = 0.0;
+        let mut watched = 0.0;
+        let mut expected = None::<f64>;
+        let mut since = 0.0;
+        let mut limit = None;
+        let mut rush = 0f64;
         for slot in &self.slots {
             let is_same_limit = slot.limit[budget].is_none_or(|stated| limit.replace(stated) == Some(stated));
             expected =
@@ -131,10 +140,11 @@ impl Slots {
             rush = rush * (-step / RUSH_MEMORY).exp() + limit.map_or(0.0, |limit| slot.used[budget] / limit);
             if let Some(stated) = slot.headroom[budget] {
                 if let Some(expected) = expected {
-                    (missing, watched) = (missing + expected - stated, watched + since);
+                    missing = missing + expected - stated;
+                    watched += since;
                 }
-                (expected, since) =
-                    (Some(stated).filter(|_| expected.is_some() || rush < 2.0 * RUSH_MEMORY + step), 0.0);
+                expected = Some(stated).filter(|_| expected.is_some() || rush < 2.0 * RUSH_MEMORY + step);
+                since = 0.0;
             }
         }
         let share = if missing > LEAST_MISSING { missing / watched } else { 0.0 };
@@ -146,7 +156,8 @@ impl Slots {
         while shown.slots.len() > MOST_STEPS_SHOWN || shown.step_ms < SHORTEST_STEP_SHOWN_MS {
             shown.coarsen();
         }
-        let (minutes, mut limits) = (shown.step_ms as f64 / 60_000.0, [None; 3]);
+        let minutes = shown.step_ms as f64 / 60_000.0;
+        let mut limits = [None; 3];
         let step = |slot: &Slot| {
             limits = std::array::from_fn(|budget| slot.limit[budget].or(limits[budget]));
             Step {

@@ -238,10 +238,8 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
     for dimension in Dimension::ALL {
         let budget = tally.budget(dimension);
         let Some((limit, lowest)) = budget.limit.zip(budget.lowest) else { continue };
-        let (whose, used) = (
-            if dimension == Dimension::Tokens { "a workspace's" } else { "the" },
-            tally.per_minute(dimension),
-        );
+        let whose = if dimension == Dimension::Tokens { "a workspace's" } else { "the" };
+        let used = tally.per_minute(dimension);
         let low = percent(budget.low_readings as f64 / budget.readings as f64);
         let low = if budget.low_readings > 0 {
             format!(", and it was under {} in {low} of replies", percent(LOW))

@@ -146,7 +146,8 @@ impl Columns {
                 _ => {}
             }
         }
-        (self.positions[0], self.unit) = (Some(chosen.0), chosen.1);
+        self.positions[0] = Some(chosen.0);
+        self.unit = chosen.1;
         Ok(())
     }
 

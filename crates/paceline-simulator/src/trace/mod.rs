@@ -62,7 +62,9 @@ pub fn read(input: impl Read, hints: Hints) -> Result<Trace> {
     let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n") + "\n";
     drop(bytes);
 
-    let (mut calls, mut models, mut times) = (Vec::new(), Vec::new(), Times::new(hints));
+    let mut calls = Vec::new();
+    let mut models = Vec::new();
+    let mut times = Times::new(hints);
     let columns = rows::for_each(&text, &mut |line, row| {
         ensure!(calls.len() < MOST_CALLS, "it has over {MOST_CALLS} calls; use a part of it");
         models.push(row.get(Field::Model).map(Arc::from));

@@ -15,7 +15,9 @@ pub(super) fn plain(name: &str) -> String {
 
 /// Names and values. Of those with one name, the first is the best.
 pub(super) fn flatten(record: Map<String, Value>) -> Vec<(String, Option<String>)> {
-    let (mut counts, mut own, mut others) = (Vec::new(), Vec::new(), Vec::new());
+    let mut counts = Vec::new();
+    let mut own = Vec::new();
+    let mut others = Vec::new();
     for (name, value) in record {
         let inner = if plain(&name).starts_with(COUNTS) { &mut counts } else { &mut others };
         match value {

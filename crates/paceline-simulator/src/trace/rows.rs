@@ -123,7 +123,8 @@ fn table(text: &str, visit: Visit) -> Result<Option<Columns>> {
     }
 
     let start: usize = text.split_inclusive('\n').take(index + 1).map(str::len).sum();
-    let (mut rows, mut record) = (reader(&text[start..], separator), StringRecord::new());
+    let mut rows = reader(&text[start..], separator);
+    let mut record = StringRecord::new();
     let mut has_rows = false;
     let mut records = Records { visit, first: None };
     while rows.read_record(&mut record)? {

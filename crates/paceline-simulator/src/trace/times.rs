@@ -69,8 +69,8 @@ impl Times {
     pub fn add(&mut self, line: u64, text: &str) -> Result<()> {
         let may_be_date = self.hints.time_unit.is_none() && self.kind != Some(Kind::Number);
         let is_date = may_be_date && compact_date(text).is_some();
-        let (mut kind, mut values) =
-            (Kind::Number, if is_date { [None; 2] } else { numbers::readings(text) });
+        let mut kind = Kind::Number;
+        let mut values = if is_date { [None; 2] } else { numbers::readings(text) };
         let mut is_doubtful = values[0] != values[1];
         if values == [None; 2] {
             let orders = [DateOrder::Dmy, DateOrder::Mdy].map(|order| self.hints.date_order.unwrap_or(order));
@@ -103,7 +103,8 @@ impl Times {
 
     /// Seconds since the earliest, and what had to be assumed.
     pub fn finish(self, named_unit: Option<TimeUnit>) -> Result<(Vec<f64>, Option<String>)> {
-        let (is_number, mut assumption) = (self.kind == Some(Kind::Number), None);
+        let is_number = self.kind == Some(Kind::Number);
+        let mut assumption = None;
         if let ([Some(one), Some(other)], Some((line, value))) = (&self.readings, self.doubt) {
             if is_number {
                 let has_comma = value.contains(',');
@@ -205,7 +206,8 @@ fn date(text: &str, order: DateOrder) -> Option<(DateTime, Kind)> {
         let day = day.to_date().ok().filter(|day| day.year() >= 1_900)?;
         let rest = rest.strip_prefix([' ', 'T', 't', ':', '_'])?.trim_start();
         let (time, zone) = TIMES.into_iter().find_map(|format| prefix(format, rest))?;
-        let (local, zone) = (day.to_datetime(time.to_time().ok()?), zone.trim());
+        let local = day.to_datetime(time.to_time().ok()?);
+        let zone = zone.trim();
         let offset =
             ["UTC", "GMT", "Z", "z"].into_iter().find_map(|name| zone.strip_prefix(name)).unwrap_or(zone);
         if offset.is_empty() {

@@ -157,7 +157,8 @@ impl Recording {
 
 /// What the reply stated or, for a call that got none, what was expected.
 fn size(attempt: &Attempt) -> Call {
-    let (input, output) = (attempt.estimated_input, attempt.estimated_output);
+    let input = attempt.estimated_input;
+    let output = attempt.estimated_output;
     let expected = Call { input, output, streamed: attempt.streamed, ..Call::default() };
     attempt.tokens.map_or(expected, |tokens| {
         let cache_read = if attempt.cache_reads_count { 0 } else { tokens.cache_read };
@@ -195,7 +196,9 @@ fn traffic(pool: &str, mut calls: Vec<Seen>, tallies: Vec<Tally>, first_second: 
 
 /// Each caller's calls, cut into runs.
 fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
-    let (mut runs, mut latest, mut accounts) = (Vec::<Vec<&Seen>>::new(), HashMap::new(), HashMap::new());
+    let mut runs = Vec::<Vec<&Seen>>::new();
+    let mut latest = HashMap::new();
+    let mut accounts = HashMap::new();
     for seen in calls {
         let (index, busy_until) = latest.entry(seen.caller).or_insert((0, f64::NEG_INFINITY));
         if seen.life.began > *busy_until + NEW_RUN_AFTER {
@@ -213,7 +216,8 @@ fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
         let waits: Vec<_> =
             run.iter().zip(&lives).map(|(seen, life)| Life { ended: seen.sent - start, ..*life }).collect();
         let calls = run.iter().zip(&lives).map(|(seen, life)| Call { at: life.began, ..seen.call }).collect();
-        let ((account, priority), next) = (run[0].caller, accounts.len() as u64);
+        let (account, priority) = run[0].caller;
+        let next = accounts.len() as u64;
         let account = *accounts.entry(account).or_insert(next);
         let mut program = Program { calls, account, priority, ..Program::default() };
         match workers::detect(&lives, &waits) {
@@ -225,7 +229,8 @@ fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
                     .for_each(|(call, pause)| call.pause = Some(pause));
             }
             Callers::Line { length, from } => {
-                (program.workers, program.keeps_line) = (Some(length), true);
+                program.workers = Some(length);
+                program.keeps_line = true;
                 program.calls[from..].iter_mut().for_each(|call| call.pause = Some(0.0));
             }
             Callers::Arrivals => {}

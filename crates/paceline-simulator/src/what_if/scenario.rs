@@ -104,7 +104,8 @@ impl Scenario<'_> {
         policy.observe = false;
         if self.traffic.is_batch {
             policy.effort.iter_mut().for_each(|effort| effort.deadline = Some(Duration::MAX));
-            (policy.max_queued_calls, policy.max_queued_bytes) = (usize::MAX, u64::MAX);
+            policy.max_queued_calls = usize::MAX;
+            policy.max_queued_bytes = u64::MAX;
             // The emulator would let a cold batch run any way into debt, which nobody should plan on.
             let output_limit = self.limits[2].and_then(NonZeroU64::new);
             let ceiling = &mut policy.ceilings.output_tokens_per_minute;

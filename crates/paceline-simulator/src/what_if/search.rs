@@ -56,7 +56,9 @@ fn alone(scenario: Scenario, unlimited: &Outcome, index: usize, p95_wait: f64) -
 
 /// The least value that is enough, to within the precision. Its steps away from the guess begin small and grow.
 fn least(guess: u64, mut is_enough: impl FnMut(u64) -> bool) -> u64 {
-    let (mut short, mut enough, mut next) = (0, AMPLE, guess.clamp(1, AMPLE - 1));
+    let mut short = 0;
+    let mut enough = AMPLE;
+    let mut next = guess.clamp(1, AMPLE - 1);
     let mut step = PRECISION;
     while enough - short > 1 && enough as f64 > short as f64 * PRECISION {
         *if is_enough(next) { &mut enough } else { &mut short } = next;

@@ -39,7 +39,8 @@ impl Program {
     /// Hands all its calls to workers that never rest or, with none, makes each at its own time.
     pub fn set_workers(&mut self, workers: Option<usize>) {
         self.calls.iter_mut().for_each(|call| call.pause = workers.map(|_| 0.0));
-        (self.workers, self.keeps_line) = (workers, false);
+        self.workers = workers;
+        self.keeps_line = false;
     }
 
     /// So many times the calls in the same time, from so many times the workers. `owed` carries parts of a

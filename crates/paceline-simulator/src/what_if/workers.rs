@@ -89,7 +89,10 @@ fn workers(lives: &[Life]) -> Option<Callers> {
 }
 
 fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usize, f64)) -> bool {
-    let (mut random, mut overruns, mut occasions, mut unevenness) = (Rng::with_seed(0), 0, 0, 0.0);
+    let mut random = Rng::with_seed(0);
+    let mut overruns = 0;
+    let mut occasions = 0;
+    let mut unevenness = 0.0;
     for _ in 0..SHUFFLES {
         let mut durations: Vec<_> = lives.iter().map(|life| life.ended - life.began).collect();
         durations.chunks_mut(neighbours).for_each(|chunk| random.shuffle(chunk));
@@ -108,7 +111,8 @@ fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usiz
 
 /// As each call began, itself included.
 fn under_way(lives: &[Life]) -> Vec<usize> {
-    let (mut ends, micros) = (BinaryHeap::new(), |seconds: f64| (seconds * 1e6) as u64);
+    let mut ends = BinaryHeap::new();
+    let micros = |seconds: f64| (seconds * 1e6) as u64;
     let count = |life: &Life| {
         while ends.peek().is_some_and(|&Reverse(end)| end <= micros(life.began + SLACK)) {
             ends.pop();

@@ -108,7 +108,8 @@ impl DeadLetters {
             }
             reader => Some(reader?),
         };
-        let (reader, out) = (reader.as_ref(), &mut BufWriter::new(io::stdout().lock()));
+        let reader = reader.as_ref();
+        let out = &mut BufWriter::new(io::stdout().lock());
         match self.action.unwrap_or(Action::List { limit: None }) {
             Action::List { limit } => {
                 list(out, open_letters(reader)?.take(limit.unwrap_or(usize::MAX)), self.json)?;
@@ -269,7 +270,8 @@ fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
         /// Left as written, since the model sees the order of a tool's keys.
         params: BTreeMap<String, &'a RawValue>,
     }
-    let (mut exported, mut left_out) = (0, BTreeMap::new());
+    let mut exported = 0;
+    let mut left_out = BTreeMap::new();
     let ids: Vec<_> =
         open_letters(reader)?.map(|letter| letter.map(|letter| letter.id)).collect::<Result<_, _>>()?;
     for &id in ids.iter().rev() {

@@ -69,7 +69,8 @@ impl Estimate {
     pub fn run(self) -> Result<()> {
         let models = Config::load(self.config.as_deref())?.models();
         let mut lines = Lines::open(&self.file)?;
-        let (mut overall, mut by_model) = (Total::ZERO, BTreeMap::new());
+        let mut overall = Total::ZERO;
+        let mut by_model = BTreeMap::new();
         for line in &mut lines {
             let line = line?;
             let one = Total::of(&line.read(&models)?, &models);

@@ -36,7 +36,8 @@ impl Explain {
         let name =
             if self.file == Path::new("-") { "standard input".into() } else { format!("{:?}", self.file) };
         let input = lines::open(&self.file).with_context(|| format!("cannot read {name}"))?;
-        let (mut out, mut report) = (io::stdout().lock(), Report::default());
+        let mut out = io::stdout().lock();
+        let mut report = Report::default();
         let mut show = |finding: Finding| {
             if self.json {
                 return writeln!(out, "{}", serde_json::to_string(&finding)?);
@@ -44,7 +45,8 @@ impl Explain {
             report.add(finding);
             Ok(())
         };
-        let (mut has_errors, mut last_success) = (false, None);
+        let mut has_errors = false;
+        let mut last_success = None;
         let outcome = scan(input, |finding| {
             if finding.is_error {
                 has_errors = true;
@@ -67,7 +69,9 @@ impl Explain {
 }
 
 fn scan(mut input: impl BufRead, mut found: impl FnMut(Finding) -> io::Result<()>) -> io::Result<()> {
-    let (mut scanner, mut line, mut number) = (Scanner::default(), Vec::new(), 1);
+    let mut scanner = Scanner::default();
+    let mut line = Vec::new();
+    let mut number = 1;
     let mut unwrapper = Unwrapper::default();
     let outcome = loop {
         line.clear();

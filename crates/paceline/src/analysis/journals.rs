@@ -13,7 +13,8 @@ use crate::{cli::Target, proxy::Origin, state::State};
 /// The named ones, or else this machine's. It says so if that is missing, or if any has lost rows.
 pub fn open(named: &[PathBuf], target: &Target) -> Result<Vec<Reader>> {
     let upstream = target.config()?.upstream.map(|url| Origin::parse(&url, "--upstream")).transpose()?;
-    let (mut readers, mut seen) = (Vec::new(), HashSet::new());
+    let mut readers = Vec::new();
+    let mut seen = HashSet::new();
     for path in named {
         let reader = Reader::open(journal_at(path, upstream.as_ref())?)?;
         // Named twice, its calls still count once.

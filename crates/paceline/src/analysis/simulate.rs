@@ -157,7 +157,8 @@ impl Simulate {
             number(calls),
             number(MOST_CALLS as f64)
         );
-        let (mut findings, mut left_out) = (Vec::new(), Vec::new());
+        let mut findings = Vec::new();
+        let mut left_out = Vec::new();
         for traffic in pools {
             match self.limits_of(&traffic, &models) {
                 Ok(limits) => {
@@ -184,7 +185,8 @@ impl Simulate {
     }
 
     fn limits_of(&self, traffic: &Traffic, models: &Models) -> Result<Limits> {
-        let (given, pool) = (self.limits.of(models, &traffic.pool), printable(&traffic.pool));
+        let given = self.limits.of(models, &traffic.pool);
+        let pool = printable(&traffic.pool);
         ensure!(
             !self.limits.is_given() || given != [None; 3],
             "no tier's limits are published for {pool}; give --rpm, --itpm and --otpm"

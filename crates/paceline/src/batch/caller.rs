@@ -145,7 +145,8 @@ async fn read_stream(
     longest_without_output: Duration,
 ) -> Assembler {
     let mut assembler = Assembler::default();
-    let (mut without_bytes, mut without_output) = (Duration::ZERO, Duration::ZERO);
+    let mut without_bytes = Duration::ZERO;
+    let mut without_output = Duration::ZERO;
     read(body, |bytes, waited| {
         let has_output = assembler.feed(bytes);
         without_bytes = if bytes.is_empty() { without_bytes + waited } else { Duration::ZERO };
@@ -159,7 +160,8 @@ async fn read_stream(
 
 /// A body that was cut is no JSON, and so no message.
 async fn read_whole(body: impl HttpBody<Data = Bytes> + Unpin) -> String {
-    let (mut whole, mut silence) = (Vec::new(), Duration::ZERO);
+    let mut whole = Vec::new();
+    let mut silence = Duration::ZERO;
     read(body, |bytes, waited| {
         whole.extend_from_slice(bytes);
         silence = if bytes.trim_ascii().is_empty() { silence + waited } else { Duration::ZERO };

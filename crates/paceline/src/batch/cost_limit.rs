@@ -44,7 +44,8 @@ impl CostLimit {
     }
 
     pub fn stop(&self) -> Stop {
-        let (spent, most) = (dollars(self.spent.get()), dollars(self.most.unwrap_or_default()));
+        let spent = dollars(self.spent.get());
+        let most = dollars(self.most.unwrap_or_default());
         Stop::new(
             "max_cost",
             &format!(

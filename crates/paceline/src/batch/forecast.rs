@@ -37,8 +37,17 @@ pub struct Forecast<'a> {
 
 impl<'a> Forecast<'a> {
     pub fn new(reply_tokens: Option<u64>, limits: LimitFlags, models: &'a Models, auto_caches: bool) -> Self {
-        let (sharing, warnings, cached, openings, pools) = Default::default();
-        Self { sharing, limits, models, reply_tokens, auto_caches, warnings, cached, openings, pools }
+        Self {
+            sharing: Default::default(),
+            limits,
+            models,
+            reply_tokens,
+            auto_caches,
+            warnings: Default::default(),
+            cached: Default::default(),
+            openings: Default::default(),
+            pools: Default::default(),
+        }
     }
 
     /// Without an `outline`, it cannot tell what `--auto-cache` would do.
@@ -49,7 +58,8 @@ impl<'a> Forecast<'a> {
         if request.max_tokens.is_none() {
             self.warnings.without_max_tokens.add(line);
         }
-        let (prompt, longest) = (tokens.prompt(), request.max_tokens.unwrap_or(0));
+        let prompt = tokens.prompt();
+        let longest = request.max_tokens.unwrap_or(0);
         let price = self.models.price(&request.model, prompt);
         let free = |read| if request.model.cache_reads_count { 0 } else { read };
         let unmarked = prompt - free(tokens.cache_read);

@@ -73,9 +73,15 @@ impl Input {
             path != Path::new("-") && fs::metadata(path).map_or(true, |file| file.is_file()),
             "{name} is not a regular file; a batch is read more than once, so save it as one"
         );
-        let (pools, rows, by_id) = Default::default();
-        let (mut input, mut problems) =
-            (Self { path: path.into(), name, digest: 0, pools, rows, by_id }, vec![]);
+        let mut input = Self {
+            path: path.into(),
+            name,
+            digest: 0,
+            pools: Default::default(),
+            rows: Default::default(),
+            by_id: Default::default(),
+        };
+        let mut problems = vec![];
         for line in Lines::open(path)? {
             match line.and_then(|line| input.add(&line, models, wants_outlines, visit)) {
                 Ok(()) => {}
@@ -123,7 +129,8 @@ impl Input {
         let mut pairs: Vec<_> =
             pairs.filter(|[a, b]| a.id == b.id).map(|[a, b]| (a.line, b.line, a.id)).collect();
         pairs.sort_unstable();
-        let (mut lines, mut problems) = (Lines::open(&self.path)?.flatten(), Vec::new());
+        let mut lines = Lines::open(&self.path)?.flatten();
+        let mut problems = Vec::new();
         for &(later, earlier, id) in pairs.iter().take(MOST_PROBLEMS) {
             // Several requests may share a line.
             let is_it = |line: &Line| {
@@ -203,7 +210,8 @@ fn digest_of(id: &str, body: &str) -> u128 {
 }
 
 fn hash(parts: &[&str]) -> Hash {
-    let (mut hasher, mut hash) = (blake3::Hasher::new(), Hash::default());
+    let mut hasher = blake3::Hasher::new();
+    let mut hash = Hash::default();
     parts.iter().for_each(|part| _ = hasher.update(part.as_bytes()));
     hasher.finalize_xof().fill(&mut hash);
     hash

@@ -191,7 +191,9 @@ impl Block {
             "thinking" => _ = block.remove("signature"),
             "tool_use" | "server_tool_use" | "mcp_tool_use" => {
                 block.remove("input");
-                block.remove("id").into_iter().for_each(|id| block.set("tool_use_id", id));
+                if let Some(id) = block.remove("id") {
+                    block.set("tool_use_id", id);
+                }
                 block.set("partial_json", self.input.json("partial_json").unwrap_or("\"\""));
             }
             _ => return String::new(),

@@ -146,7 +146,8 @@ pub struct Batch {
 impl Batch {
     pub async fn run(self) -> Result<ExitCode> {
         let config = self.target.config()?;
-        let (models, auto_caches) = (config.models(), self.auto_cache.or_setting(&config) == Some(true));
+        let models = config.models();
+        let auto_caches = self.auto_cache.or_setting(&config) == Some(true);
         let output = self.output.as_ref().filter(|_| !self.dry_run);
         self.check_flags(output)?;
         let mut forecast = Forecast::new(self.reply_tokens, self.limits(), &models, auto_caches);
@@ -165,7 +166,8 @@ impl Batch {
                 "nothing was sent: --max-cost needs a price for {pool}; set its input and output under [prices] in the settings"
             );
         }
-        let (began, is_emulated) = (Instant::now(), self.emulate.emulate.is_some());
+        let began = Instant::now();
+        let is_emulated = self.emulate.emulate.is_some();
         let headers = headers::of_calls(&self.headers, is_emulated)?;
         let resuming =
             Resuming { is_emulated, drops_errors: self.retry_failed, trusts_output: self.trust_output };
@@ -267,7 +269,8 @@ impl Batch {
             run.add(rows);
             return run.finish(state, news).await;
         }
-        let (api, stopping) = (Api { upstream: Upstream::new(upstream)?, headers }, run.stopping.clone());
+        let api = Api { upstream: Upstream::new(upstream)?, headers };
+        let stopping = run.stopping.clone();
         let remote = Remote::new(context, route, (&api, &mut ledger), state.clone(), sender, &rows);
         let finished = tokio::select! {
             finished = run.finish(state, news) => finished,

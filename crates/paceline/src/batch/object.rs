@@ -50,7 +50,8 @@ impl Object {
 
     /// Adds to a string, undecoded, so that an escaped pair may be split between two parts.
     pub fn append(&mut self, name: &str, string: &str) -> Option<()> {
-        let (rest, slot) = (string.strip_prefix('"')?, self.slot(name));
+        let rest = string.strip_prefix('"')?;
+        let slot = self.slot(name);
         if !slot.starts_with('"') {
             *slot = "\"\"".into();
         }

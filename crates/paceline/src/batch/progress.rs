@@ -40,7 +40,8 @@ impl Progress {
     pub fn new(requests: usize, left: usize) -> Result<Self> {
         let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}\n{wide_msg}")?;
         let bar = ProgressBar::new(requests as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        let (bar, pools) = (bar.with_position((requests - left) as u64), watch::channel(Arc::default()).1);
+        let bar = bar.with_position((requests - left) as u64);
+        let pools = watch::channel(Arc::default()).1;
         Ok(Self { bar, pools, samples: VecDeque::new(), logged: Instant::now(), errors: 0 })
     }
 
@@ -62,7 +63,8 @@ impl Progress {
 
     pub fn show(&mut self, results: &Results, in_flight: usize, is_paused: bool, summary: &Summary) {
         let output_tokens = summary.output_tokens;
-        let (now, done) = (Instant::now(), results.succeeded + results.errored);
+        let now = Instant::now();
+        let done = results.succeeded + results.errored;
         let pools = self.pools.borrow().clone();
         self.samples.push_back((now, done, output_tokens, pools.clone()));
         if self.samples.len() > REMEMBERED_SECONDS {
@@ -74,7 +76,8 @@ impl Progress {
             vec![format!("binding: {}", busiest.and_then(|pool| pool.binding).map_or("none", Cause::name))];
         // Results from Message Batches come all at once, and say nothing of the pace.
         if done > done_then && summary.at_batches == 0 {
-            let (calls, seconds) = ((done - done_then) as f64, (now - then).as_secs_f64());
+            let calls = (done - done_then) as f64;
+            let seconds = (now - then).as_secs_f64();
             let [rate, tokens] =
                 [calls, (output_tokens - tokens_then) as f64].map(|n| number(60.0 * n / seconds));
             let pool_then = pools_then.iter().find(|then| {

@@ -57,7 +57,8 @@ impl<'a> Reader<'a> {
     }
 
     fn begin_pass(&mut self) -> Result<()> {
-        let (room, mut bytes) = (HELD_BYTES / self.input.pools.len(), 0);
+        let room = HELD_BYTES / self.input.pools.len();
+        let mut bytes = 0;
         for &row in &self.wanted {
             self.sought.push(row);
             bytes += self.input.bytes_of(row as usize) + JOB_BYTES;

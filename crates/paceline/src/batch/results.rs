@@ -134,7 +134,9 @@ impl Results {
     }
 
     fn read(&mut self, input: &Input) -> Result<()> {
-        let (mut reader, mut line, mut is_ended) = (BufReader::new(&self.file), Vec::new(), true);
+        let mut reader = BufReader::new(&self.file);
+        let mut line = Vec::new();
+        let mut is_ended = true;
         for number in 1_u64.. {
             line.clear();
             if reader.read_until(b'\n', &mut line).with_context(|| format!("cannot read {}", self.name))? == 0
@@ -165,7 +167,8 @@ impl Results {
                 }
                 None => bail!("{} is not a result; mend or remove it, or choose another output", place()),
             }
-            (self.length, is_ended) = (self.length + line.len() as u64, line.ends_with(b"\n"));
+            self.length += line.len() as u64;
+            is_ended = line.ends_with(b"\n");
         }
         if !is_ended {
             self.file
@@ -185,7 +188,9 @@ impl Results {
             let line = line?;
             match parse(&line) {
                 Some(entry) if !entry.result.is_success() => {
-                    input.row_of(&entry.custom_id).into_iter().for_each(|row| self.has_result[row] = false);
+                    if let Some(row) = input.row_of(&entry.custom_id) {
+                        self.has_result[row] = false;
+                    }
                 }
                 _ => writer.write_all(&line).and_then(|()| writer.write_all(b"\n"))?,
             }
@@ -193,7 +198,9 @@ impl Results {
         writer.into_inner()?.set_permissions(self.file.metadata()?.permissions())?;
         copy.as_file().sync_all()?;
         self.file = copy.persist(&self.path)?;
-        (self.length, self.retried, self.errored) = (self.file.metadata()?.len(), self.errored, 0);
+        self.length = self.file.metadata()?.len();
+        self.retried = self.errored;
+        self.errored = 0;
         File::open(folder)?.sync_all()
     }
 
@@ -229,7 +236,8 @@ impl Results {
             Err(error) => ("errored", "error", error),
         };
         // In JSON these can only be spacing.
-        let (id, json) = (printable(&Value::from(id).to_string()), json.replace(['\n', '\r'], ""));
+        let id = printable(&Value::from(id).to_string());
+        let json = json.replace(['\n', '\r'], "");
         let line = format!("{LINE_START}{id},\"result\":{{\"type\":\"{kind}\",\"{member}\":{json}}}}}\n");
         self.has_result[row] = true;
         self.unwritten.push_back((line, outcome.is_ok()));
@@ -302,7 +310,10 @@ impl Results {
     }
 
     fn adopt(&mut self, file: File, input: &Input) -> Result<()> {
-        (self.file, self.length, self.succeeded, self.errored) = (file, 0, 0, 0);
+        self.file = file;
+        self.length = 0;
+        self.succeeded = 0;
+        self.errored = 0;
         self.has_result.fill(false);
         self.read(input)
     }

@@ -126,8 +126,10 @@ impl<'a> Run<'a> {
 
     /// Goes on for as long as there can be `news` from Message Batches.
     pub async fn finish(mut self, state: State, mut news: mpsc::Receiver<News>) -> Result<()> {
-        let (mut signal, mut signals) = (stop_signals()?, 0);
-        let (mut second, mut is_linked) = (interval(Duration::from_secs(1)), true);
+        let mut signal = stop_signals()?;
+        let mut signals = 0;
+        let mut second = interval(Duration::from_secs(1));
+        let mut is_linked = true;
         second.set_missed_tick_behavior(MissedTickBehavior::Delay);
         self.progress.watch(state, self.context.input.pools.clone()).await;
         while signals < 2 && (self.has_work() || !(news.is_closed() && news.is_empty())) {
@@ -227,8 +229,12 @@ impl<'a> Run<'a> {
 
     fn send(&mut self, lane: usize, mut request: Request) {
         self.calls_made += 1;
-        let (id, caller, stopping) = (self.calls_made, self.caller.clone(), self.stopping.clone());
-        let (line, earlier_calls, body) = (request.line, request.calls, request.body.clone());
+        let id = self.calls_made;
+        let caller = self.caller.clone();
+        let stopping = self.stopping.clone();
+        let line = request.line;
+        let earlier_calls = request.calls;
+        let body = request.body.clone();
         let places = self.context.sharing.places(request.row);
         self.tasks.spawn(async move {
             let ending = caller.call(id, line, earlier_calls, &places, body).await;
@@ -321,7 +327,11 @@ impl<'a> Run<'a> {
     async fn on_event(&mut self, event: Event) {
         let now = Instant::now();
         match event {
-            Event::Sent(id) => self.mark(id, true).into_iter().for_each(|call| call.last_sent = now),
+            Event::Sent(id) => {
+                if let Some(call) = self.mark(id, true) {
+                    call.last_sent = now;
+                }
+            }
             Event::NotRun { id, failure } => {
                 if let Some(call) = self.mark(id, false) {
                     let span = failure.as_ref().map(|_| Span { sent: call.last_sent, ended: now });
@@ -336,7 +346,8 @@ impl<'a> Run<'a> {
 
     fn mark(&mut self, id: u64, is_in_flight: bool) -> Option<&mut Call> {
         let call = self.calls.get_mut(&id)?;
-        let (lane, bytes) = (&mut self.lanes[call.lane], call.request.body.bytes.len());
+        let lane = &mut self.lanes[call.lane];
+        let bytes = call.request.body.bytes.len();
         match (std::mem::replace(&mut call.is_in_flight, is_in_flight), is_in_flight) {
             (false, true) => {
                 lane.waiting.remove(bytes);

@@ -38,7 +38,9 @@ impl Sharing {
     pub fn add(&mut self, outline: Option<&Outline>, cache_minimum: u32) -> Shared {
         let places =
             outline.filter(|outline| !outline.has_breakpoints()).map_or(&[][..], |outline| &outline.0);
-        let (mut parent, mut read, mut read_before) = (None, 0.0, 0.0);
+        let mut parent = None;
+        let mut read = 0.0;
+        let mut read_before = 0.0;
         for place in places.iter().filter(|place| place.can_mark) {
             if self.nodes.len() == MOST_PREFIXES && !self.by_digest.contains_key(&place.digest) {
                 break;

@@ -71,17 +71,20 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(input: &Input, results: &Results) -> Self {
-        let (requests, sent_again) = (input.count(), results.lost);
+        let requests = input.count();
+        let sent_again = results.lost;
         Self { requests, already_done: requests - results.left(), sent_again, ..Self::default() }
     }
 
     pub fn announce(&self, results: &Results, cost: Option<String>) {
-        let (requests, name) = (count(self.requests as u64, "request"), &results.name);
+        let requests = count(self.requests as u64, "request");
+        let name = &results.name;
         if self.already_done + self.sent_again == 0 {
             let cost = cost.map(|cost| format!(", which should cost {cost}")).unwrap_or_default();
             say!("paceline: checked {requests}{cost}; results go to {name}");
         } else {
-            let (done, again) = (number(self.already_done as f64), count(self.sent_again as u64, "call"));
+            let done = number(self.already_done as f64);
+            let again = count(self.sent_again as u64, "call");
             let in_flight = match self.sent_again {
                 0 => String::new(),
                 _ => format!("; sending again {again} that had been in flight"),
@@ -102,7 +105,9 @@ impl Summary {
     }
 
     pub fn close(&mut self, results: &Results, elapsed: Duration) {
-        (self.succeeded, self.errored, self.remaining) = (results.succeeded, results.errored, results.left());
+        self.succeeded = results.succeeded;
+        self.errored = results.errored;
+        self.remaining = results.left();
         self.seconds = elapsed.as_secs_f64();
         // A stop that cost nothing is no news, unless the results may not be on the disk.
         self.stopped.take_if(|stop| self.remaining == 0 && stop.cause != "cannot_write");

@@ -84,11 +84,11 @@ impl Demo {
     }
 
     async fn show(self) -> Result<()> {
-        let ((direct_api, direct_address), (paced_api, paced_address)) =
-            (start_emulator().await?, start_emulator().await?);
+        let (direct_api, direct_address) = start_emulator().await?;
+        let (paced_api, paced_address) = start_emulator().await?;
         let (caching_api, caching_address) = start_emulator().await?;
-        let (stage, caching_stage) =
-            (Stage::start(paced_address, false).await?, Stage::start(caching_address, true).await?);
+        let stage = Stage::start(paced_address, false).await?;
+        let caching_stage = Stage::start(caching_address, true).await?;
         let (batch, tokens) = batch();
         let calls = batch.len();
         let ideal = (tokens - INPUT_TOKENS_PER_MINUTE) as f64 * 60.0 / INPUT_TOKENS_PER_MINUTE as f64;
@@ -138,11 +138,14 @@ impl Demo {
 
 /// Calls of varied size, half of them streamed, and their input tokens in all.
 fn batch() -> (Vec<Call>, u64) {
-    let (words, mut random) = (WORDS.split(' ').collect::<Vec<_>>(), fastrand::Rng::with_seed(1));
+    let words = WORDS.split(' ').collect::<Vec<_>>();
+    let mut random = fastrand::Rng::with_seed(1);
     let mut prose = |length: Range<usize>| {
         (0..random.usize(length)).map(|_| words[random.usize(..words.len())]).collect::<Vec<_>>().join(" ")
     };
-    let (system, mut calls, mut tokens) = (prose(SYSTEM_WORDS..SYSTEM_WORDS + 1), Vec::new(), 0);
+    let system = prose(SYSTEM_WORDS..SYSTEM_WORDS + 1);
+    let mut calls = Vec::new();
+    let mut tokens = 0;
     while tokens < INPUT_TOKENS_PER_MINUTE * (60 + REFILL_SECONDS) / 60 {
         let text = prose(100..1_100);
         tokens += count_tokens(&system) + count_tokens(&text);
@@ -191,7 +194,8 @@ impl Stage {
         let gateway =
             Gateway::new(governor, upstream, &Config::default(), LetterRecorder::temporary(journal.clone()));
         let monitor = Monitor::start(gateway.clone());
-        let ((listener, address), (admin, dashboard)) = (free_port().await?, free_port().await?);
+        let (listener, address) = free_port().await?;
+        let (admin, dashboard) = free_port().await?;
         tokio::spawn(gateway.clone().serve(listener, Arc::new(Endpoint::default())));
         tokio::spawn(admin::serve(admin, monitor, Access::default(), None, format!("http://{address}")));
         Ok(Self { gateway, journal, address, dashboard, _state: state })
@@ -208,10 +212,12 @@ impl Stage {
 
 async fn run(batch: &[Call], address: SocketAddr, emulator: &Emulator, bar: ProgressBar) -> Result<Run> {
     let refusals = || emulator.stats().rate_limited();
-    let (client, began) = (Client::builder(TokioExecutor::new()).build_http(), Instant::now());
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    let began = Instant::now();
     let mut calls =
         stream::iter(batch).map(|call| call_like_an_sdk(&client, address, call)).buffer_unordered(WORKERS);
-    let (mut finished, mut lost) = (0, 0);
+    let mut finished = 0;
+    let mut lost = 0;
     while let Some(has_finished) = calls.next().await {
         *if has_finished? { &mut finished } else { &mut lost } += 1;
         bar.set_position(finished as u64);

@@ -22,7 +22,8 @@ impl Emulate {
     pub async fn run(self) -> Result<()> {
         let emulator = Emulator::new(self.settings)?;
         raise_descriptor_limit();
-        let (listener, mut stop) = (bind(&self.listen, "--listen").await?, super::stop_signals()?);
+        let listener = bind(&self.listen, "--listen").await?;
+        let mut stop = super::stop_signals()?;
         tracing::info!("emulating the Claude API on http://{}", listener.local_addr()?);
         tokio::select! {
             _ = emulator.serve(listener) => {}

@@ -45,7 +45,8 @@ impl PeriodFlags {
             };
             text.as_deref().map(|text| parse(text).with_context(|| advice(text))).transpose()
         };
-        let (since, until) = (read("--since", &self.since)?, read("--until", &self.until)?);
+        let since = read("--since", &self.since)?;
+        let until = read("--until", &self.until)?;
         let start = since.as_ref().map(|since| since.start(now)).transpose()?;
         let named_start = start.filter(|_| !matches!(since, Some(When::Moment(_))));
         let end = until.map(|until| until.end(now, named_start)).transpose()?;

@@ -122,7 +122,8 @@ impl Serve {
         }
         let listener = bind(&config.listen, "--listen").await?;
         let admin = bind(&config.admin, "--admin").await?;
-        let (address, admin_address) = (listener.local_addr()?, admin.local_addr()?);
+        let address = listener.local_addr()?;
+        let admin_address = admin.local_addr()?;
         let access = self.access.check(admin_address)?;
         let root = State::root(config.state_dir.as_deref())?;
         let origin = match (

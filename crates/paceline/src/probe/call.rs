@@ -108,9 +108,20 @@ pub struct Call {
 
 impl Call {
     pub fn new(step: usize, shape: Shape, sent: f64, ended: f64) -> Self {
-        let (status, tokens, readings, clock_second, headers, message) = Default::default();
         let fate = Fate::Failed { may_have_run: true };
-        Self { step, shape, sent, ended, fate, status, tokens, readings, clock_second, headers, message }
+        Self {
+            step,
+            shape,
+            sent,
+            ended,
+            fate,
+            status: Default::default(),
+            tokens: Default::default(),
+            readings: Default::default(),
+            clock_second: Default::default(),
+            headers: Default::default(),
+            message: Default::default(),
+        }
     }
 
     pub fn read(&mut self, reply: Result<Response<Bytes>>, model: &Model, models: &Arc<Models>) {
@@ -118,8 +129,10 @@ impl Call {
             Ok(reply) => reply,
             Err(error) => return self.message = Some(printable(&error.to_string())),
         };
-        let (status, headers, body, hasher) =
-            (reply.status(), reply.headers(), reply.body(), Hasher::new([0; 32]));
+        let status = reply.status();
+        let headers = reply.headers();
+        let body = reply.body();
+        let hasher = Hasher::new([0; 32]);
         let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
         let queued = text("paceline-queue-ms").and_then(|ms| ms.parse::<u32>().ok()).unwrap_or(0);
         self.sent = (self.sent + f64::from(queued) / 1e3).min(self.ended);

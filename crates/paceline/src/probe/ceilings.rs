@@ -68,7 +68,8 @@ impl Profile {
     pub fn ceiling(&self, factor: Factor, per_minute: f64, limit: &Limit) -> Option<f64> {
         let Self { input_tokens: input, output_tokens: output, seconds, .. } = *self;
         let each = limit.counts.map_or(seconds / 60.0, |dimension| amount(dimension, input, output));
-        let (rate, for_each_call) = (limit.available() / each, limit.available() / per_minute);
+        let rate = limit.available() / each;
+        let for_each_call = limit.available() / per_minute;
         let ceiling = match (factor, limit.counts) {
             (Factor::Rate, _) => rate,
             (Factor::Concurrency, None) => limit.value,

@@ -81,7 +81,8 @@ impl<'a> Stage<'a> {
             flags.gateway.iter().map(|url| Origin::parse(url, "--gateway")).collect::<Result<Vec<_>>>()?;
         let listener = bind(flags.mock.as_deref().unwrap_or("127.0.0.1:0"), "--mock").await?;
         let origin = Origin::parse(&format!("http://{}", listener.local_addr()?), "--mock")?;
-        let (mock, key) = (Mock::start().await?, crew::made_up_key());
+        let mock = Mock::start().await?;
+        let key = crew::made_up_key();
         tokio::spawn(mock.clone().serve(listener));
         for gateway in &given {
             // Listing models is free, wherever it turns out to lead.
@@ -98,12 +99,15 @@ impl<'a> Stage<'a> {
     }
 
     pub async fn run(&self, config: &Config, redis: &RedisSettings, model: &str) -> Result<Drill> {
-        let (workers, command) = (usize::from(self.flags.workers), &self.flags.command);
-        let (mut doors, mut governors) = (self.given.clone(), Vec::new());
+        let workers = usize::from(self.flags.workers);
+        let command = &self.flags.command;
+        let mut doors = self.given.clone();
+        let mut governors = Vec::new();
         let mut route =
             format!("on {} given gateway{}", doors.len(), if doors.len() == 1 { "" } else { "s" });
         if doors.is_empty() && !command.is_empty() {
-            (doors, route) = (vec![self.origin.clone()], "of your own".into());
+            doors = vec![self.origin.clone()];
+            route = "of your own".into();
         } else if doors.is_empty() {
             let redis = crew::own_fleet(redis, &config.redis)?;
             let is_fleet = redis.fleet(&RedisSettings::default())?.is_some();
@@ -178,7 +182,8 @@ impl Round {
         let together = restarts.iter().map(near).max().unwrap_or(0);
         let mut faults = Vec::new();
         if let Some(first) = early.first() {
-            let (calls, ahead) = (early.len(), deadline - first);
+            let calls = early.len();
+            let ahead = deadline - first;
             faults.push(format!("{calls} resumed before the shared deadline, the first by {ahead:.1} s"));
         }
         if restarts.len() < 2 {

@@ -82,7 +82,8 @@ pub struct Kept {
 impl Findings {
     pub fn of<T: Transport>(course: &Course<T>) -> Self {
         let calls = &course.sender.calls;
-        let (mut limits, sample) = (limits::find(calls), Profile::of_sample(calls));
+        let mut limits = limits::find(calls);
+        let sample = Profile::of_sample(calls);
         let steps: Vec<Row> = (0..course.steps.len()).filter_map(|step| row(course, step, &limits)).collect();
         for &(factor, _, ending) in &course.endings {
             limits.extend(unexplained(factor, ending, &steps, &sample, &limits, calls));
@@ -189,7 +190,8 @@ fn row<T>(course: &Course<T>, step: usize, limits: &[Limit]) -> Option<Row> {
     let first_sent = calls().map(|call| call.sent).fold(last_sent, f64::min);
     let least =
         |limit: &Limit| Some((limit.name, calls().filter_map(|it| limit.headroom(it)).reduce(f64::min)?));
-    let (Step { factor, setting, per_minute }, mean) = (course.steps[step], Profile::of(calls()));
+    let Step { factor, setting, per_minute } = course.steps[step];
+    let mean = Profile::of(calls());
     let is_counted = factor == Some(Factor::Input) && calls().any(Call::is_served);
     let setting = if is_counted { mean.input_tokens.round() } else { setting };
     let per_minute = per_minute.min(if factor.is_none_or(|it| it == Factor::Concurrency) {

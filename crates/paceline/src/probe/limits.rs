@@ -44,16 +44,15 @@ pub struct Limit {
 
 impl Limit {
     pub fn new(name: Cause, counts: Option<Dimension>, value: f64, source: Source) -> Self {
-        let (taken_by_others, burst_seconds, shown_seconds, ramp_step) = Default::default();
         Self {
             name,
             counts,
             value: value.round(),
             source,
-            taken_by_others,
-            burst_seconds,
-            shown_seconds,
-            ramp_step,
+            taken_by_others: Default::default(),
+            burst_seconds: Default::default(),
+            shown_seconds: Default::default(),
+            ramp_step: Default::default(),
         }
     }
 

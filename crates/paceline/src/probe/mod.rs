@@ -130,8 +130,11 @@ impl Probe {
             None => HeaderValue::from_static("emulated-key"),
         };
 
-        let (model, mut stop) = (sample.model.name.clone(), stop_signals()?);
-        let (mut findings, mut drill, mut is_interrupted) = (None, None, false);
+        let model = sample.model.name.clone();
+        let mut stop = stop_signals()?;
+        let mut findings = None;
+        let mut drill = None;
+        let mut is_interrupted = false;
         if !plan.factors.is_empty() {
             let (session, _gateway) = self.open(joining.as_ref(), &config).await?;
             let http = Http::new(Origin::parse(&format!("http://{}", session.address), "")?, key)?;
@@ -148,7 +151,8 @@ impl Probe {
             say!("retry drill");
             let mut redis = self.redis.clone();
             if self.emulation.emulate.is_some() {
-                (redis, config.redis) = Default::default();
+                redis = Default::default();
+                config.redis = Default::default();
             }
             tokio::select! {
                 result = stage.run(&config, &redis, &model) => match result {

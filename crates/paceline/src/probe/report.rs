@@ -77,7 +77,8 @@ fn words(cause: Cause) -> String {
 }
 
 fn describe(limit: &Limit) -> String {
-    let (name, value) = (words(limit.name), figure(limit.value));
+    let name = words(limit.name);
+    let value = figure(limit.value);
     if is_lasting(limit.name) {
         return format!("{name}, met after {value} tokens");
     }
@@ -119,7 +120,8 @@ fn result(findings: &Findings) -> Vec<Block> {
             figure(busiest.output_tokens)
         ));
     }
-    let (spent, cap) = (figure(findings.tokens_spent as f64), figure(findings.token_cap as f64));
+    let spent = figure(findings.tokens_spent as f64);
+    let cap = figure(findings.token_cap as f64);
     lines.push(format!("Spent {spent} tokens of a cap of {cap}, in {:.0} s.", findings.seconds));
     vec![verdict, Block::List(lines)]
 }
@@ -194,7 +196,8 @@ fn plots(steps: &[Row]) -> Block {
         let plot = plot(format!("Load by {}", factor.unit()), &rows, xs, |row| &row.load)?;
         Some(Plot { limit: Some(1.0), ..plot })
     });
-    let (rows, xs) = (Vec::from_iter(steps), (0..steps.len()).map(|step| step as f64).collect());
+    let rows = Vec::from_iter(steps);
+    let xs = (0..steps.len()).map(|step| step as f64).collect();
     let left = plot("Budget left by step".into(), &rows, xs, |row| &row.headroom);
     Block::Plots(loads.chain(left.map(|plot| Plot { top: Some(1.0), limit: Some(THIN), ..plot })).collect())
 }

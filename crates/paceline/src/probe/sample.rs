@@ -52,7 +52,8 @@ impl Sample {
     /// The file's first request. The rest are only checked.
     pub fn from_file(path: &Path, models: &Models) -> Result<Self> {
         let name = name_of(path);
-        let (mut first, mut ids) = (None, HashMap::new());
+        let mut first = None;
+        let mut ids = HashMap::new();
         for line in Lines::open(path)? {
             let line = line?;
             let id = (!line.custom_id.is_null()).then(|| blake3::hash(line.custom_id.to_string().as_bytes()));

@@ -35,16 +35,15 @@ pub struct Sender<'a, T> {
 
 impl<'a, T: Transport> Sender<'a, T> {
     pub fn new(transport: &'a T, sample: Sample, models: Models) -> Self {
-        let (calls, spent, flights, last_start) = Default::default();
         Self {
             transport,
             models: Arc::new(models),
             sample,
-            calls,
-            spent,
-            flights,
+            calls: Default::default(),
+            spent: Default::default(),
+            flights: Default::default(),
             began: Instant::now(),
-            last_start,
+            last_start: Default::default(),
         }
     }
 
@@ -80,7 +79,9 @@ impl<'a, T: Transport> Sender<'a, T> {
             self.spent += most;
             // A timer that is a little late does not slow the rate, and a pause is not made up in a burst.
             self.last_start = Some(if due.elapsed() < gap / 2 { due } else { Instant::now() });
-            let (transport, models, model) = (self.transport, self.models.clone(), self.sample.model.clone());
+            let transport = self.transport;
+            let models = self.models.clone();
+            let model = self.sample.model.clone();
             let began = self.began;
             let flight = async move {
                 let sent = began.elapsed().as_secs_f64();

@@ -89,8 +89,8 @@ impl<'a, T: Transport> Course<'a, T> {
         self.baseline().await?;
         for (index, &factor) in self.plan.factors.iter().enumerate() {
             // The rate names the first limit, so it gets most. What one factor leaves goes to the next.
-            let (weight, later) =
-                (if factor == Factor::Rate { 6 } else { 1 }, self.plan.factors.len() - index - 1);
+            let weight = if factor == Factor::Rate { 6 } else { 1 };
+            let later = self.plan.factors.len() - index - 1;
             let left = self.plan.token_cap.saturating_sub(self.sender.spent);
             let cap = self.plan.token_cap - left + left / (weight + later as u64) * weight;
             let first_call = self.sender.calls.len();
@@ -149,7 +149,8 @@ impl<'a, T: Transport> Course<'a, T> {
     }
 
     async fn raise(&mut self, factor: Factor, cap: u64) -> Ending {
-        let (limits, sample) = (limits::find(&self.sender.calls), Profile::of_sample(&self.sender.calls));
+        let limits = limits::find(&self.sender.calls);
+        let sample = Profile::of_sample(&self.sender.calls);
         let sustained = sample.first_limit(Factor::Rate, 0.0, &limits).map(|(_, rate)| rate);
         let within_requests = request_limit(&limits).map_or(OPEN_RATE, |limit| 0.95 * limit);
         let per_minute = match factor {
@@ -174,8 +175,11 @@ impl<'a, T: Transport> Course<'a, T> {
             Factor::Output => (2.0 * sample.output_tokens.max(32.0), 2.0, ceiling),
         };
         let top = top.min(TOPS[factor as usize]).max(1.0);
-        let (first_step, first_call) = (self.steps.len(), self.sender.calls.len());
-        let (mut setting, mut reached, mut tokens_a_byte) = (start.min(top).round(), 0.0, 1.0);
+        let first_step = self.steps.len();
+        let first_call = self.sender.calls.len();
+        let mut setting = start.min(top).round();
+        let mut reached = 0.0;
+        let mut tokens_a_byte = 1.0;
         for step in first_step..first_step + MOST_STEPS {
             // Until a reply has counted the filler, each of its bytes is taken for a token.
             let is_guess = factor == Factor::Input && step == first_step;
@@ -194,7 +198,8 @@ impl<'a, T: Transport> Course<'a, T> {
                 return ending;
             }
             let calls = || self.sender.calls.iter().filter(|call| call.step == step);
-            let (mean, before) = (Profile::of(calls()), reached);
+            let mean = Profile::of(calls());
+            let before = reached;
             reached = [setting, peak_in_flight(calls(), 0.0) as f64, mean.input_tokens, mean.output_tokens]
                 [factor as usize];
             // The rate goes on at its top, since a ramp shows only once a minute's worth has been sent.
@@ -224,7 +229,8 @@ impl<'a, T: Transport> Course<'a, T> {
             Ending::Refusal(cause) | Ending::Gateway(cause) => Some(cause),
             _ => None,
         };
-        let (all, calls) = (&self.sender.calls, &self.sender.calls[first_call..]);
+        let all = &self.sender.calls;
+        let calls = &self.sender.calls[first_call..];
         let limits = limits::find(all);
         let ceiling = Profile::of_sample(all).first_limit(Factor::Rate, 0.0, &limits).map(|(_, rate)| rate);
         if met.is_some_and(|cause| cause != Cause::Concurrency && limits.iter().all(|it| it.name != cause)) {
@@ -277,7 +283,8 @@ impl<'a, T: Transport> Course<'a, T> {
             let calls = ((per_minute * self.plan.step_seconds / 60.0).round() as usize).max(least);
             Load { calls, per_minute, most_in_flight: usize::MAX, shape }
         };
-        let (plain, workers) = (Shape::default(), setting as usize);
+        let plain = Shape::default();
+        let workers = setting as usize;
         match factor {
             Factor::Rate => paced(setting, 1, plain),
             Factor::Concurrency => {
@@ -290,7 +297,8 @@ impl<'a, T: Transport> Course<'a, T> {
 
     /// Lets what came before wear off, so that it is not blamed on this factor.
     async fn rest(&self, factor: Factor, limits: &[Limit]) {
-        let (calls, now) = (&self.sender.calls, self.sender.now());
+        let calls = &self.sender.calls;
+        let now = self.sender.now();
         let told = calls.iter().filter_map(|call| Some(call.ended + call.retry_after()? + 1.0));
         let served = calls.iter().filter(|call| call.is_served());
         let latest = served

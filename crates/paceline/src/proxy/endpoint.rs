@@ -83,7 +83,8 @@ impl Endpoint {
     pub(super) fn report(&self, call: &Call) -> Option<CallReport> {
         let events = self.events.clone().filter(|_| self.batch.is_none())?;
         // Claude Code may change a call's settings when it sends it again, and counts no retries.
-        let (request, caller) = (call.prompt_digest(), call.caller());
+        let request = call.prompt_digest();
+        let caller = call.caller();
         _ = events.send(Event::Arrived {
             request,
             sdk_retries: caller.retry_count.max(caller.recovers_itself.into()),
@@ -102,7 +103,8 @@ pub(super) struct CallReport {
 
 impl CallReport {
     pub fn conclude(mut self, outcome: &mut Outcome) {
-        let (refusals, waited_seconds) = (outcome.refusals, outcome.waited.as_secs_f64());
+        let refusals = outcome.refusals;
+        let waited_seconds = outcome.waited.as_secs_f64();
         self.effort =
             Effort { refusals, waited_seconds, waited_for: outcome.waited_for, ..Effort::default() };
         match &mut outcome.answer {

@@ -68,6 +68,7 @@ pub fn no_reply(failure: &Failure<String>, is_final: bool) -> OwnError {
             format!("the call was interrupted and may have run, so it was not resent: {error}")
         }
     };
-    let (status, code) = (StatusCode::BAD_GATEWAY, failure.cause().name());
+    let status = StatusCode::BAD_GATEWAY;
+    let code = failure.cause().name();
     OwnError { status, code, message, should_retry: is_final.then_some(false), retry_after: None }
 }

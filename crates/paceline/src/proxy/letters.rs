@@ -104,13 +104,16 @@ impl LetterRecorder {
 impl PendingCall {
     /// A failure is committed by the time this ends, and so before the caller hears of it.
     pub async fn conclude(mut self, outcome: &mut Outcome) {
-        let (letters, history) = (self.letters.clone(), std::mem::take(&mut outcome.history));
+        let letters = self.letters.clone();
+        let history = std::mem::take(&mut outcome.history);
         let written = async move { letters.written().await };
         let (retry_after, is_final) = match &mut outcome.answer {
             Answer::Reply(reply) if outcome.cause.is_none() => {
                 // A stream may last minutes, and neither its body nor the buffer behind a header must.
                 if !self.rules.keeps_bodies {
-                    (self.body, self.encoding, self.lane) = Default::default();
+                    self.body = Bytes::new();
+                    self.encoding = None;
+                    self.lane = None;
                 }
                 let (filing, filed) = self.lane.map(|_| oneshot::channel()).unzip();
                 let written = async move {
@@ -137,7 +140,11 @@ impl PendingCall {
     /// `filing` is set for a body that needs a lane, and is dropped once its letter has been filed.
     fn on_reply_end(self, mut history: Vec<Record>, record: &Record, filing: Option<oneshot::Sender<()>>) {
         match record.attempt.fate {
-            Fate::Finished => self.visit.into_iter().for_each(|visit| self.letters.journal.on_success(visit)),
+            Fate::Finished => {
+                if let Some(visit) = self.visit {
+                    self.letters.journal.on_success(visit);
+                }
+            }
             Fate::Failed(_) => {
                 history.push(record.clone());
                 let Some(filing) = filing else { return self.file(history, None, false) };

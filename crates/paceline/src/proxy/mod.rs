@@ -219,7 +219,9 @@ impl Gateway {
         let Some(lane) = ParseLane::of(&head.headers, body) else {
             return self.governor.read(&head.headers, body, &controls);
         };
-        let (governor, headers, body) = (self.governor.clone(), head.headers.clone(), body.clone());
+        let governor = self.governor.clone();
+        let headers = head.headers.clone();
+        let body = body.clone();
         lane.run(move || governor.read(&headers, &body, &controls)).await?
     }
 

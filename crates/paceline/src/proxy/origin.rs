@@ -33,7 +33,8 @@ impl Origin {
         let parse = |uri: Uri| {
             let scheme =
                 uri.scheme().filter(|&scheme| [Scheme::HTTP, Scheme::HTTPS].contains(scheme))?.clone();
-            let (host, port) = (uri.host().filter(|host| !host.is_empty())?, uri.port_u16());
+            let host = uri.host().filter(|host| !host.is_empty())?;
+            let port = uri.port_u16();
             let plain = port.map_or(host.to_owned(), |port| format!("{host}:{port}"));
             let is_plain = uri.authority()?.as_str() == plain && uri.query().is_none();
             let is_default_port = port == Some(if scheme == Scheme::HTTPS { 443 } else { 80 });

@@ -85,7 +85,9 @@ impl<'a> TrackedCall<'a> {
     /// Has the governor report each attempt that did not run.
     pub fn follow(&self, call: &mut Call) {
         call.set_failure_patience(self.batch.settings.failure_patience);
-        let (id, is_out, events) = (self.id, self.is_out.clone(), self.endpoint.events.clone());
+        let id = self.id;
+        let is_out = self.is_out.clone();
+        let events = self.endpoint.events.clone();
         call.on_refusal(move |cause, words| {
             let Some(events) = events.as_ref().filter(|_| cause != Cause::Interrupted) else { return };
             is_out.send_replace(false);

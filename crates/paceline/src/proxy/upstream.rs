@@ -163,7 +163,8 @@ impl Upstream {
         let mut request = Request::new(body);
         *request.uri_mut() =
             self.origin.join(&head.uri).map_err(|error| Failure::Unreachable(error.to_string()))?;
-        (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), headers);
+        *request.method_mut() = head.method.clone();
+        *request.headers_mut() = headers;
         if request.body().size_hint().exact().is_none() {
             // Left to itself, hyper would drop the body of a GET.
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));

@@ -177,7 +177,8 @@ impl Evidence {
     fn pace(&self) -> Option<Pace> {
         let count = Some(self.served.len() as f64).filter(|&count| count > 0.0)?;
         let mean = |value: &dyn Fn(&Served) -> f64| self.served.iter().map(value).sum::<f64>() / count;
-        let (output, seconds) = (mean(&|call| call.cost[2]), mean(&|call| call.seconds));
+        let output = mean(&|call| call.cost[2]);
+        let seconds = mean(&|call| call.seconds);
         let variance = mean(&|call| (call.cost[2] - output).powi(2));
         let slope = match variance > 0.0 {
             true => mean(&|call| (call.cost[2] - output) * (call.seconds - seconds)) / variance,

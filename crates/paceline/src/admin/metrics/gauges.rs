@@ -20,7 +20,8 @@ type ByBudget = Family<(PoolLabels, [(&'static str, &'static str); 2]), Gauge>;
 
 pub fn of(snapshot: &Snapshot, labels: &Labels) -> Registry {
     let mut registry = Registry::with_prefix("paceline");
-    let (to, journal) = (&mut registry, &snapshot.journal);
+    let to = &mut registry;
+    let journal = &snapshot.journal;
     add::<Gauge>(to, "observing", "1 if calls are only recorded, not paced")
         .set(snapshot.is_observing.into());
     add::<Gauge>(to, "reload_failed", "1 if the last reload failed, so that older settings are in use")

@@ -124,14 +124,13 @@ impl Metrics {
             _ => Standing::Unproven,
         };
         let own = self.labels.of(&masked("org", attempt.organization), &attempt.pool, standing);
-        let (calls, waits, tokens, estimates, cost) = Default::default();
         let series = Arc::new(Series {
             labels: own.clone().unwrap_or_else(labels::other),
-            calls,
-            waits,
-            tokens,
-            estimates,
-            cost,
+            calls: Default::default(),
+            waits: Default::default(),
+            tokens: Default::default(),
+            estimates: Default::default(),
+            cost: Default::default(),
         });
         known.extend(own.map(|_| (id, series.clone())));
         series

@@ -51,7 +51,8 @@ pub fn next_clue<'a>(text: &mut &'a str) -> Option<Clue<'a>> {
     static STATUS: Pattern = Pattern::new(|| pattern(r"\d{3}"));
     let whole = *text;
     let found = CLUE.captures(whole)?;
-    let (all, part) = (found.get(0)?, |name| found.name(name).map(|part| part.as_str()));
+    let all = found.get(0)?;
+    let part = |name| found.name(name).map(|part| part.as_str());
     *text = &whole[all.end()..];
     Some(if let Some(status) = part("reply") {
         Clue::Reply(status.parse().ok()?)
@@ -88,7 +89,8 @@ pub fn is_header(name: &str) -> bool {
 
 /// Takes a string up to its closing quote, or to the end if it was cut short, less one level of escapes.
 fn unquote(text: &mut &str, quote: &str) -> String {
-    let (mut letters, mut value) = (text.chars(), String::new());
+    let mut letters = text.chars();
+    let mut value = String::new();
     while let Some(letter) = letters.next().filter(|&letter| !quote.starts_with(letter)) {
         value.push(match (letter == '\\').then(|| letters.next()).flatten() {
             None => letter,

@@ -63,7 +63,8 @@ impl Finding {
     pub fn of(sighting: &Sighting) -> Option<Self> {
         let Sighting { headers, body, .. } = sighting;
         let message = body.message.as_deref().unwrap_or_default();
-        let (status, headroom) = (status(sighting), headroom(headers));
+        let status = status(sighting);
+        let headroom = headroom(headers);
         let is_error = body.message.is_some() || status.is_some_and(|status| status >= 400);
         if !is_error && headroom.is_empty() {
             return None;
@@ -85,7 +86,8 @@ impl Finding {
         let cause = refusal.as_ref().map(|refusal| refusal.cause);
         let refusal = refusal.unwrap_or(Cause::Unknown.into());
         let stated = cause.and_then(|cause| headroom.get(cause.name())?.limit);
-        let (limit, lifts_at) = (refusal.limit.or(stated), lifts_at(cause, message, headers));
+        let limit = refusal.limit.or(stated);
+        let lifts_at = lifts_at(cause, message, headers);
         let facts = Facts {
             is_error,
             cause,

@@ -95,7 +95,8 @@ impl Scanner {
             if self.open.ends_traceback || self.last_clue_line + 1 < number {
                 self.close();
             }
-            (self.in_traceback, self.depth) = (true, 0);
+            self.in_traceback = true;
+            self.depth = 0;
         } else if number - self.last_clue_line > LONGEST_GAP && !self.in_traceback {
             self.close();
             self.depth = 0;
@@ -104,7 +105,8 @@ impl Scanner {
                 self.close();
             }
         } else if STREAM.is_match(line) {
-            (self.open.is_stream, self.last_clue_line) = (true, number);
+            self.open.is_stream = true;
+            self.last_clue_line = number;
         }
         let was_in_object = self.depth > 0;
         self.read_text(line, 0);
@@ -113,7 +115,8 @@ impl Scanner {
             self.traceback_never_connected |= self.in_traceback && line.contains("httpx");
         }
         if self.in_traceback && EXCEPTION.is_match(line) {
-            (self.in_traceback, self.last_clue_line) = (false, number);
+            self.in_traceback = false;
+            self.last_clue_line = number;
         }
         // A body that a log cut short must not swallow the lines after it.
         if !was_in_object && !line.ends_with(['{', '[', ',']) {
@@ -131,7 +134,8 @@ impl Scanner {
     }
 
     fn read_text(&mut self, text: &str, quoting: u8) {
-        let (mut rest, messages_before) = (text, self.messages_seen);
+        let mut rest = text;
+        let messages_before = self.messages_seen;
         while let Some(clue) = next_clue(&mut rest) {
             self.last_clue_line = self.line;
             let follows_element = mem::take(&mut self.follows_element);
@@ -221,7 +225,8 @@ impl Scanner {
             _ if name.eq_ignore_ascii_case("date") && !value.ends_with("GMT") => {}
             _ if is_header(name) => self.add_header(name, &value),
             _ => {
-                let (depth, messages_before) = (self.depth, self.messages_seen);
+                let depth = self.depth;
+                let messages_before = self.messages_seen;
                 if quoting < DEEPEST_QUOTING && PROMISING.is_match(&value) {
                     for line in value.lines().filter(|line| !NOISE.is_match(line)) {
                         self.read_text(line, quoting + 1);
@@ -253,7 +258,8 @@ impl Scanner {
     /// Takes an error's message: the open error's own, an echo of it, or the start of the next.
     fn state(&mut self, body: Body) {
         let message = body.message.unwrap_or_default();
-        let (status, code) = (self.loose.status.take(), self.loose.code.take());
+        let status = self.loose.status.take();
+        let code = self.loose.code.take();
         let is_another = match &self.open.body.message {
             Some(open) => !open.contains(message.trim_end_matches(['.', '…'])) && !message.contains(open),
             None => match (self.open.status, body.kind.as_deref().and_then(status_of_error_type)) {
@@ -273,7 +279,8 @@ impl Scanner {
         open.body.message.get_or_insert(message);
         open.body.kind = body.kind.or(open.body.kind.take());
         open.body.code = body.code.or(code).or(open.body.code.take());
-        (self.in_traceback, self.last_clue_line) = (false, self.line);
+        self.in_traceback = false;
+        self.last_clue_line = self.line;
         self.messages_seen += 1;
     }
 

@@ -162,7 +162,8 @@ impl Input {
 
     fn read_batch(&self, mut lines: Lines, models: &Models) -> Result<Vec<Traffic>> {
         let mean_reply = self.reply_tokens.unwrap_or(USUAL_REPLY);
-        let (mut ids, mut cached) = (HashMap::new(), HashSet::new());
+        let mut ids = HashMap::new();
+        let mut cached = HashSet::new();
         let mut pools: BTreeMap<_, (Arc<str>, Vec<Call>, Option<u64>)> = BTreeMap::new();
         let name = lines.name.clone();
         for (index, line) in (&mut lines).enumerate() {

@@ -103,7 +103,8 @@ pub(super) fn figures(finding: &Finding) -> (Vec<String>, Vec<Vec<String>>) {
 }
 
 pub(super) fn smallest(found: &Smallest) -> String {
-    let (wanted, run) = (span(found.p95_wait_seconds), &found.with_paceline);
+    let wanted = span(found.p95_wait_seconds);
+    let run = &found.with_paceline;
     if !found.is_met {
         return format!(
             "No limits give a p95 wait of {wanted} with every call finished. With none at all it is {}, and {} of {} finish.",
@@ -120,7 +121,8 @@ pub(super) fn smallest(found: &Smallest) -> String {
 
 /// What the result rests on, beyond the flags.
 pub(super) fn assumptions(traffic: &Traffic, limits: Limits) -> Vec<String> {
-    let (hidden, mut notes) = (&traffic.hidden, traffic.notes.clone());
+    let hidden = &traffic.hidden;
+    let mut notes = traffic.notes.clone();
     let oversize = traffic.calls().filter(|call| limits[1].is_some_and(|limit| call.input > limit)).count();
     if oversize > 0 {
         notes.push(format!(

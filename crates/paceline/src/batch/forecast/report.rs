@@ -205,7 +205,8 @@ impl Report {
             }
         }
         let Some(gain) = &self.auto_cache else { return Ok(()) };
-        let (read, saved) = (number(gain.free_tokens as f64), gain.saves_usd.map(dollars));
+        let read = number(gain.free_tokens as f64);
+        let saved = gain.saves_usd.map(dollars);
         let saved = saved.map(|saved| format!(", to save {saved}")).unwrap_or_default();
         if gain.is_on {
             return writeln!(

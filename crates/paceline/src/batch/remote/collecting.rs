@@ -44,7 +44,8 @@ pub async fn collect(
     run: &Sender,
 ) -> Result<Collected, Trouble> {
     let mut awaited: HashSet<_> = submission.rows(context.input).collect();
-    let (mut lines, mut collected) = (api.results(id).await?, Collected::default());
+    let mut lines = api.results(id).await?;
+    let mut collected = Collected::default();
     while let Some(line) = lines.next().await? {
         let Ok(ResultLine { custom_id, result }) = serde_json::from_slice(&line) else { continue };
         let id = submission.renamed_id(&custom_id).unwrap_or(&custom_id).to_owned();
@@ -88,7 +89,8 @@ pub async fn collect(
 
 /// Whether an ended batch is this submission.
 pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<bool, Trouble> {
-    let (mut lines, mut read) = (api.results(id).await?, 0);
+    let mut lines = api.results(id).await?;
+    let mut read = 0;
     while let Some(line) = lines.next().await? {
         let Ok(ResultLine { custom_id, .. }) = serde_json::from_slice(&line) else { continue };
         if submission.renamed_id(&custom_id).is_some() {

@@ -63,7 +63,8 @@ impl Work {
 
     /// With `times` of −1 it takes the row away.
     pub fn add(&mut self, input: &Input, row: usize, times: f64) {
-        let (amounts, demand) = (&mut self.0[input.lane_of(row)], input.demand_of(row));
+        let amounts = &mut self.0[input.lane_of(row)];
+        let demand = input.demand_of(row);
         amounts.requests += times;
         amounts.input += times * f64::from(demand.counted_input);
         amounts.max_tokens += times * f64::from(demand.max_tokens);
@@ -101,8 +102,8 @@ pub struct Direct {
 
 impl Direct {
     pub fn new(input: &Input) -> Self {
-        let (backlog, replies) =
-            (Work::of(input, std::iter::empty()), vec![Replies::default(); input.pools.len()]);
+        let backlog = Work::of(input, std::iter::empty());
+        let replies = vec![Replies::default(); input.pools.len()];
         Self { backlog, errors: 0, replies, longest_reply: Duration::ZERO }
     }
 

@@ -36,7 +36,8 @@ impl Ledger {
     /// The caller holds the lock on `results`.
     pub fn open(results: &Path, input: &Input, upstream: &str) -> Result<Self> {
         let path = Self::path(results);
-        let (name, input_digest) = (name_of(&path), format!("{:032x}", input.digest));
+        let name = name_of(&path);
+        let input_digest = format!("{:032x}", input.digest);
         let submissions = Vec::new();
         let new = Self {
             paceline_batches_format: FORMAT,

@@ -210,13 +210,15 @@ impl<'a> Remote<'a> {
 
     async fn warn_if_time_is_short(&self) {
         let Some(steering) = &self.steering else { return };
-        let (input, pools) = (self.context.input, self.pools().await);
+        let input = self.context.input;
+        let pools = self.pools().await;
         let warning = {
             let direct = self.context.direct.borrow();
             let outlook = Outlook::new(steering.left(), steering.whole, &direct, input, &pools);
             let submitted = self.ledger.submissions.iter().flat_map(|submission| submission.rows(input));
             let needed = outlook.least_time(&Work::of(input, submitted.chain(self.queue.iter().copied())));
-            let (time, left) = (span(needed), span(steering.left().as_secs_f64()));
+            let time = span(needed);
+            let left = span(steering.left().as_secs_f64());
             match needed > outlook.left {
                 true => format!(
                     "the time cannot be met at your limits: direct calls need {time}, and {left} is left. It can be met \
@@ -248,7 +250,8 @@ impl<'a> Remote<'a> {
             None if !self.route.submits => (0, self.queue.len(), 0),
             None => (0, 0, self.queue.len()),
             Some(steering) => {
-                let (input, pools) = (self.context.input, self.pools().await);
+                let input = self.context.input;
+                let pools = self.pools().await;
                 let direct = self.context.direct.borrow();
                 let outlook = Outlook::new(steering.left(), steering.whole, &direct, input, &pools);
                 let newest_first = self.ledger.submissions.iter().rev();
@@ -276,7 +279,8 @@ impl<'a> Remote<'a> {
 
     /// Up to `most` from the queue's end, so that the direct calls keep its start.
     async fn submit(&mut self, most: usize) -> Result<(), Trouble> {
-        let (from, mut direct) = (self.queue.len() - most, Vec::new());
+        let from = self.queue.len() - most;
+        let mut direct = Vec::new();
         let has_failed = |row| self.failures.contains_key(&row);
         let sources = (&mut self.queue, from, &mut direct);
         let made = self.submitter.submit(self.context, self.api, self.ledger, sources, has_failed).await;
@@ -402,7 +406,8 @@ impl<'a> Remote<'a> {
     async fn close(&mut self, index: usize, collected: Collected) -> Result<(), Trouble> {
         let Collected { unfinished, saved_by_cache, mut stop } = collected;
         let submission = &self.ledger.submissions[index];
-        let (was_cancelled, has_markers) = (submission.is_cancelled, submission.has_markers);
+        let was_cancelled = submission.is_cancelled;
+        let has_markers = submission.has_markers;
         self.submitter.adds_markers &= saved_by_cache >= 0.0 || !has_markers;
         if let Some(steering) =
             self.steering.as_mut().filter(|_| 2 * unfinished.len() < submission.ranks.len() && !was_cancelled)

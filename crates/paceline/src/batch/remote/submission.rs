@@ -52,9 +52,15 @@ pub struct Draft {
 impl Draft {
     pub fn new(landmark: Option<Landmark>) -> Self {
         let token = format!("{OUR_IDS}{:016x}-", fastrand::u64(..));
-        let (ranks, renamed) = Default::default();
-        let submission =
-            Submission { id: None, token, landmark, ranks, renamed, has_markers: false, is_cancelled: false };
+        let submission = Submission {
+            id: None,
+            token,
+            landmark,
+            ranks: Default::default(),
+            renamed: Default::default(),
+            has_markers: false,
+            is_cancelled: false,
+        };
         Self { submission, body: br#"{"requests":["#.into() }
     }
 

@@ -105,7 +105,8 @@ impl Submitter {
 
     /// Reserves what they could cost.
     fn take_rows(&mut self, context: Context<'_>, queue: &mut VecDeque<u32>, from: usize) -> Vec<u32> {
-        let (mut count, mut bytes) = (0, 0);
+        let mut count = 0;
+        let mut bytes = 0;
         for &row in queue.range(from..).take(self.most_requests) {
             let cost = context.most_batch_cost(row);
             bytes += context.input.bytes_of(row as usize) + FRAME_BYTES;
@@ -133,12 +134,14 @@ impl Submitter {
         direct: &mut Vec<u32>,
         has_failed: impl Fn(u32) -> bool,
     ) -> Result<Draft> {
-        let (mut draft, mut reader) = (Draft::new(landmark), Reader::new(context.input)?);
+        let mut draft = Draft::new(landmark);
+        let mut reader = Reader::new(context.input)?;
         reader.extend(rows.iter().copied());
         while reader.next_row().is_some() {
             for _ in 0..LINES_PER_TURN {
                 let Some(job) = reader.step()? else { continue };
-                let (row, rank) = (job.row as u32, context.input.rank_of(job.row));
+                let row = job.row as u32;
+                let rank = context.input.rank_of(job.row);
                 let is_marked = self.adds_markers && !has_failed(row);
                 let places = if is_marked { context.sharing.places(job.row) } else { Vec::new() };
                 if !draft.add(job, rank, &places, context.models) {

@@ -86,7 +86,8 @@ pub async fn start_gateway(
     redis: &RedisSettings,
     mock: &Origin,
 ) -> Result<(Governor, Origin)> {
-    let (fleet, models) = (redis.fleet(&RedisSettings::default())?, config.models());
+    let fleet = redis.fleet(&RedisSettings::default())?;
+    let models = config.models();
     let hasher = fleet.as_ref().map_or_else(|| Hasher::new([0; 32]), |fleet| fleet.hasher.clone());
     let policy = config.policy(&models, &hasher)?;
     let governor = Governor::builder().policy(policy).models(models).hasher(hasher).build();

@@ -88,7 +88,8 @@ impl Mock {
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
         let mut connections = JoinSet::new();
         loop {
-            let (socket, mock) = (TokioIo::new(accept(&listener).await), self.clone());
+            let socket = TokioIo::new(accept(&listener).await);
+            let mock = self.clone();
             while connections.try_join_next().is_some() {}
             let service = service_fn(move |request| mock.clone().answer(request));
             connections.spawn(http1::Builder::new().serve_connection(socket, service));
