@@ -198,7 +198,10 @@ fn a_neighbour_shows_in_a_run_of_a_minute_or_two() {
         setup.api.outside_share = share;
         setup.lanes[0].jobs.truncate(190);
         let found = record(&setup).hidden.outside[1] / INPUT_BOUND[1] as f64;
-        // A neighbour gets less than its share of a bucket that is often empty.
-        assert!((0.6 * share..=1.25 * share).contains(&found), "seed {seed}: {found} for {share}");
+        // A neighbour gets less than it wants of a bucket that is often empty.
+        let report = simulate(&setup, Sender::Paceline);
+        let minutes = report.admissions.last().unwrap().at / 60.0;
+        let taken = report.outside[1] as f64 / minutes / INPUT_BOUND[1] as f64;
+        assert!((found - taken).abs() <= 0.2 * taken, "seed {seed}: {found} for {taken}");
     }
 }

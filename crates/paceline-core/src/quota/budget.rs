@@ -232,6 +232,19 @@ impl Budget {
         }
     }
 
+    /// Corrects output that was charged bit by bit between `start` and `end`.
+    pub fn correct_spread(&mut self, start: Stamp, end: Stamp, error: f64) {
+        let sampled = self.reported.as_ref().map_or(start.at, |reported| reported.taken.at);
+        let span = end.at.since(start.at);
+        let in_header = match sampled >= end.at {
+            true => 1.0,
+            false if span.is_zero() => 0.0,
+            false => sampled.since(start.at).div_duration_f64(span),
+        };
+        self.correct(end.at, start, error * in_header);
+        self.correct(end.at, end, error * (1.0 - in_header));
+    }
+
     /// Falls back on our own count, if the newest header was sampled since `stamp`.
     pub fn forget_header_since(&mut self, stamp: Stamp) {
         if self.is_in_header(stamp) {
@@ -325,7 +338,8 @@ impl Budget {
             // Too deep a guess draws refusals for good, so only what is certain counts.
             Some(needed) => (needed + remaining + reset_error < WHOLE * limit)
                 .then(|| (held - reset_error).max(remaining + 1.0) - self.rounding()),
-            None => Some(held),
+            // With no reset, a low level shows a shallow bucket only once some refill has run over.
+            None => (self.depth.is_some() || self.lacks_refill(held, sample)).then_some(held),
         };
         if let Some(seen) = depth_seen {
             self.depth = Some(seen.max(rate.over(SECOND)).max(self.depth.unwrap_or(0.0)));
@@ -359,6 +373,12 @@ impl Budget {
             own.reshape(now, depth, own.rate);
         }
         self.raise_own_count(now, f64::MAX);
+    }
+
+    /// Whether the level is under what the last header, the refill and our debits make it.
+    fn lacks_refill(&self, level: f64, sample: &Sample) -> bool {
+        let Some((own, last)) = self.own.as_ref().zip(self.reported.as_ref()) else { return false };
+        level < last.level + own.rate.over(sample.taken.at.since(last.taken.at)) - self.logged
     }
 
     /// Drops the debits that the sample includes, and notes what they leave unexplained.

@@ -112,7 +112,7 @@ impl Limits {
         for dimension in Dimension::ALL {
             let budget = self.budget_mut(dimension);
             budget.correct(end.at, start, on_admission.of(dimension));
-            budget.correct(end.at, end, since.of(dimension));
+            budget.correct_spread(start, end, since.of(dimension));
         }
         for throttle in &mut self.throttles {
             throttle.correct(end.at, start, on_admission.scaled(weight));

@@ -56,9 +56,11 @@ const DEEPEST_CUT: f64 = 0.7;
 const LEAST_OF_FIGURE: f64 = 0.5;
 /// A limiter that holds no more calls than this stores next to nothing, so a loosened rate that passed is real.
 const SHALLOW_CALLS: f64 = 3.0;
-/// The longest hold, where only a refusal can show that the limit has risen.
-const LONGEST_HOLD: Duration = Duration::from_secs(15);
-/// And at a figure that headers state, where only a deeper burst could be gained.
+/// The longest hold under the API's figure, where there may be much to gain.
+const HOLD_UNDER_FIGURE: Duration = Duration::from_secs(15);
+/// At that figure, only a rise in the limit could be gained.
+const HOLD_AT_FIGURE: Duration = Duration::from_secs(45);
+/// And where headers would show that, only a deeper burst.
 const HOLD_WITH_HEADERS: Duration = Duration::from_secs(3_600);
 /// How long one long pause is taken to show that the limiter counts by minutes.
 const WINDOW_BELIEVED_FOR: Duration = Duration::from_secs(180);
@@ -374,11 +376,13 @@ impl Throttle {
             self.rate =
                 figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
         }
-        let is_at_figure = signal
-            .budget
-            .and(signal.figure)
-            .is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
-        if is_at_figure { HOLD_WITH_HEADERS } else { self.probation.next_hold(false, LONGEST_HOLD) }
+        let is_at_figure = self.cause != Cause::Ramp
+            && signal.figure.is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
+        match (is_at_figure, signal.budget) {
+            (true, Some(_)) => HOLD_WITH_HEADERS,
+            (true, None) => self.probation.next_hold(false, HOLD_AT_FIGURE),
+            (false, _) => self.probation.next_hold(false, HOLD_UNDER_FIGURE),
+        }
     }
 
     fn next_rate(&self, (least, most): (Rate, Rate), cost: f64) -> Rate {
