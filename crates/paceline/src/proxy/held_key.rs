@@ -1,27 +1,29 @@
 //! A gateway that holds the real key. Its callers present tokens, and never see that key.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, io, time::Duration};
 
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response,
-    header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH},
+    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH},
     request::Parts,
 };
-use http_body_util::{BodyExt, Either, Full, Limited};
-use paceline_claude::{decode_request, narrow_accept_encoding};
+use http_body_util::{BodyExt, Either, Limited};
+use paceline_claude::decode_request;
 use paceline_core::Digest;
 use paceline_governor::OwnError;
 use ring::digest::{SHA256, digest};
 use tokio::time::timeout;
 
-use super::{Reply, errors, paths};
+use super::{Reply, errors, masking::Masked, own_body, paths};
 use crate::redact::without_quotes;
 
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 /// An error that is longer or slower than this is not passed on, since it cannot be checked for the key.
 const LARGEST_ERROR: usize = 1 << 20;
 const ERROR_WITHIN: Duration = Duration::from_secs(20);
+/// A shorter key is a stand-in, and may be an ordinary word of a reply.
+const SHORTEST_MASKED: usize = 20;
 
 pub type TokenDigest = [u8; 32];
 
@@ -50,7 +52,8 @@ impl HeldKey {
             return Err(errors::closed_path());
         }
         self.sign(&mut head.headers);
-        narrow_accept_encoding(&mut head.headers);
+        // A compressed stream could not be checked for the key.
+        head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(tenant)
     }
 
@@ -58,7 +61,7 @@ impl HeldKey {
         headers.insert(API_KEY, self.key.clone());
     }
 
-    /// An upstream's error may quote the key that it was sent.
+    /// An upstream's error may quote the key that it was sent, even in the middle of a stream.
     pub(super) async fn hide_in(&self, reply: Reply) -> Reply {
         let (mut head, body) = reply.into_parts();
         let key = self.key.to_str().unwrap_or_default();
@@ -68,6 +71,12 @@ impl HeldKey {
             head.headers.remove(name);
         }
         if head.status.is_success() && !head.headers.contains_key("paceline-cause") {
+            let body = match key.len() {
+                ..SHORTEST_MASKED => body,
+                _ => {
+                    Either::Right(Masked::new(body, key.as_bytes()).map_err(io::Error::other).boxed_unsync())
+                }
+            };
             return Response::from_parts(head, body);
         }
         let collected = timeout(ERROR_WITHIN, Limited::new(body, LARGEST_ERROR).collect()).await;
@@ -78,7 +87,7 @@ impl HeldKey {
             head.headers.remove(CONTENT_LENGTH);
         }
         let body = checked.unwrap_or_else(|| errors::unreadable_error(head.status).reply().into_body());
-        Response::from_parts(head, Either::Right(Full::new(body)))
+        Response::from_parts(head, own_body(body))
     }
 
     /// The same bytes, unless they quote the key. `None` if they cannot be decoded.

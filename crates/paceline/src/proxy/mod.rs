@@ -8,6 +8,7 @@ mod errors;
 mod headers;
 mod held_key;
 mod letters;
+mod masking;
 mod origin;
 mod parse_pool;
 mod paths;
@@ -20,6 +21,7 @@ mod via;
 
 use std::{
     convert::Infallible,
+    io,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -35,7 +37,7 @@ pub use connections::{Connections, accept, bind, raise_descriptor_limit, resolve
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
 pub use held_key::{HeldKey, TokenDigest, token_digest};
 use http::{Method, Request, Response, StatusCode, request::Parts};
-use http_body_util::{Either, Full};
+use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 pub use letters::LetterRecorder;
 pub use origin::Origin;
@@ -57,8 +59,9 @@ use via::Via;
 
 use crate::{config::Config, telemetry::Telemetry};
 
-/// The upstream's body, or one of our own.
-type Reply = Response<Either<Relay<Download>, Full<Bytes>>>;
+/// The upstream's body as it came, or one that we have made.
+type ReplyBody = Either<Relay<Download>, UnsyncBoxBody<Bytes, io::Error>>;
+type Reply = Response<ReplyBody>;
 type Outcome = paceline_governor::Outcome<Download, String>;
 
 pub struct Gateway {
@@ -278,5 +281,9 @@ fn relay(mut reply: Response<Relay<Download>>) -> Reply {
 }
 
 fn own(error: OwnError) -> Reply {
-    error.reply().map(|body| Either::Right(Full::new(body)))
+    error.reply().map(own_body)
+}
+
+fn own_body(bytes: Bytes) -> ReplyBody {
+    Either::Right(Full::new(bytes).map_err(io::Error::other).boxed_unsync())
 }

@@ -114,6 +114,22 @@ fn an_error_that_quotes_the_key_is_passed_on_without_it_and_any_other_is_unchang
 }
 
 #[test]
+fn an_error_in_the_middle_of_a_stream_is_passed_on_without_the_key() {
+    let team = Team::new("");
+    let gateway = team.start();
+    let mut caller = gateway.send(&team.call().with("accept-encoding", "gzip"));
+    let mut api = team.api.accept();
+    assert_eq!(api.read().header("accept-encoding"), "identity");
+    api.send(&stream()).send_chunk(START);
+    caller.read_head();
+    caller.assert_receives(START);
+    let event = format!("event: error\ndata: {}\n\n", error(401, "authentication_error", REAL_KEY).text());
+    let (first, second) = event.split_at(event.find(REAL_KEY).unwrap() + 20);
+    api.send_chunk(first).send_chunk(second);
+    caller.assert_receives(event.replace(REAL_KEY, &"*".repeat(REAL_KEY.len())));
+}
+
+#[test]
 fn a_model_with_no_price_counts_at_the_highest_and_a_spent_budget_outlives_the_journal() {
     let team = Team::new("monthly_budget_usd = 0.0005\n[journal]\nenabled = false");
     let gateway = team.start();
