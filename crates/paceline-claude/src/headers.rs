@@ -8,8 +8,10 @@ use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 /// Longer than any quota period, and short enough to add to any instant.
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
 
+/// `name` is in lower case. Among so few headers, a search is quicker than hashing it.
 pub(crate) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    Some(headers.get(name)?.to_str().ok()?.trim()).filter(|value| !value.is_empty())
+    let (_, value) = headers.iter().find(|(other, _)| other.as_str() == name)?;
+    Some(value.to_str().ok()?.trim()).filter(|value| !value.is_empty())
 }
 
 /// A decimal number of seconds.

@@ -163,6 +163,10 @@ impl<const MEMORY_SECONDS: u64> FadingSum<MEMORY_SECONDS> {
     }
 
     pub fn get(&self, now: Time) -> f64 {
+        // Most sums stay empty, and the power is dear.
+        if self.sum == 0.0 {
+            return 0.0;
+        }
         self.sum * (-now.since(self.at).div_duration_f64(Self::MEMORY)).exp()
     }
 

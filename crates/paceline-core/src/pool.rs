@@ -22,7 +22,7 @@ const NOTABLE_LINE: usize = 10;
 /// A call on its way from one pool to another. Another node's has only a flight.
 pub(crate) struct MovedCall {
     call: Option<Call>,
-    flight: Option<Flight>,
+    flight: Option<Box<Flight>>,
 }
 
 #[derive(Debug)]
@@ -126,7 +126,7 @@ impl Pool {
             if flight.is_none() {
                 call.waited_for = self.schedule.last_binding();
             }
-            let attempt = self.attempt(cx, &call, flight.as_ref(), fate);
+            let attempt = self.attempt(cx, &call, flight.as_deref(), fate);
             cx.shared.actions.push_back(Action::Record(id, Box::new(attempt)));
         }
         spent

@@ -97,8 +97,12 @@ pub(crate) fn report(
     headers
         .insert(const { HeaderName::from_static("paceline-queue-ms") }, (waited.as_millis() as u64).into());
     headers.insert(const { HeaderName::from_static("paceline-attempts") }, attempts.into());
-    if let Some(Ok(headroom)) = headroom.map(|headroom| HeaderValue::try_from(format!("{headroom:.3}"))) {
-        headers.insert(const { HeaderName::from_static("paceline-headroom") }, headroom);
+    if let Some(headroom) = headroom {
+        // Formatting a float would cost as much as all the other headers.
+        let thousandths = (headroom * 1_000.0).round() as u32;
+        let text = format!("{}.{:03}", thousandths / 1_000, thousandths % 1_000);
+        let value = text.try_into().expect("it is plain text");
+        headers.insert(const { HeaderName::from_static("paceline-headroom") }, value);
     }
     if let Some(cause) = cause {
         headers.insert("paceline-cause", HeaderValue::from_static(cause.name()));

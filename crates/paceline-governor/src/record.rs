@@ -33,8 +33,10 @@ pub(crate) fn read_reply(details: &mut Details, status: StatusCode, headers: &He
 
 /// Anything else may quote the key or the prompt.
 fn storable(value: &HeaderValue) -> Option<&str> {
-    let text = value.to_str().ok().filter(|text| text.len() <= LONGEST_VALUE && !text.contains("sk-"))?;
-    (!text.contains(' ') || httpdate::parse_http_date(text).is_ok()).then_some(text)
+    let text = value.to_str().ok().filter(|text| text.len() <= LONGEST_VALUE)?;
+    let is_word =
+        text.bytes().all(|byte| byte != b' ') && text.as_bytes().array_windows().all(|run| run != b"sk-");
+    (is_word || httpdate::parse_http_date(text).is_ok()).then_some(text)
 }
 
 fn limit_headers(headers: &HeaderMap) -> Option<String> {

@@ -1,6 +1,7 @@
 //! A JSON reply without its content, which is all that can be large.
 
-/// A reply whose outline is larger yields no usage. Real ones have about a kilobyte.
+const USUAL_BYTES: usize = 1 << 10;
+/// A reply whose outline is larger yields no usage.
 const MAX_OUTLINE_BYTES: usize = 256 << 10;
 
 /// Keeps a JSON object as it passes, with the lists among its own members emptied.
@@ -17,6 +18,7 @@ pub(super) struct Outline {
 impl Outline {
     /// Returns the outline once, when the object closes.
     pub fn feed(&mut self, mut bytes: &[u8]) -> Option<&[u8]> {
+        self.kept.reserve(bytes.len().min(USUAL_BYTES));
         while !self.is_over {
             if self.in_string && !self.after_backslash {
                 let (plain, rest) =

@@ -45,7 +45,10 @@ impl Outside {
     /// The more clearly the gap stands out from the noise, the more of it counts.
     pub fn rate(&self, now: Time) -> Rate {
         let gaps = self.gaps.get(now);
-        let clear = (2.0 * (gaps - self.noise.get(now))).clamp(0.0, gaps.max(0.0));
+        if gaps <= 0.0 {
+            return Rate::default();
+        }
+        let clear = (2.0 * (gaps - self.noise.get(now))).clamp(0.0, gaps);
         Rate::of(clear, seconds(self.seconds.get(now)).max(LEAST_WATCH))
     }
 }

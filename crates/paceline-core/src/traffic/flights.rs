@@ -57,7 +57,8 @@ impl RecentUse {
 
 #[derive(Debug, Default)]
 pub(super) struct Flights {
-    flights: BTreeMap<CallId, Flight>,
+    /// Boxed, since the tree moves its values.
+    flights: BTreeMap<CallId, Box<Flight>>,
     local: usize,
     in_pool: Loads,
     by_workspace: BTreeMap<Digest, Loads>,
@@ -75,16 +76,16 @@ impl Flights {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Flight> {
-        self.flights.values()
+        self.flights.values().map(Box::as_ref)
     }
 
     pub fn get(&self, id: CallId) -> Option<&Flight> {
-        self.flights.get(&id)
+        self.flights.get(&id).map(Box::as_ref)
     }
 
     /// Its load must be left as it is.
     pub fn get_mut(&mut self, id: CallId) -> Option<&mut Flight> {
-        self.flights.get_mut(&id)
+        self.flights.get_mut(&id).map(Box::as_mut)
     }
 
     pub fn load_in_pool(&self, sender: Sender) -> Load {
@@ -110,13 +111,13 @@ impl Flights {
         used.input.add(now, input);
     }
 
-    pub fn insert(&mut self, flight: Flight) {
+    pub fn insert(&mut self, flight: Box<Flight>) {
         self.count(&flight, 1.0);
         self.local += usize::from(flight.candidate.is_local);
         self.flights.insert(flight.reservation.call, flight);
     }
 
-    pub fn remove(&mut self, id: CallId) -> Option<Flight> {
+    pub fn remove(&mut self, id: CallId) -> Option<Box<Flight>> {
         let flight = self.flights.remove(&id)?;
         self.count(&flight, -1.0);
         self.local -= usize::from(flight.candidate.is_local);

@@ -215,11 +215,11 @@ impl Traffic {
             tokens: None,
             repeat: Default::default(),
         };
-        self.track(flight);
+        self.track(Box::new(flight));
     }
 
     /// Takes over a call from the pool that it was in before a reply named its organization.
-    pub fn adopt(&mut self, slots: &mut Slots, mut flight: Flight, sender: Sender) {
+    pub fn adopt(&mut self, slots: &mut Slots, mut flight: Box<Flight>, sender: Sender) {
         flight.candidate.sender = sender;
         flight.reservation =
             self.quota.reserve(flight.sent(), flight.reservation.call, sender, flight.charged);
@@ -227,7 +227,7 @@ impl Traffic {
         self.track(flight);
     }
 
-    fn track(&mut self, flight: Flight) {
+    fn track(&mut self, flight: Box<Flight>) {
         let Candidate { request, sender, .. } = &flight.candidate;
         if flight.began.is_none() {
             self.estimator.begin_writing(flight.sent(), request, sender.workspace, flight.reservation.call);
@@ -283,7 +283,7 @@ impl Traffic {
         id: CallId,
         head: &Head,
         refusal: &Refusal,
-    ) -> Option<(Flight, Cause)> {
+    ) -> Option<(Box<Flight>, Cause)> {
         // An interrupted call may have run.
         let spent = (refusal.cause != Cause::Interrupted).then(Amounts::default);
         let mut flight = self.settle(now, slots, id, spent)?;
@@ -309,7 +309,13 @@ impl Traffic {
     }
 
     /// Gives the attempt, whose `charged` is now what it spent.
-    pub fn on_end(&mut self, now: Time, slots: &mut Slots, id: CallId, ending: &Ending) -> Option<Flight> {
+    pub fn on_end(
+        &mut self,
+        now: Time,
+        slots: &mut Slots,
+        id: CallId,
+        ending: &Ending,
+    ) -> Option<Box<Flight>> {
         let Ending::Complete(usage) = ending else {
             // Headers show whether the API counted an invalid call, and a bad key must spend nobody's budget.
             let spent = (*ending == Ending::Rejected).then(Amounts::default);
@@ -344,11 +350,12 @@ impl Traffic {
     }
 
     /// Takes back a call that was never sent, or that belongs to another pool. It keeps what it had been charged.
-    pub fn withdraw(&mut self, now: Time, slots: &mut Slots, id: CallId) -> Option<Flight> {
+    pub fn withdraw(&mut self, now: Time, slots: &mut Slots, id: CallId) -> Option<Box<Flight>> {
         let charged = self.flights.get(id)?.charged;
-        let flight = self.settle(now, slots, id, Some(Amounts::default()))?;
+        let mut flight = self.settle(now, slots, id, Some(Amounts::default()))?;
         self.quota.apply(now, &flight.reservation, Event::Withdrawn);
-        Some(Flight { charged, ..flight })
+        flight.charged = charged;
+        Some(flight)
     }
 
     /// For as long as this node cannot hear the others.
@@ -363,8 +370,14 @@ impl Traffic {
     }
 
     /// The one way in which a reservation ends. Where `spent` is unknown, the estimate stands.
-    fn settle(&mut self, now: Time, slots: &mut Slots, id: CallId, spent: Option<Amounts>) -> Option<Flight> {
-        let flight = self.flights.remove(id)?;
+    fn settle(
+        &mut self,
+        now: Time,
+        slots: &mut Slots,
+        id: CallId,
+        spent: Option<Amounts>,
+    ) -> Option<Box<Flight>> {
+        let mut flight = self.flights.remove(id)?;
         let shown = flight.streamed.map_or(0.0, |(tokens, _)| tokens);
         let spent = spent.unwrap_or(Amounts { output: flight.charged.output.max(shown), ..flight.charged });
         self.quota.apply(now, &flight.reservation, Event::Corrected(spent - flight.charged));
@@ -373,7 +386,8 @@ impl Traffic {
         if flight.began.is_none() {
             self.end_writing(&flight);
         }
-        Some(Flight { charged: spent, ..flight })
+        flight.charged = spent;
+        Some(flight)
     }
 
     fn end_writing(&mut self, flight: &Flight) {

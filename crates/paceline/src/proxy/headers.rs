@@ -2,6 +2,16 @@
 
 use http::{HeaderMap, HeaderName, header};
 
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "upgrade",
+];
+
 pub fn prepare_request(headers: &mut HeaderMap) {
     remove_hop_by_hop(headers);
     headers.remove(header::HOST);
@@ -12,16 +22,9 @@ pub fn remove_hop_by_hop(headers: &mut HeaderMap) {
     let listed = headers.get_all(header::CONNECTION).iter().filter_map(|value| value.to_str().ok());
     let listed: Vec<HeaderName> =
         listed.flat_map(|value| value.split(',')).filter_map(|name| name.trim().parse().ok()).collect();
-    let standard = [
-        header::CONNECTION,
-        header::PROXY_AUTHENTICATE,
-        header::PROXY_AUTHORIZATION,
-        header::TE,
-        header::UPGRADE,
-        HeaderName::from_static("keep-alive"),
-        HeaderName::from_static("proxy-connection"),
-    ];
-    for name in listed.into_iter().chain(standard) {
+    let is_hop_by_hop = |name: &&HeaderName| HOP_BY_HOP.contains(&name.as_str()) || listed.contains(name);
+    let found: Vec<_> = headers.keys().filter(is_hop_by_hop).cloned().collect();
+    for name in found {
         headers.remove(name);
     }
     // Where both came, the chunks framed the body and the length means nothing.

@@ -56,8 +56,11 @@ impl Origin {
 
     /// Only the path and query of `target` count, whatever host it names.
     pub fn join(&self, target: &Uri) -> Result<Uri, http::Error> {
-        let tail = target.path_and_query().map_or("/", |tail| tail.as_str());
         let builder = Uri::builder().scheme(self.scheme.clone()).authority(self.authority.clone());
+        if let Some(tail) = target.path_and_query().filter(|_| self.path.is_empty()) {
+            return builder.path_and_query(tail.clone()).build();
+        }
+        let tail = target.path_and_query().map_or("/", |tail| tail.as_str());
         // A base URL may end in the start of the path, since clients differ in what they add to it.
         let overlap = ["/v1/messages", "/v1"].into_iter().find(|start| self.path.ends_with(start));
         let base = match overlap {
