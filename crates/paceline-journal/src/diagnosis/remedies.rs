@@ -441,7 +441,7 @@ fn undelivered(tally: &Tally) -> Option<Remedy> {
         count(replies, "call"),
     );
     remedy("undelivered_replies", text, [("tokens", tokens), ("calls", replies as f64)])
-        .filter(|_| replies as f64 > 0.01 * tally.accepted as f64)
+        .filter(|_| tokens > 0.0 && replies as f64 > 0.01 * tally.accepted as f64)
 }
 
 fn raise_budget(tally: &Tally) -> Option<Remedy> {

@@ -155,7 +155,7 @@ impl Verdict {
                         .map(|limit| format!(" of {} a minute", number(limit)))
                         .unwrap_or_default();
                     let how = if budget.burst_refusals > 0 && budget.low_readings == 0 {
-                        ", enforced within the minute"
+                        ", of which only a part may be used at once"
                     } else {
                         ""
                     };
@@ -183,7 +183,7 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
     let failures: Vec<_> = tally
         .failures
         .iter()
-        .map(|(cause, &times)| format!("{} {}", number(times as f64), cause.name()))
+        .map(|(cause, &times)| format!("{} for {}", number(times as f64), limit_name(*cause)))
         .collect();
     let failures = if failures.is_empty() {
         "none was refused".into()

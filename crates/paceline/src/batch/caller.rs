@@ -58,10 +58,11 @@ pub enum Ending {
         message: String,
         has_unapplied_deltas: bool,
     },
-    /// With the JSON of the error.
+    /// With the JSON of the error, and of the message if that had begun.
     Failed {
         fault: Fault,
         error: String,
+        beginning: Option<String>,
     },
     GatewayGone,
 }
@@ -85,36 +86,38 @@ impl Caller {
             match self.gateway.send(&head, Either::Right(Full::new(body.bytes.clone()))).await {
                 Ok(reply) => reply.into_parts(),
                 Err(Failure::Unreachable(_)) => return Ending::GatewayGone,
-                Err(Failure::Interrupted(_)) => return interrupted(),
+                Err(Failure::Interrupted(_)) => return interrupted(None),
             };
         let content_type = reply.headers.get("content-type").map_or(&[][..], |value| value.as_bytes());
         let is_stream = reply.status.is_success() && content_type.starts_with(b"text/event-stream");
-        let (error, has_begun) = if is_stream {
+        let (error, beginning) = if is_stream {
             let assembler = read_stream(answer, longest_without_output(body.max_tokens)).await;
-            let has_begun = assembler.has_begun();
+            let beginning = assembler.beginning();
             match assembler.finish() {
                 Streamed::Message { json, has_unapplied_deltas } => {
                     return Ending::Succeeded { message: json, has_unapplied_deltas };
                 }
-                Streamed::Error(event) => (event, has_begun),
-                Streamed::Broken => return interrupted(),
+                Streamed::Error(event) => (event, beginning),
+                Streamed::Broken => return interrupted(beginning),
             }
         } else {
             let text = read_whole(answer).await;
             if reply.status.is_success() && is_message(&text) {
                 return Ending::Succeeded { message: text, has_unapplied_deltas: false };
             }
-            (text, reply.status.is_success())
+            (text, None)
         };
+        let has_begun = if is_stream { beginning.is_some() } else { reply.status.is_success() };
         let fault = match read_fault(status_of(reply.status, &error), &reply.headers, error.as_bytes()) {
             Fault::Upstream(_) if has_begun => Fault::Interrupted,
             fault => fault,
         };
         let error = envelope(reply.status, &reply.headers, &error);
-        match fault {
-            Fault::Postponed(_) => Ending::Failed { fault, error },
-            _ => Ending::Failed { fault, error: without_quotes(&error, &self.head.headers, &body.bytes) },
-        }
+        let error = match fault {
+            Fault::Postponed(_) => error,
+            _ => without_quotes(&error, &self.head.headers, &body.bytes),
+        };
+        Ending::Failed { fault, error, beginning }
     }
 }
 
@@ -205,9 +208,9 @@ fn envelope(status: StatusCode, headers: &HeaderMap, body: &str) -> String {
     envelope.to_string()
 }
 
-fn interrupted() -> Ending {
+fn interrupted(beginning: Option<String>) -> Ending {
     let error = own_error("the reply broke off or fell silent, and the call may have run", "interrupted");
-    Ending::Failed { fault: Fault::Interrupted, error: error.to_string() }
+    Ending::Failed { fault: Fault::Interrupted, error: error.to_string(), beginning }
 }
 
 fn own_error(message: &str, code: &str) -> Value {

@@ -60,8 +60,9 @@ impl Assembler {
         self.draft.events > before
     }
 
-    pub fn has_begun(&self) -> bool {
-        self.draft.message.is_some()
+    /// The message without its content, if it has begun. It has the usage so far.
+    pub fn beginning(&self) -> Option<String> {
+        self.draft.message.as_ref().map(Object::to_string)
     }
 
     pub fn has_ended(&self) -> bool {

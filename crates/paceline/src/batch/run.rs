@@ -161,11 +161,12 @@ impl<'a> Run<'a> {
         }
         self.tasks.shutdown().await;
         if let Some(failure) = self.standing_failure() {
-            let advice = "if these requests always fail, --max-outage 0 writes them as errors";
-            self.summary.stopped.get_or_insert(Stop::new(
-                "outage",
-                &format!("{} Each was sent three times; {advice}", failure.message),
-            ));
+            let message = format!(
+                "each request was sent three times, and the last error was \"{}\"; if they always fail, \
+                 --max-outage 0 writes them as errors",
+                failure.message
+            );
+            self.summary.stopped.get_or_insert(Stop::new("outage", &message));
         }
         let kept = self.results.keep(self.context.input);
         self.on_write(kept).await;
@@ -386,12 +387,17 @@ impl<'a> Run<'a> {
                 self.outage.on_success();
                 self.on_success(lane, span);
             }
-            Ending::Failed { fault, error } => {
+            Ending::Failed { fault, error, beginning } => {
                 self.dropped +=
                     usize::from(was_in_flight && fault == Fault::Interrupted && self.stopping.is_cancelled());
-                if fault == Fault::Interrupted {
-                    self.context.limit.spend(self.context.most_cost(request.row));
+                let mut cost =
+                    if fault == Fault::Interrupted { self.context.most_cost(request.row) } else { 0.0 };
+                if let Some(message) = beginning {
+                    let (tokens, bill) = read_bill(message.as_bytes(), false, self.context.models);
+                    self.summary.count(tokens, bill, false);
+                    cost = bill.map_or(cost, |bill| bill.cost.max(cost));
                 }
+                self.context.limit.spend(cost);
                 self.on_failure(lane, Failed { request, fault, error, span }).await;
                 if !self.context.limit.has_room_for(0.0) {
                     self.stop(self.context.limit.stop()).await;

@@ -19,7 +19,7 @@ use tenants::Tenants;
 use crate::{
     fleet::RedisSettings,
     memory,
-    proxy::{HeldKey, Rules},
+    proxy::{HeldKey, Rules, token_digest},
     redact::without_secrets,
 };
 
@@ -253,6 +253,10 @@ impl Config {
         ensure!(
             key.is_some() || tenants.is_empty(),
             "bad setting: token_sha256 needs the key that the tokens stand for; set api_key_env or api_key_file"
+        );
+        ensure!(
+            key.as_ref().is_none_or(|key| !tenants.contains_key(&token_digest(key.as_bytes()))),
+            "bad setting: the API key is one of this gateway's own tokens; give the key that the upstream accepts"
         );
         Ok(Rules {
             allowed_origins: self.allowed_origins.clone(),

@@ -163,8 +163,9 @@ pub(super) fn read_key(variable: Option<&str>, file: Option<&Path>) -> Result<Op
         }
         (None, Some(path)) => (
             "api_key_file",
-            std::fs::read_to_string(path)
-                .context("bad setting: the file that api_key_file names cannot be read")?,
+            std::fs::read_to_string(path).context(
+                "bad setting: cannot read api_key_file, whose path starts from the folder of the settings",
+            )?,
         ),
     };
     let key = text.trim_start_matches('\u{feff}').trim();

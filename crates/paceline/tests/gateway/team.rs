@@ -202,11 +202,16 @@ fn bad_settings_are_refused_by_name_and_quote_no_secret() {
     assert_says(&check(&["--listen", "127.0.0.1:9", "--admin", "127.0.0.1:9"]).1, "are both");
     let tenant = |name, token: &str| format!("[tenants.{name}]\ntoken_sha256 = [{token:?}]\n");
     let held = |rest: String| format!("api_key_file = 'key'\n{rest}");
+    fs::write(team.home.path("token"), &team.token).unwrap();
     for (settings, words) in [
         (format!("api_key_env = {REAL_KEY:?}"), "api_key_env must name an environment variable that is set"),
         (format!("api_key = {REAL_KEY:?}"), "unknown field `api_key`"),
         ("[tenants.a]\napi_key_file = 'key'".into(), "must come before the first [table]"),
-        ("api_key_file = 'absent'".into(), "api_key_file names cannot be read"),
+        ("api_key_file = 'absent'".into(), "cannot read api_key_file"),
+        (
+            format!("api_key_file = 'token'\n{}", tenant("a", &team.digest)),
+            "one of this gateway's own tokens",
+        ),
         (tenant("a", &team.digest), "set api_key_env or api_key_file"),
         (held(tenant("a", &team.token)), r#"entry 1 of token_sha256 of tenant "a" is not 64 hex digits"#),
         (

@@ -110,10 +110,10 @@ impl Row {
         self.unpriced_calls += other.unpriced_calls;
     }
 
-    /// For each call that waited in line at all: one that finished, was turned away or was left by its caller.
+    /// A call waits anew before each attempt, and each such wait counts as one.
     pub fn mean_wait_seconds(&self) -> f64 {
-        self.used.waited_seconds
-            / (self.used.calls + self.used.turned_away + self.used.abandoned).max(1) as f64
+        let Use { calls, refusals, failures, turned_away, abandoned, .. } = self.used;
+        self.used.waited_seconds / (calls + refusals + failures + turned_away + abandoned).max(1) as f64
     }
 }
 
@@ -164,5 +164,16 @@ impl Report {
             ("abandoned", used.abandoned.into()),
         ];
         names.chain(figures).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_waits_of_attempts_that_failed_do_not_raise_the_mean_above_the_longest() {
+        let used = Use { calls: 1, refusals: 1, failures: 2, waited_seconds: 2.0, ..Use::default() };
+        assert_eq!(Row { used, ..Row::default() }.mean_wait_seconds(), 0.5);
     }
 }

@@ -64,6 +64,8 @@ fn an_interrupted_call_is_retried_twice_and_leaves_one_letter_at_most() {
     let ran = finish(process);
     ran.assert_is(3, [0, 1, 0]);
     assert_eq!([&ran.summary["retries"], &ran.summary["exhausted"]], [2, 1]);
+    // The two streams that began had stated their usage.
+    assert_eq!([&ran.summary["input_tokens"], &ran.summary["output_tokens"]], [18, 2]);
     assert_eq!(site.results()["id-1"]["error"]["error"]["type"], "overloaded_error");
     assert_eq!(site.letters().len(), 1);
 
