@@ -63,7 +63,7 @@ impl fmt::Display for Notice {
     }
 }
 
-type Subject = (Discriminant<Notice>, Option<Cause>, Option<Reason>);
+type Subject = (Discriminant<Notice>, Option<Cause>, Option<Reason>, Option<String>);
 
 /// Keeps one pool from repeating itself in the log.
 #[derive(Debug, Default)]
@@ -74,15 +74,18 @@ pub(crate) struct NoticeFilter {
 impl NoticeFilter {
     pub fn allows(&mut self, now: Time, notice: &Notice) -> bool {
         let (cause, reason, quiet_for) = match *notice {
-            Notice::Limit { .. } | Notice::OutageBegan(_) | Notice::OutageEnded => return true,
+            Notice::Limit { .. } | Notice::Concurrency(_) | Notice::OutageBegan(_) | Notice::OutageEnded => {
+                return true;
+            }
             Notice::Refused { cause, .. } => (Some(cause), None, SECOND),
-            Notice::Concurrency(_) => (None, None, Duration::ZERO),
             Notice::Holding(wait) => (wait.cause, Some(wait.reason), MINUTE),
             Notice::Throttle { cause, .. } => (Some(cause), None, MINUTE),
             Notice::TurningAway(_) | Notice::BudgetSpent { .. } => (None, None, MINUTE),
             Notice::Outside { dimension, .. } => (Some(dimension.into()), None, 5 * MINUTE),
         };
-        let quiet_until = self.quiet_until.entry((discriminant(notice), cause, reason)).or_default();
+        let tenant =
+            if let Notice::BudgetSpent { tenant, .. } = notice { Some(tenant.clone()) } else { None };
+        let quiet_until = self.quiet_until.entry((discriminant(notice), cause, reason, tenant)).or_default();
         let is_due = *quiet_until <= now;
         if is_due {
             *quiet_until = now + quiet_for;

@@ -95,6 +95,10 @@ impl Pools {
         });
     }
 
+    pub fn get(&self, (id, name): &PoolKey) -> Option<&Pool> {
+        Some(&self.organizations.get(id)?.pools.get(name)?.pool)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (PoolKey, &Pool)> {
         self.organizations.iter().flat_map(|(&id, organization)| {
             organization.pools.iter().map(move |(name, entry)| ((id, name.clone()), &entry.pool))

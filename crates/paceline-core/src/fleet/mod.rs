@@ -24,7 +24,7 @@ use outbox::{Claim, Outbox};
 use peers::Peers;
 use snapshot::{Snapshot, SnapshotReason};
 pub use status::{FleetStatus, NodeStatus, PoolUse};
-use turns::{Rivals, Turns};
+use turns::{PeerLines, Turns};
 
 use crate::{
     CallId, Time,
@@ -125,13 +125,15 @@ impl Fleet {
         let now = cx.now;
         let outbox = &mut self.outbox;
         let lines = self.peers.lines(outbox.answered, key).collect();
-        let rivals = Rivals { node: outbox.node, store_time: outbox.store_time(now), lines };
+        let others = PeerLines { node: outbox.node, store_time: outbox.store_time(now), lines };
         let turns = self.turns.entry(key.clone()).or_default();
-        let shared = rivals.lines.iter().filter(|(_, line)| line.held_by.is_none());
+        let shared = others.lines.iter().filter(|(_, line)| line.held_by.is_none());
         pool.schedule.elsewhere = shared.map(|(_, line)| (line.priority, line.backlog)).collect();
         let mut calls_ahead = 0.0;
+        // The first claims of calls that have since moved to another pool or workspace.
+        let mut replaced = Vec::new();
         while let Some((id, estimate)) = pool.schedule.next(cx, &pool.traffic, |call, own| {
-            let first = turns.precedence(call, own, &rivals, &pool.traffic.estimator.pace);
+            let first = turns.precedence(call, own, &others, &pool.traffic.estimator.pace);
             calls_ahead = first.in_pool.cost.requests.max(first.in_workspace.cost.requests);
             first
         }) {
@@ -148,11 +150,11 @@ impl Fleet {
             // Its next turn begins when each other waiting node could have had as much, so nodes share by cost.
             let service = pool.schedule.service(&pool.traffic, pool.traffic.cost(&estimate));
             let next_turn =
-                outbox.store_time(now + MINUTE.mul_f64(service.max(0.0) * rivals.lines.len() as f64)) + 1;
+                outbox.store_time(now + MINUTE.mul_f64(service.max(0.0) * others.lines.len() as f64)) + 1;
             let turn = turns.since[call.priority() as usize].replace(next_turn);
             let ahead = pool.traffic.as_ahead(&estimate);
             turns.claimed.add(&ahead);
-            self.claimed.insert(id, Claimed { pool: key.clone(), ahead, turn });
+            replaced.extend(self.claimed.insert(id, Claimed { pool: key.clone(), ahead, turn }));
         }
         if let Some(blocked) = pool.schedule.blocked.last() {
             if blocked.wait.is_for_slot() && calls_ahead < NEAR_THE_FRONT {
@@ -169,8 +171,8 @@ impl Fleet {
             turns.next_snapshot = now + SNAPSHOT_EVERY;
             post_snapshot(outbox, key, pool, cx, SnapshotReason::Routine);
         }
-        if pool.is_idle() && turns.next_snapshot <= now {
-            self.turns.remove(key);
+        for claimed in replaced {
+            self.turns.entry(claimed.pool).or_default().claimed.remove(&claimed.ahead);
         }
     }
 
@@ -204,6 +206,10 @@ impl Fleet {
                 self.outbox.post(now, Event::Flight(flight, Progress::Withdrawn));
             }
         }
+        self.turns.retain(|key, turns| {
+            let has_claims = turns.claimed.slots > 0.0;
+            turns.next_snapshot > now || has_claims || pools.get(key).is_some_and(|pool| !pool.is_idle())
+        });
         pools.wake_all();
     }
 

@@ -164,7 +164,7 @@ impl Peers {
                 Event::Snapshot(snapshot)
                     if link == Link::Joining || snapshot.reason == SnapshotReason::Return =>
                 {
-                    pools.change(at, &snapshot.pool_key(), |pool, cx| snapshot.teach(pool, cx));
+                    pools.change(at, &snapshot.pool_key(), |pool, cx| snapshot.apply(pool, cx));
                 }
                 Event::Snapshot(_) => {}
             }

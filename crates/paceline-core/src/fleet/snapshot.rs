@@ -80,7 +80,7 @@ impl Snapshot {
     }
 
     /// Gives a pool what it does not know yet.
-    pub(super) fn teach(&self, pool: &mut Pool, cx: &mut Context) {
+    pub(super) fn apply(&self, pool: &mut Pool, cx: &mut Context) {
         let Limits { budgets, spacing, depths, ramps } = &self.limits;
         for (index, dimension) in Dimension::OF_POOL.into_iter().enumerate() {
             let (limit, level) = budgets[index].unzip();

@@ -19,7 +19,7 @@ use crate::{
 const HEAD_START: u64 = 60_000;
 
 /// The other nodes' lines, as this node sees them now.
-pub(super) struct Rivals<'a> {
+pub(super) struct PeerLines<'a> {
     pub node: u64,
     /// In milliseconds on the store's clock.
     pub store_time: u64,
@@ -37,27 +37,33 @@ pub(super) struct Turns {
 
 impl Turns {
     /// Adds what goes before this call: other nodes' heads, and our own claims.
-    pub fn precedence(&mut self, call: &Call, own: Precedence, rivals: &Rivals, pace: &Pace) -> Precedence {
+    pub fn precedence(
+        &mut self,
+        call: &Call,
+        own: Precedence,
+        others: &PeerLines,
+        pace: &Pace,
+    ) -> Precedence {
         let mut first = Precedence { in_pool: self.claimed, in_workspace: self.claimed, ..own };
         let sender = call.standing.flow.sender;
-        self.since[sender.priority as usize].get_or_insert(rivals.store_time);
-        let waited = |since: u64| Duration::from_millis(rivals.store_time.saturating_sub(since));
+        self.since[sender.priority as usize].get_or_insert(others.store_time);
+        let waited = |since: u64| Duration::from_millis(others.store_time.saturating_sub(since));
         // A lower class goes first only if a higher one's line is what keeps it waiting.
         let is_starved = |priority: Priority, since: u64| {
-            waited(since) >= STARVED_AFTER && rivals.lines.iter().any(|(_, line)| line.priority < priority)
+            waited(since) >= STARVED_AFTER && others.lines.iter().any(|(_, line)| line.priority < priority)
         };
         let rank = |priority: Priority, since: u64, node: u64| {
             // Our own head is a higher line too, once we have had to show it.
-            let is_behind_us = sender.priority < priority && self.is_backed_up(sender.priority, rivals);
+            let is_behind_us = sender.priority < priority && self.is_backed_up(sender.priority, others);
             let goes_first = is_starved(priority, since) || (is_behind_us && waited(since) >= STARVED_AFTER);
             (Some(priority).filter(|_| !goes_first), since, node)
         };
-        let own_rank = rank(sender.priority, self.turn_began(call), rivals.node);
+        let own_rank = rank(sender.priority, self.turn_began(call), others.node);
         if own_rank.0.is_none() {
             first.reserve = 0.0;
         }
         for &(_, line) in
-            rivals.lines.iter().filter(|(node, line)| rank(line.priority, line.since, *node) < own_rank)
+            others.lines.iter().filter(|(node, line)| rank(line.priority, line.since, *node) < own_rank)
         {
             // A slot stands empty while it changes hands, so equals get one only if they have waited long.
             let can_wait = line.priority == sender.priority && waited(line.since) < 2 * pace.mean_duration();
@@ -71,8 +77,8 @@ impl Turns {
         first
     }
 
-    fn is_backed_up(&self, priority: Priority, rivals: &Rivals) -> bool {
-        self.since[priority as usize].is_some_and(|since| since != rivals.store_time)
+    fn is_backed_up(&self, priority: Priority, others: &PeerLines) -> bool {
+        self.since[priority as usize].is_some_and(|since| since != others.store_time)
     }
 
     fn turn_began(&self, call: &Call) -> u64 {

@@ -20,7 +20,7 @@ const GRAIN: Duration = Duration::from_millis(100);
 #[derive(Debug, Default)]
 pub(super) struct History {
     entries: VecDeque<(Time, Amounts)>,
-    /// It may include up to a second more.
+    /// It may include a few seconds more.
     pub last_minute: Amounts,
     summed: Time,
 }

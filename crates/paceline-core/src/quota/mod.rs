@@ -167,7 +167,7 @@ impl Quota {
         self.outage.age(now, key)
     }
 
-    /// Per minute, as the API's headers state it.
+    /// Per minute, as the API's headers state it or, if they state only what remains, suggest it.
     pub fn stated(&self, dimension: Dimension) -> Option<f64> {
         self.whole.budget(dimension).limit()
     }

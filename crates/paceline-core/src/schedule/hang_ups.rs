@@ -1,7 +1,7 @@
-//! The patience of callers that do not state it, learned from when they hang up.
+//! The patience of callers that leave sooner than they state, learned from when they hang up.
 //!
-//! It never turns a call away. A call too old to be answered in time is only passed over, and if its caller is
-//! still there afterwards, that counts against the belief.
+//! A call too old to be answered in time is only passed over, and if its caller is still there afterwards, that
+//! counts against the belief.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -11,6 +11,8 @@ const CALLERS_KEPT: usize = 10_000;
 const OUTCOMES_KEPT: usize = 9;
 /// Fewer may be people who changed their minds.
 const LEAST_HANG_UPS: usize = 3;
+/// A timeout ends calls at ages within this factor of the usual one. People cancel at any age.
+const ALIKE: f64 = 1.25;
 /// How much later than any other a caller must still be there to have outlasted them.
 const TIMER_SPREAD: f64 = 1.1;
 
@@ -37,6 +39,8 @@ impl HangUps {
         let outcomes = self.0.get(callers)?;
         let mut ages: Vec<_> = outcomes.iter().flatten().copied().collect();
         ages.sort_unstable();
+        let median = *ages.get(ages.len() / 2)?;
+        ages.retain(|age| (median.div_f64(ALIKE)..=median.mul_f64(ALIKE)).contains(age));
         let is_habit = ages.len() >= LEAST_HANG_UPS && 2 * ages.len() > outcomes.len();
         is_habit.then(|| Patience {
             least: ages[ages.len() / 4],
@@ -58,5 +62,25 @@ impl HangUps {
         let outcomes = self.0.entry(callers);
         outcomes.push_front(outcome);
         outcomes.truncate(OUTCOMES_KEPT);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn patience_after(ages: &[u64]) -> Option<[u64; 2]> {
+        let mut hang_ups = HangUps::default();
+        for &age in ages {
+            hang_ups.on_hang_up(Digest(1), Duration::from_secs(age));
+        }
+        hang_ups.patience(Digest(1)).map(|patience| [patience.least.as_secs(), patience.most.as_secs()])
+    }
+
+    #[test]
+    fn only_hang_ups_at_like_ages_are_a_timeout() {
+        assert_eq!(patience_after(&[1, 1, 300]), None);
+        assert_eq!(patience_after(&[3, 20, 45, 8, 120]), None);
+        assert_eq!(patience_after(&[30, 2, 30, 300, 30]), Some([30, 33]));
     }
 }

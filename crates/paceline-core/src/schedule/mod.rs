@@ -201,7 +201,7 @@ impl Schedule {
         if cx.shared.is_draining {
             self.give_up(cx, traffic, id, Shed::ShuttingDown);
         } else if let Some(budget) = cx.shared.tenants.spent_budget(flow.account).filter(|_| is_paced) {
-            self.refuse(cx, id, budget);
+            self.turn_away_for_budget(cx, id, budget);
         } else if is_paced && is_full {
             self.give_up(cx, traffic, id, Shed::QueueFull);
         } else if is_paced && can_come_back && self.forecast(traffic, id, &estimate).is_hopeless(cx) {
@@ -269,6 +269,7 @@ impl Schedule {
             Next::GoToBack => {
                 call.place.arrival = CallId(cx.shared.calls_seen + 1);
                 cx.shared.calls_seen += 1;
+                call.place.can_wait = true;
                 self.rejoin(cx, traffic, id);
             }
         }
@@ -318,7 +319,7 @@ impl Schedule {
                 break;
             };
             if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
-                self.refuse(cx, id, budget);
+                self.turn_away_for_budget(cx, id, budget);
                 continue;
             }
             let candidate = self.candidate(cx.now, id);
@@ -480,8 +481,8 @@ impl Schedule {
         }
         // A call that has come back for the last time is lost if it is turned away again.
         let last_try_ends = (call.has_returned() && call.caller.is_last_try).then_some(call.latest_start);
-        let urgent_at =
-            estimate.lapses.into_iter().chain(last_try_ends).min().map(|lapses| lapses - LAPSE_WARNING);
+        let lapses = estimate.lapses.filter(|&at| at > cx.now).into_iter().chain(last_try_ends).min();
+        let urgent_at = lapses.map(|lapses| lapses - LAPSE_WARNING);
         call.place.can_wait &= urgent_at.is_none_or(|at| at > cx.now);
         let expiry = call.latest_start.max(cx.now) + INSTANT;
         let timer = urgent_at.filter(|_| call.place.can_wait).map_or(expiry, |at| at.min(expiry));
@@ -501,7 +502,7 @@ impl Schedule {
     }
 
     fn give_up(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, reason: Shed) {
-        let verdict = match retry::last_word(cx, &self.calls[id]) {
+        let verdict = match retry::final_relay(cx, &self.calls[id]) {
             Some(verdict) => verdict,
             // Spread out, so that they do not all come back to the next gateway at once.
             None if reason == Shed::ShuttingDown => {
@@ -522,7 +523,7 @@ impl Schedule {
         self.conclude(cx, id, verdict);
     }
 
-    fn refuse(&mut self, cx: &mut Context, id: CallId, budget: Shed) {
+    fn turn_away_for_budget(&mut self, cx: &mut Context, id: CallId, budget: Shed) {
         let waited_for = Some(Cause::SpendCap);
         self.conclude(cx, id, Verdict::TurnAway { reason: budget, waited_for, retry_after: Duration::ZERO });
     }

@@ -86,7 +86,7 @@ pub(super) fn after_refusal(
 
 /// What a call whose time or attempts have run out is told. `None` if it has mostly been waiting in line, and
 /// had better come back to its place.
-pub(super) fn last_word(cx: &Context, call: &Call) -> Option<Verdict> {
+pub(super) fn final_relay(cx: &Context, call: &Call) -> Option<Verdict> {
     let Setbacks { cause, first, last, .. } = call.setbacks?;
     let is_spent = call.effort(&cx.shared.policy).attempts.is_some_and(|most| call.attempts >= most);
     let is_stale = cx.now.since(last) > last.since(call.arrived).max(HELD_IN_LINE);

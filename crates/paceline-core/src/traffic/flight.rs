@@ -110,8 +110,12 @@ impl Flight {
             (plan.allowed - produced).max(OVERTIME * produced).min(plan.most - produced).max(0.0);
         self.load.output_to_come_variance = plan.likely.variance;
         // A stream that began with hidden thinking seems slower than it is.
-        self.load.speed =
-            if produced < plan.most { speed.max(pace.speed_of(&plan)) } else { Rate::default() };
+        let has_stalled = self.streamed.is_none() && produced >= plausible;
+        self.load.speed = if produced < plan.most && !has_stalled {
+            speed.max(pace.speed_of(&plan))
+        } else {
+            Rate::default()
+        };
         self.load.variance.output = scatter * produced * produced;
         produced - std::mem::replace(&mut self.charged.output, produced)
     }

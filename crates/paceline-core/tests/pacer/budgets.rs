@@ -281,3 +281,21 @@ fn a_call_that_comes_back_after_being_given_up_is_sent_only_once_more() {
         assert_eq!(rig.verdict(call).1, gave_up(Cause::Overloaded, attempts > 1));
     }
 }
+
+#[test]
+fn calls_that_hang_do_not_hold_a_full_output_budget() {
+    let full = head(Dimension::OutputTokens, reading(20_000, 20_000));
+    let mut rig = Rig::new();
+    for _ in 0..5 {
+        let id = rig.call(10);
+        rig.leaves(id);
+        rig.pass(30.0);
+        rig.finish(id, &full, Tokens { output: 1_500, ..uncached(10) });
+    }
+    // They come slowly enough for each to be admitted, and none ever ends.
+    for hung in 0..200 {
+        let id = rig.submit(Caller::default(), Request { max_tokens: Some(32_000), ..request(10) });
+        assert!(rig.wait_of(id) < 60.0, "after {hung}");
+        rig.pass(30.0);
+    }
+}

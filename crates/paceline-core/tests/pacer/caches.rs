@@ -100,6 +100,26 @@ fn a_call_whose_cache_is_about_to_lapse_goes_first() {
 }
 
 #[test]
+fn an_urgent_call_that_is_always_refused_lets_the_others_pass() {
+    let mut rig = small_budget();
+    let first = ask(&mut rig, 0);
+    rig.end(first, WROTE);
+    rig.pass(280.0);
+    let urgent = ask(&mut rig, 1);
+    let refusal = Refusal { retry_after: Some(seconds(40.0)), ..Cause::InputTokens.into() };
+    rig.leaves(urgent);
+    rig.refuse(urgent, &Head::default(), &refusal);
+    let other = rig.call(10);
+    for _ in 0..2 {
+        rig.leaves(urgent);
+        assert_eq!(rig.sent(&[other]), 0);
+        rig.refuse(urgent, &Head::default(), &refusal);
+    }
+    rig.leaves(other);
+    assert_eq!(rig.sent(&[urgent]), 0);
+}
+
+#[test]
 fn a_continued_conversation_or_thread_is_priced_from_its_last_real_usage() {
     let mut thread = request(100);
     thread.prompt.continues = Some(Digest(9));
