@@ -71,7 +71,7 @@ impl Caller {
     pub fn new(gateway: SocketAddr, headers: HeaderMap) -> Result<Self> {
         let (mut head, ()) = Request::post("/v1/messages").body(())?.into_parts();
         head.headers = headers;
-        let gateway = Upstream::new(Origin::parse(&format!("http://{gateway}"), "")?)?;
+        let gateway = Upstream::new(Origin::at(gateway))?;
         Ok(Self { gateway, head })
     }
 
@@ -121,7 +121,7 @@ impl Caller {
     }
 }
 
-/// Gives each piece to `take`, with the time since the last, until the body ends or that says to stop. Time is
+/// Gives `take` each piece, and each second that passes, until the body ends or that says to stop. Time is
 /// counted in ticks, so that a process that was suspended does not give up on a reply that is there.
 async fn read(mut body: impl HttpBody<Data = Bytes> + Unpin, mut take: impl FnMut(&[u8], Duration) -> bool) {
     let mut clock = interval(SECOND);

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::Result;
+use tokio::task::coop::consume_budget;
 
 use super::input::{Input, Job};
 use crate::files::lines::Lines;
@@ -38,6 +39,17 @@ impl<'a> Reader<'a> {
 
     pub fn next_row(&self) -> Option<usize> {
         self.wanted.front().map(|&row| row as usize)
+    }
+
+    /// Lets other work go on while it reads.
+    pub async fn next_job(&mut self) -> Result<Option<Job>> {
+        while !self.wanted.is_empty() {
+            consume_budget().await;
+            if let Some(job) = self.step()? {
+                return Ok(Some(job));
+            }
+        }
+        Ok(None)
     }
 
     /// Reads at most one line. `None` if the next request has not come up yet.

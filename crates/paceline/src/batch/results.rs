@@ -275,7 +275,13 @@ impl Results {
     /// Goes on in the file that now has the name, and adds the results that it lacks from the one still open.
     fn restore(&mut self, input: &Input) -> io::Result<()> {
         let mut old = self.file.try_clone()?;
-        if open(&self.path).map_err(Into::into).and_then(|file| self.adopt(file, input)).is_err() {
+        let had_result = self.has_result.clone();
+        let errors = self.errored + self.unwritten.iter().filter(|(_, is_success)| !is_success).count();
+        let adopted = open(&self.path).map_err(Into::into).and_then(|file| self.adopt(file, input));
+        // An older copy's errors would take the place of results that this run has paid for.
+        let has_other_results =
+            self.errored > errors || self.has_result.iter().zip(had_result).any(|(&has, had)| has && !had);
+        if adopted.is_err() || has_other_results {
             let prefix = self.path.with_added_extension("rescued-");
             let folder = prefix.parent().unwrap_or(Path::new("."));
             let (file, path) =

@@ -257,14 +257,6 @@ impl<'a> Run<'a> {
             let reason = self.standing_failure().map(|failure| failure.message).unwrap_or_default();
             self.stop(Stop::new("bad_key", &reason)).await;
         }
-        let has_unread = self.lanes.iter().any(|lane| lane.reader.next_row().is_some());
-        if has_unread
-            && self.context.limit.is_settled()
-            && self.open.calls == 0
-            && !self.lanes.iter().any(|lane| self.can_read(lane))
-        {
-            self.stop(self.context.limit.stop()).await;
-        }
         for index in 0..self.lanes.len() {
             while !self.stopping.is_cancelled() {
                 let can_read = self.can_read(&self.lanes[index]);
@@ -279,6 +271,22 @@ impl<'a> Run<'a> {
                 }
             }
         }
+        if self.is_out_of_money() {
+            self.stop(self.context.limit.stop()).await;
+        }
+    }
+
+    /// The next request could pass `--max-cost`, and nothing that is under way will make room for it.
+    fn is_out_of_money(&self) -> bool {
+        let is_waiting = |lane: &Lane| lane.reader.next_row().is_some();
+        let can_go_on = |lane: &Lane| self.can_read(lane) || lane.backlog.has_work();
+        // Requests that have used up their tries keep their reservations.
+        let is_settled = self.context.limit.is_settled()
+            || (self.open.calls > 0 && self.open.is_under(self.most_open) && self.summary.at_batches == 0);
+        is_settled
+            && self.calls.is_empty()
+            && self.lanes.iter().any(is_waiting)
+            && !self.lanes.iter().any(can_go_on)
     }
 
     /// Nothing has succeeded, and all that could be tried has had a 403.

@@ -165,7 +165,7 @@ impl fmt::Display for Summary {
         }
         if let Some(stop) = &self.stopped {
             let next = match stop.cause {
-                "cancelled" => "Run it without --cancel",
+                "cancelled" if stop.message.is_empty() => "Run it without --cancel",
                 "max_cost" | "bad_upstream" | "unproven_batch" => "Then run it again",
                 "bad_key" | "spend_cap" => "Once that is settled, run the same command",
                 _ => "Run the same command",

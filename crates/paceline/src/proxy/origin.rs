@@ -28,6 +28,11 @@ impl Origin {
         }
     }
 
+    /// A socket that speaks plain HTTP.
+    pub fn at(address: SocketAddr) -> Self {
+        Self::parse(&format!("http://{address}"), "").expect("an address makes a URL")
+    }
+
     /// The error names `source` and not the URL, which may hold a password.
     pub fn parse(url: &str, source: &str) -> Result<Self> {
         let parse = |uri: Uri| {

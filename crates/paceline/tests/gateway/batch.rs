@@ -3,6 +3,7 @@
 mod failures;
 mod faults;
 mod files;
+mod message_batches;
 mod outages;
 mod resuming;
 mod savings;

@@ -172,9 +172,16 @@ impl Report {
 
     pub(super) fn set_route(&mut self, is_via_batches: bool, batches_factor: f64) {
         if is_via_batches {
-            let saving = self.auto_cache.as_mut().and_then(|gain| gain.saves_usd.as_mut());
-            let costs = [self.least_cost_usd.as_mut(), self.most_cost_usd.as_mut(), saving];
-            costs.into_iter().flatten().for_each(|cost| *cost *= batches_factor);
+            // Requests in fast mode go directly.
+            let factor = |pool: &Pool| if pool.pool.ends_with("/fast") { 1.0 } else { batches_factor };
+            let total = |cost: fn(&Work) -> Option<f64>| -> Option<f64> {
+                self.pools.iter().map(|pool| Some(cost(&pool.work)? * factor(pool))).sum()
+            };
+            self.least_cost_usd = total(|work| work.least_cost_usd);
+            self.most_cost_usd = total(|work| work.most_cost_usd);
+            if let Some(gain) = &mut self.auto_cache {
+                gain.saves_usd = total(|work| work.auto_cache_saves_usd);
+            }
         }
         self.batches_factor = (!is_via_batches).then_some(batches_factor);
     }

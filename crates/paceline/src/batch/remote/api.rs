@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Either, Full, Limited};
 use jiff::Timestamp;
-use paceline_claude::{Fault, read_error_message, read_fault, retry_after};
+use paceline_claude::{Fault, read_error_message, read_fault, retry_after, storable_error_text};
 use paceline_core::Cause;
 use paceline_governor::Failure;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -38,6 +38,12 @@ pub enum Trouble {
     Forbidden(String),
     Rejected(String),
     Final(Stop),
+}
+
+impl Trouble {
+    pub fn asked_wait(&self) -> Option<Duration> {
+        if let Self::Later { wait, .. } = self { *wait } else { None }
+    }
 }
 
 #[derive(Deserialize)]
@@ -146,8 +152,12 @@ impl Api {
             return Ok(answer);
         }
         let error = read_whole(answer).await.unwrap_or_default();
-        let words =
-            read_error_message(&reply.headers, &error).unwrap_or_else(|| format!("status {}", reply.status));
+        // An answer to a submission may quote any of its prompts.
+        let words = match body.is_empty() {
+            true => read_error_message(&reply.headers, &error),
+            false => storable_error_text(&reply.headers, &error, true),
+        };
+        let words = words.unwrap_or_else(|| format!("status {}", reply.status));
         let message =
             without_quotes(&words[..words.floor_char_boundary(LONGEST_MESSAGE)], &self.headers, b"");
         let wait = retry_after(&reply.headers);

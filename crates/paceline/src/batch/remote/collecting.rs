@@ -1,6 +1,6 @@
 //! Fetches an ended batch's results, and says what is to become of the requests that have none.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use http::{HeaderMap, StatusCode};
 use paceline_claude::{Fault, read_bill, read_fault, status_of_error_type};
@@ -11,7 +11,7 @@ use super::{
     submission::Submission,
 };
 use crate::{
-    batch::{context::Context, progress::message_of, result_line::ResultLine, summary::Stop},
+    batch::{context::Context, progress::message_of, reader::Reader, result_line::ResultLine, summary::Stop},
     redact::without_quotes,
 };
 
@@ -63,15 +63,12 @@ pub async fn collect(
             }
             ("errored", _) => {
                 let stated = result.error();
-                let error = without_quotes(&stated.to_string(), &api.headers, b"");
+                let error = stated.to_string();
                 let status = stated["error"]["type"].as_str().and_then(status_of_error_type);
                 let status = status
                     .and_then(|status| status.try_into().ok())
                     .unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
                 let fault = read_fault(status, &HeaderMap::new(), error.as_bytes());
-                if let Fault::Account(cause) = fault {
-                    collected.stop.get_or_insert_with(|| Stop::new(cause, &message_of(&error)));
-                }
                 Unfinished::Errored { id, error, fault }
             }
             ("expired", _) => Unfinished::Expired,
@@ -81,10 +78,40 @@ pub async fn collect(
         };
         collected.unfinished.push((row as u32, unfinished));
     }
-    match awaited.len() {
-        0 => Ok(collected),
-        missing => Err(Trouble::Unanswered(format!("the results lack {missing} of the requests"))),
+    if !awaited.is_empty() {
+        return Err(Trouble::Unanswered(format!("the results lack {} of the requests", awaited.len())));
     }
+    hide_quotes(&mut collected.unfinished, api, context)
+        .await
+        .map_err(|error| Trouble::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
+    collected.stop = collected.unfinished.iter().find_map(|(_, unfinished)| match unfinished {
+        Unfinished::Errored { fault: Fault::Account(cause), error, .. } => {
+            Some(Stop::new(cause, &message_of(error)))
+        }
+        _ => None,
+    });
+    Ok(collected)
+}
+
+/// An error may quote its request, which must be read again to see that.
+async fn hide_quotes(
+    unfinished: &mut [(u32, Unfinished)],
+    api: &Api,
+    context: Context<'_>,
+) -> anyhow::Result<()> {
+    let mut errors = BTreeMap::new();
+    for (row, unfinished) in unfinished {
+        if let Unfinished::Errored { error, .. } = unfinished {
+            errors.insert(*row, error);
+        }
+    }
+    let mut reader = Reader::new(context.input)?;
+    reader.extend(errors.keys().copied());
+    for error in errors.into_values() {
+        let job = reader.next_job().await?.expect("there is a row for each error");
+        *error = without_quotes(error, &api.headers, job.body.as_bytes());
+    }
+    Ok(())
 }
 
 /// Whether an ended batch is this submission.

@@ -149,9 +149,8 @@ impl<'a> Remote<'a> {
         }
         stopping.run_until_cancelled(self.try_some_directly()).await.transpose()?;
         while !stopping.is_cancelled() && self.has_work() {
-            match self.take_turn(stopping).await {
-                Ok(()) => {}
-                Err(trouble) => self.on_trouble(trouble).await?,
+            if let Err(trouble) = self.take_turn(stopping).await {
+                self.on_trouble(trouble).await?;
             }
             let submitted = self.ledger.submissions.iter().map(|submission| submission.ranks.len()).sum();
             _ = self.run.send(News::Submitted(submitted)).await;
@@ -294,6 +293,7 @@ impl<'a> Remote<'a> {
         }
         match made {
             Ok(Some((id, requests))) => {
+                self.failing_since = None;
                 self.say(format!("submitted {} as {id}", count(requests as u64, "request"))).await
             }
             Ok(None) => {}
@@ -321,8 +321,8 @@ impl<'a> Remote<'a> {
             submission.is_cancelled = true;
             submitting::save(self.ledger)?;
             match self.api.cancel(&id).await {
-                // It is rejected if the batch has just ended.
-                Ok(_) | Err(Trouble::Rejected(_)) => {}
+                // It is rejected if the batch has just ended. The next poll deals with one that is missing.
+                Ok(_) | Err(Trouble::Rejected(_) | Trouble::NotFound) => {}
                 Err(trouble) => {
                     self.ledger.submissions[index].is_cancelled = false;
                     return Err(trouble);
@@ -339,13 +339,23 @@ impl<'a> Remote<'a> {
             return Ok(());
         }
         self.polls.begin(None);
+        // While submissions fail, a list that has none of them does not end the outage.
+        let mut has_seen_batch = false;
+        let mut missing = Vec::new();
         for index in (0..self.ledger.submissions.len()).rev() {
             let submission = &self.ledger.submissions[index];
             let Some(id) = submission.id.clone() else {
-                self.find(index).await?;
+                has_seen_batch |= self.find(index).await?;
                 continue;
             };
-            let batch = self.api.get(&id).await?;
+            let batch = match self.api.get(&id).await {
+                Err(Trouble::NotFound) => {
+                    missing.push(id);
+                    continue;
+                }
+                batch => batch?,
+            };
+            has_seen_batch = true;
             if batch.has_ended() {
                 let collected = collect(self.api, &id, submission, self.context, &self.run).await?;
                 self.close(index, collected).await?;
@@ -354,13 +364,18 @@ impl<'a> Remote<'a> {
                 self.ledger.submissions[index].is_cancelled = false;
             }
         }
-        self.failing_since = None;
+        self.failing_since.take_if(|_| has_seen_batch);
+        // The others are collected first, so that giving up the ledger pays for none of them twice.
+        if !missing.is_empty() && missing.len() == self.ledger.submissions.len() {
+            self.say(format!("cannot find {}", missing.join(" or "))).await;
+            return Err(Trouble::NotFound);
+        }
         Ok(())
     }
 
     /// Looks for a submission whose answer was lost. The API's list shows only sizes and times, so a batch that
-    /// matches is taken for ours once its results prove it.
-    async fn find(&mut self, index: usize) -> Result<(), Trouble> {
+    /// matches is taken for ours once its results prove it. Gives whether any matches.
+    async fn find(&mut self, index: usize) -> Result<bool, Trouble> {
         let is_listed_by_now = self.submitted_at.elapsed() >= LISTED_WITHIN;
         let submission = &self.ledger.submissions[index];
         let mut candidates = self.api.created_after(submission.landmark.as_ref()).await?;
@@ -373,7 +388,7 @@ impl<'a> Remote<'a> {
             if is_made_of(self.api, &candidate.id, submission).await? {
                 self.ledger.submissions[index].id = Some(candidate.id.clone());
                 self.say(format!("found {} again", candidate.id)).await;
-                return submitting::save(self.ledger);
+                return submitting::save(self.ledger).map(|()| true);
             }
             self.foreign.insert(candidate.id.clone());
         }
@@ -400,7 +415,7 @@ impl<'a> Remote<'a> {
             self.queue.extend(rows);
             submitting::save(self.ledger)?;
         }
-        Ok(())
+        Ok(!candidates.is_empty())
     }
 
     async fn close(&mut self, index: usize, collected: Collected) -> Result<(), Trouble> {

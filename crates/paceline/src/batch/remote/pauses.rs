@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 const SHORTEST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(60);
+/// An absurd `retry-after` must not hold a run for good.
+const LONGEST_ASKED: Duration = Duration::from_mins(15);
 /// Each pause is this part of the time waited so far, so that news is never much later than that.
 const PART: u32 = 8;
 
@@ -22,7 +24,7 @@ impl Pauses {
     }
 
     pub fn begin(&mut self, asked: Option<Duration>) {
-        let pause = (self.since.elapsed() / PART).max(asked.unwrap_or_default());
-        self.until = Instant::now() + pause.clamp(SHORTEST, LONGEST);
+        let pause = (self.since.elapsed() / PART).clamp(SHORTEST, LONGEST);
+        self.until = Instant::now() + pause.max(asked.unwrap_or_default().min(LONGEST_ASKED));
     }
 }

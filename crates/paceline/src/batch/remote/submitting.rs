@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
-use tokio::task::yield_now;
 
 use super::{
     api::{Api, Landmark, Trouble},
@@ -21,7 +20,6 @@ const MOST_BYTES: usize = 32 << 20;
 const FRAME_BYTES: usize = 256;
 /// Finding one bad request among the most takes 17 halvings.
 const MOST_REJECTIONS: u32 = 40;
-const LINES_PER_TURN: usize = 256;
 
 pub struct Submitter {
     pub pauses: Pauses,
@@ -64,7 +62,7 @@ impl Submitter {
                 Ok(None)
             };
         }
-        let landmark = api.newest().await.inspect_err(|_| self.pauses.begin(None))?;
+        let landmark = api.newest().await.inspect_err(|trouble| self.pauses.begin(trouble.asked_wait()))?;
         self.has_had_answer = true;
         let rows = self.take_rows(context, queue, from);
         let draft = self.write(context, &rows, landmark, direct, has_failed).await;
@@ -137,18 +135,14 @@ impl Submitter {
         let mut draft = Draft::new(landmark);
         let mut reader = Reader::new(context.input)?;
         reader.extend(rows.iter().copied());
-        while reader.next_row().is_some() {
-            for _ in 0..LINES_PER_TURN {
-                let Some(job) = reader.step()? else { continue };
-                let row = job.row as u32;
-                let rank = context.input.rank_of(job.row);
-                let is_marked = self.adds_markers && !has_failed(row);
-                let places = if is_marked { context.sharing.places(job.row) } else { Vec::new() };
-                if !draft.add(job, rank, &places, context.models) {
-                    direct.push(row);
-                }
+        while let Some(job) = reader.next_job().await? {
+            let row = job.row as u32;
+            let rank = context.input.rank_of(job.row);
+            let is_marked = self.adds_markers && !has_failed(row);
+            let places = if is_marked { context.sharing.places(job.row) } else { Vec::new() };
+            if !draft.add(job, rank, &places, context.models) {
+                direct.push(row);
             }
-            yield_now().await;
         }
         Ok(draft)
     }
@@ -175,7 +169,7 @@ impl Submitter {
                 Ok(())
             }
             trouble => {
-                self.pauses.begin(None);
+                self.pauses.begin(trouble.asked_wait());
                 Err(trouble)
             }
         }

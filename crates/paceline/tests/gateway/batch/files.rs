@@ -145,6 +145,16 @@ fn another_file_put_in_the_outputs_place_is_kept_and_so_are_the_results() {
 }
 
 #[test]
+fn an_older_copys_errors_do_not_take_the_place_of_paid_results() {
+    let site = Site::new("max_in_flight = 1", 3);
+    let error =
+        |id| format!("{}\n", json!({ "custom_id": id, "result": { "type": "errored", "error": {} } }));
+    let ran = disturb(&site, |site| replace_output(site, &["id-1", "id-2", "id-3"].map(error).concat()));
+    ran.assert_is(4, [2, 0, 1]);
+    assert_says(&ran.log, "the results are now in");
+}
+
+#[test]
 fn an_output_named_as_gzip_is_refused() {
     let site = Site::new("", 1);
     let mut command = site.command(&site.api.url(), &["in.jsonl", "-o", "out.jsonl.gz"]);
