@@ -70,16 +70,13 @@ impl Retention {
         connection.execute("DELETE FROM minutes WHERE start_ms < ?", [before(self.age.max(MINUTES_KEPT))])?;
         while remove_attempts(before(self.age))? > 0 && began.elapsed() < LONGEST_TURN {}
         while number(used)? > most_bytes {
-            let removed = match number(used_by_letters)? > most_bytes / 2 {
-                true => 0,
-                false => {
-                    remove_attempts(i64::MAX)?
-                        + connection.execute(OLDEST_MINUTES, [most_bytes / MINUTE_BYTES / 4])?
-                }
+            let removed = if number(used_by_letters)? > most_bytes / 2 {
+                remove_letters(1 + count / 100).inspect(|removed| letters += removed)?
+            } else {
+                remove_attempts(i64::MAX)?
+                    + connection.execute(OLDEST_MINUTES, [most_bytes / MINUTE_BYTES / 4])?
             };
-            let removed_letters = if removed == 0 { remove_letters(1 + count / 100)? } else { 0 };
-            letters += removed_letters;
-            if removed + removed_letters == 0 || began.elapsed() > LONGEST_TURN {
+            if removed == 0 || began.elapsed() > LONGEST_TURN {
                 break;
             }
         }

@@ -130,6 +130,17 @@ fn the_oldest_rows_and_letters_give_way_to_the_size() {
 }
 
 #[test]
+fn a_small_letter_stays_when_the_daily_sums_alone_pass_the_size() {
+    let (_folder, path) = place();
+    let journal = Journal::open(&path, Retention { bytes: 256 << 10, ..FOR_EVER });
+    (1..=2_000).for_each(|day| journal.record(sample(day * 86_400_000)));
+    turn_away(&journal, 1, None);
+    assert!((0..200).any(|_| journal.flush() && read(&path, 0).is_empty()));
+    assert!((0..5).all(|_| journal.flush()));
+    assert_eq!(Reader::open(&path).unwrap().letters(100).unwrap().len(), 1);
+}
+
+#[test]
 fn a_writer_that_is_held_up_holds_up_nobody_and_counts_its_losses() {
     let (_folder, path) = place();
     let journal = Journal::open(&path, FOR_EVER);

@@ -197,9 +197,9 @@ fn by_pool(sums: Sums<Minute>, pools: &mut Vec<PoolDiagnosis>) -> Vec<Minutes> {
         let place = *places.entry(key).or_insert_with_key(|key| {
             let organization = masked("org", key.organization);
             // A key's first attempts do not know its organization, and gateways may differ in their masks.
-            let namesakes = pools.iter().enumerate().filter(|(_, pool)| *pool.pool == *key.pool);
+            let same_name = pools.iter().enumerate().filter(|(_, pool)| *pool.pool == *key.pool);
             let closest =
-                namesakes.max_by_key(|(_, pool)| (pool.organization == organization, pool.attempts));
+                same_name.max_by_key(|(_, pool)| (pool.organization == organization, pool.attempts));
             closest.map(|(place, _)| place).unwrap_or_else(|| {
                 let verdict = "nothing binds.".into();
                 pools.push(PoolDiagnosis {

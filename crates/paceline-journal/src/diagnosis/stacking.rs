@@ -24,7 +24,7 @@ pub(super) struct Stacking {
     /// Calls that came back on top of our retries, and of the SDK's.
     returns: [u64; 2],
     /// Calls that repeat another that had not been given up on.
-    twins: u64,
+    identical_calls: u64,
 }
 
 impl Stacking {
@@ -44,11 +44,11 @@ impl Stacking {
         let is_new = attempt.sdk_retries == 0;
         let came_back = [is_soon && last.failed_after[0], is_soon && last.failed_after[1] && is_new];
         self.returns = std::array::from_fn(|layer| self.returns[layer] + u64::from(came_back[layer]));
-        self.twins += u64::from(is_new && came_back == [false; 2]);
+        self.identical_calls += u64::from(is_new && came_back == [false; 2]);
     }
 
     /// On top of our retries, and of the SDK's. Among identical calls a return proves nothing.
     pub fn returns(&self) -> [u64; 2] {
-        self.returns.map(|returns| if 4 * self.twins > returns { 0 } else { returns })
+        self.returns.map(|returns| if 4 * self.identical_calls > returns { 0 } else { returns })
     }
 }

@@ -14,7 +14,7 @@ const NEARLY_FULL: f64 = 0.95;
 /// In minutes of quota. Less could be rounding, or headers that came late.
 const LEAST_MISSING: f64 = 0.07;
 /// In minutes.
-const RUSH_MEMORY: f64 = 2.0 / 60.0;
+const RECENT_USE_MEMORY: f64 = 2.0 / 60.0;
 const LONGEST_TELLING_STEP_MS: u64 = 4_000;
 
 /// Arrays are for requests, input and output.
@@ -129,7 +129,7 @@ impl Slots {
         let mut expected = None::<f64>;
         let mut since = 0.0;
         let mut limit = None;
-        let mut rush = 0f64;
+        let mut recent_use = 0f64;
         for slot in &self.slots {
             let is_same_limit = slot.limit[budget].is_none_or(|stated| limit.replace(stated) == Some(stated));
             expected =
@@ -137,13 +137,15 @@ impl Slots {
             expected = expected.zip(limit).map(|(level, limit)| level - slot.used[budget] / limit);
             since += step;
             // While we drain the bucket fast, a header that comes late would pass for a neighbour.
-            rush = rush * (-step / RUSH_MEMORY).exp() + limit.map_or(0.0, |limit| slot.used[budget] / limit);
+            recent_use = recent_use * (-step / RECENT_USE_MEMORY).exp()
+                + limit.map_or(0.0, |limit| slot.used[budget] / limit);
             if let Some(stated) = slot.headroom[budget] {
                 if let Some(expected) = expected {
                     missing = missing + expected - stated;
                     watched += since;
                 }
-                expected = Some(stated).filter(|_| expected.is_some() || rush < 2.0 * RUSH_MEMORY + step);
+                expected = Some(stated)
+                    .filter(|_| expected.is_some() || recent_use < 2.0 * RECENT_USE_MEMORY + step);
                 since = 0.0;
             }
         }

@@ -16,7 +16,7 @@ pub struct UseKey {
     pub is_configured: bool,
     pub model: Arc<str>,
     pub priority: Priority,
-    /// If not, `cost_usd` leaves these tokens out.
+    /// If not, `priced_cost_usd` leaves these tokens out.
     pub is_priced: bool,
 }
 

@@ -76,6 +76,6 @@ impl Monitor {
     }
 
     pub fn is_degraded(&self) -> bool {
-        self.gateway.governor.fleet().is_some_and(|fleet| fleet.is_degraded)
+        self.gateway.governor.is_degraded()
     }
 }

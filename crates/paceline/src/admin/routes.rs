@@ -70,12 +70,12 @@ pub async fn serve(
             oldest.abort();
             _ = oldest.await;
         }
-        open.push_back(tokio::spawn(port.clone().converse(stream)));
+        open.push_back(tokio::spawn(port.clone().serve_connection(stream)));
     }
 }
 
 impl Port {
-    async fn converse(self: Arc<Self>, stream: TcpStream) {
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream) {
         let Ok((stream, _)) = tls::open(stream, self.certificate.as_ref()).await else { return };
         let service = service_fn(move |request: Request<Incoming>| {
             let port = self.clone();

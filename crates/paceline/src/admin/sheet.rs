@@ -45,7 +45,6 @@ pub struct Plot {
     pub top: Option<f64>,
     /// Where to draw a dashed line.
     pub limit: Option<f64>,
-    pub has_bars: bool,
 }
 
 #[derive(Serialize)]

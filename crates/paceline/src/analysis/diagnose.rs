@@ -11,6 +11,7 @@ use anyhow::Result;
 use clap::Args;
 use jiff::tz::TimeZone;
 use paceline_journal::diagnosis::Diagnosis;
+use paceline_journal::text::printable;
 pub use question::Question;
 
 use super::{journals, simulate::parse_seconds};
@@ -51,6 +52,11 @@ impl Diagnose {
         let diagnosis = self.read().await?;
         if diagnosis.pools.is_empty() && (self.period.is_given() || self.tenant.is_some()) {
             say!("paceline: leave out --since, --until and --tenant to look at all that is kept.");
+            if self.tenant.is_some() || self.journals.len() > 1 {
+                say!(
+                    "paceline: calls older than max_days are kept as sums, which are read only for one whole journal."
+                );
+            }
             if self.tenant.is_some() {
                 say!("paceline: `paceline usage` lists the tenants' names.");
             }
@@ -59,7 +65,7 @@ impl Diagnose {
             page.write_page(&admin::report(&diagnosis)?)?;
         }
         match self.json {
-            true => writeln!(stdout(), "{}", serde_json::to_string(&diagnosis)?)?,
+            true => writeln!(stdout(), "{}", printable(&serde_json::to_string(&diagnosis)?))?,
             false => write!(stdout(), "{diagnosis}")?,
         }
         Ok(())

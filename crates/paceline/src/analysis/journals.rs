@@ -41,7 +41,7 @@ pub fn open(named: &[PathBuf], target: &Target) -> Result<Vec<Reader>> {
 }
 
 /// Takes a journal, an upstream's folder or a whole state directory.
-pub fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
+fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.to_owned());
     }

@@ -20,7 +20,7 @@ use hyper_util::{
     rt::TokioExecutor,
 };
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use paceline_claude::{Models, Service};
+use paceline_claude::{Models, SDK_RETRIES, Service};
 use paceline_core::{Policy, Tokens};
 use paceline_emulator::{Emulator, Settings, count_tokens};
 use paceline_governor::Governor;
@@ -43,8 +43,6 @@ const INPUT_TOKENS_PER_MINUTE: u64 = 200_000;
 /// The batch is one full bucket and this many seconds of refill.
 const REFILL_SECONDS: u64 = 27;
 const WORKERS: usize = 48;
-/// The official SDKs' default.
-const SDK_RETRIES: u32 = 2;
 /// Every call starts with the same instructions, long enough to cache and not marked for it.
 const SYSTEM_WORDS: usize = 1_100;
 const TENANTS: [&str; 6] = ["reports", "support", "reports", "search", "reports", "support"];
@@ -87,25 +85,25 @@ impl Demo {
         let (direct_api, direct_address) = start_emulator().await?;
         let (paced_api, paced_address) = start_emulator().await?;
         let (caching_api, caching_address) = start_emulator().await?;
-        let stage = Stage::start(paced_address, false).await?;
-        let caching_stage = Stage::start(caching_address, true).await?;
+        let paced_gateway = DemoGateway::start(paced_address, false).await?;
+        let caching_gateway = DemoGateway::start(caching_address, true).await?;
         let (batch, tokens) = batch();
         let calls = batch.len();
         let ideal = (tokens - INPUT_TOKENS_PER_MINUTE) as f64 * 60.0 / INPUT_TOKENS_PER_MINUTE as f64;
         say!(
             "Sending {calls} calls from {WORKERS} workers to an emulated API that allows {INPUT_TOKENS_PER_MINUTE} input \
              tokens a minute.\nThe quota needs {ideal:.0} s for them. Watch the dashboard meanwhile: http://{}/\n",
-            stage.dashboard
+            paced_gateway.dashboard
         );
         let bars = MultiProgress::new();
         let style = ProgressStyle::with_template("{prefix:>13} {bar:36} {pos:>3}/{len} finished {msg}")?;
         let bar = |name| bars.add(ProgressBar::new(calls as u64).with_style(style.clone()).with_prefix(name));
         let (direct, paced, caching) = tokio::try_join!(
             run(&batch, direct_address, &direct_api, bar("SDK retries")),
-            run(&batch, stage.address, &paced_api, bar("Paceline")),
-            run(&batch, caching_stage.address, &caching_api, bar("--auto-cache")),
+            run(&batch, paced_gateway.address, &paced_api, bar("Paceline")),
+            run(&batch, caching_gateway.address, &caching_api, bar("--auto-cache")),
         )?;
-        let diagnosis = stage.diagnose().await?;
+        let diagnosis = paced_gateway.diagnose().await?;
         if self.json {
             let results = json!({
                 "calls": calls,
@@ -177,7 +175,7 @@ async fn free_port() -> Result<(TcpListener, SocketAddr)> {
 }
 
 /// A gateway with its dashboard, and a journal that goes when it does.
-struct Stage {
+struct DemoGateway {
     gateway: Arc<Gateway>,
     journal: Journal,
     address: SocketAddr,
@@ -185,9 +183,9 @@ struct Stage {
     _state: TempDir,
 }
 
-impl Stage {
+impl DemoGateway {
     async fn start(api: SocketAddr, auto_caches: bool) -> Result<Self> {
-        let upstream = Upstream::new(Origin::parse(&format!("http://{api}"), "")?)?;
+        let upstream = Upstream::new(Origin::at(api))?;
         let governor = Governor::builder().policy(Policy::default()).auto_cache(auto_caches).build();
         let state = TempDir::new().context("cannot make a temporary directory; set TMPDIR")?;
         let journal = Journal::open(&state.path().join("journal.sqlite"), Retention::default());

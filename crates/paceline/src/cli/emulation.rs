@@ -41,7 +41,7 @@ fn parse_settings(text: &str) -> Result<Box<Settings>, String> {
 pub async fn start_emulator(settings: Settings) -> Result<(Emulator, Origin)> {
     let emulator = Emulator::new(settings)?;
     let listener = bind("127.0.0.1:0", "the emulator's address").await?;
-    let origin = Origin::parse(&format!("http://{}", listener.local_addr()?), "")?;
+    let origin = Origin::at(listener.local_addr()?);
     tokio::spawn(emulator.clone().serve(listener));
     Ok((emulator, origin))
 }

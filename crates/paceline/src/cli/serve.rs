@@ -126,20 +126,14 @@ impl Serve {
         let admin_address = admin.local_addr()?;
         let access = self.access.check(admin_address)?;
         let root = State::root(config.state_dir.as_deref())?;
-        let origin = match (
-            &config.upstream,
-            config
-                .upstream
-                .is_none()
-                .then(|| inherited_base_url(&BASE_URL_VARIABLES[..1]))
-                .transpose()?
-                .flatten(),
-        ) {
-            (Some(upstream), _) => Origin::parse(upstream, "--upstream")?,
-            (None, Some(inherited)) if !inherited.is_at(address) => {
-                session::upstream_behind(&root, inherited).await
-            }
-            (None, _) => Origin::anthropic(),
+        let origin = match &config.upstream {
+            Some(upstream) => Origin::parse(upstream, "--upstream")?,
+            None => match inherited_base_url(&BASE_URL_VARIABLES[..1])? {
+                Some(inherited) if !inherited.is_at(address) => {
+                    session::upstream_behind(&root, inherited).await
+                }
+                _ => Origin::anthropic(),
+            },
         };
         ensure!(
             !origin.is_at(address),
@@ -232,7 +226,7 @@ impl Background {
         std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
         let node = Node::start(&config, fleet, origin, writer, None).await?;
         let host = node.host.clone();
-        node.until(host.deserted(), stop_signals()?).await;
+        node.until(host.until_unused(), stop_signals()?).await;
         Ok(())
     }
 }

@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
+use paceline_journal::text::printable;
 use serde::Serialize;
 
 use super::Target;
@@ -59,7 +60,7 @@ impl Status {
                 None => self.on_this_machine(last).await?,
             };
             let shown = match (self.json, self.watch) {
-                (true, _) => serde_json::to_string(&report)? + "\n",
+                (true, _) => printable(&serde_json::to_string(&report)?) + "\n",
                 (false, true) if stdout().is_terminal() => format!("{CLEAR_SCREEN}{report}"),
                 (false, true) => format!("{report}\n"),
                 (false, false) => report.to_string(),

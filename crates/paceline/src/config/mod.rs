@@ -279,7 +279,7 @@ impl Config {
             ("admin", self.admin != running.admin),
             ("upstream", self.upstream != running.upstream),
             ("state_dir", self.state_dir != running.state_dir),
-            ("max_queued_megabytes", self.max_queued_megabytes > running.max_queued_megabytes),
+            ("max_queued_megabytes", self.max_queued_bytes() > running.max_queued_bytes()),
             ("[redis]", self.redis != running.redis),
             ("[journal]", journal(&self.journal) != journal(&running.journal)),
         ];

@@ -1,6 +1,5 @@
 //! How far each factor can be raised before each limit stops it.
 
-use clap::ValueEnum;
 use paceline_core::{Cause, Dimension};
 use serde::Serialize;
 
@@ -13,7 +12,7 @@ use super::{
 /// The share of a ceiling that is safe. A load above it leaves the budget thin.
 pub const SAFE_SHARE: f64 = 0.8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Factor {
     Rate,

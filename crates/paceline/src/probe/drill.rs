@@ -67,7 +67,7 @@ pub struct Round {
 }
 
 /// The mock, listening, and the given gateways, known to lead to it.
-pub struct Stage<'a> {
+pub struct Setup<'a> {
     flags: &'a DrillFlags,
     mock: Arc<Mock>,
     origin: Origin,
@@ -75,8 +75,8 @@ pub struct Stage<'a> {
     key: String,
 }
 
-impl<'a> Stage<'a> {
-    pub async fn set(flags: &'a DrillFlags) -> Result<Self> {
+impl<'a> Setup<'a> {
+    pub async fn new(flags: &'a DrillFlags) -> Result<Self> {
         let given =
             flags.gateway.iter().map(|url| Origin::parse(url, "--gateway")).collect::<Result<Vec<_>>>()?;
         let listener = bind(flags.mock.as_deref().unwrap_or("127.0.0.1:0"), "--mock").await?;
@@ -101,29 +101,30 @@ impl<'a> Stage<'a> {
     pub async fn run(&self, config: &Config, redis: &RedisSettings, model: &str) -> Result<Drill> {
         let workers = usize::from(self.flags.workers);
         let command = &self.flags.command;
-        let mut doors = self.given.clone();
+        let mut endpoints = self.given.clone();
         let mut governors = Vec::new();
         let mut route =
-            format!("on {} given gateway{}", doors.len(), if doors.len() == 1 { "" } else { "s" });
-        if doors.is_empty() && !command.is_empty() {
-            doors = vec![self.origin.clone()];
+            format!("on {} given gateway{}", endpoints.len(), if endpoints.len() == 1 { "" } else { "s" });
+        if endpoints.is_empty() && !command.is_empty() {
+            endpoints = vec![self.origin.clone()];
             route = "of your own".into();
-        } else if doors.is_empty() {
+        } else if endpoints.is_empty() {
             let redis = crew::own_fleet(redis, &config.redis)?;
             let is_fleet = redis.fleet(&RedisSettings::default())?.is_some();
             route = if is_fleet { "on 2 gateways that share your Redis" } else { "on 1 gateway" }.into();
             for _ in 0..=usize::from(is_fleet) {
                 let (governor, endpoint) = crew::start_gateway(config, &redis, &self.origin).await?;
                 governors.push(governor);
-                doors.push(endpoint);
+                endpoints.push(endpoint);
             }
         }
-        let workers = workers.max(doors.len());
-        let crew =
-            doors.iter().cycle().take(workers).enumerate().map(async |(index, endpoint)| match command[..] {
+        let workers = workers.max(endpoints.len());
+        let crew = endpoints.iter().cycle().take(workers).enumerate().map(async |(index, endpoint)| {
+            match command[..] {
                 [] => crew::impatient_worker(endpoint, &self.key, model).await,
                 _ => crew::own_worker(endpoint, &self.key, command, (index == 0).then_some(&self.mock)).await,
-            });
+            }
+        });
         let rounds = tokio::select! {
             Err(error) = try_join_all(crew) => Err(error),
             rounds = self.rounds(workers) => rounds,
@@ -217,18 +218,18 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn workers_may_be_slow_to_start_and_to_start_again() {
         let flags = DrillFlags { workers: 2, gateway: Vec::new(), mock: None, command: Vec::new() };
-        let stage = Stage::set(&flags).await.unwrap();
-        let silence = stage.rounds(2).await.err().unwrap();
+        let setup = Setup::new(&flags).await.unwrap();
+        let silence = setup.rounds(2).await.err().unwrap();
         assert!(silence.to_string().ends_with("within 120 s"), "{silence}");
 
         let worker = async |start: u64| loop {
             sleep(Duration::from_secs(start)).await;
-            stage.mock.on_call().await;
+            setup.mock.on_call().await;
         };
         let rounds = tokio::select! {
             _ = worker(40) => unreachable!(),
             _ = worker(41) => unreachable!(),
-            rounds = stage.rounds(2) => rounds.unwrap(),
+            rounds = setup.rounds(2) => rounds.unwrap(),
         };
         assert!(rounds.iter().all(|round| round.restarts.len() == 2));
     }

@@ -30,7 +30,7 @@ use serde_json::json;
 use self::{
     call::{DEADLINE, Http},
     ceilings::Factor,
-    drill::{DrillFlags, Stage},
+    drill::{DrillFlags, Setup},
     findings::Findings,
     report::figure,
     sample::{Sample, Shape},
@@ -120,7 +120,7 @@ impl Probe {
             "the first call could cost up to {first_call} tokens, max_tokens included; raise --token-cap"
         );
         let page = self.html.as_deref().map(OutputFile::page).transpose()?;
-        let stage = if runs(Part::Drill as usize) { Some(Stage::set(&self.drill).await?) } else { None };
+        let setup = if runs(Part::Drill as usize) { Some(Setup::new(&self.drill).await?) } else { None };
         let joining = match self.emulation.emulate.is_none() && !plan.factors.is_empty() {
             true => Some(Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES[..1]).await?),
             false => None,
@@ -137,7 +137,7 @@ impl Probe {
         let mut is_interrupted = false;
         if !plan.factors.is_empty() {
             let (session, _gateway) = self.open(joining.as_ref(), &config).await?;
-            let http = Http::new(Origin::parse(&format!("http://{}", session.address), "")?, key)?;
+            let http = Http::new(Origin::at(session.address), key)?;
             let sender = Sender::new(&http, sample, config.models());
             let mut course = Course::new(&plan, sender, |news| say!("{news}"));
             tokio::select! {
@@ -147,7 +147,7 @@ impl Probe {
             findings = Some(Findings::of(&course));
         }
         let mut trouble = None;
-        if let Some(stage) = stage.filter(|_| !is_interrupted) {
+        if let Some(setup) = setup.filter(|_| !is_interrupted) {
             say!("retry drill");
             let mut redis = self.redis.clone();
             if self.emulation.emulate.is_some() {
@@ -155,7 +155,7 @@ impl Probe {
                 config.redis = Default::default();
             }
             tokio::select! {
-                result = stage.run(&config, &redis, &model) => match result {
+                result = setup.run(&config, &redis, &model) => match result {
                     Ok(result) => drill = Some(result),
                     // The steps were paid for, so their report still goes out.
                     Err(error) if findings.is_some() => trouble = Some(error),

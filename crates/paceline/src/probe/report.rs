@@ -66,10 +66,7 @@ pub fn figure(value: f64) -> String {
     if value < 10.0 {
         return ((10.0 * value).round() / 10.0).to_string();
     }
-    match value.round() as u64 {
-        small @ ..1_000 => small.to_string(),
-        large => format!("{},{:03}", figure((large / 1_000) as f64), large % 1_000),
-    }
+    paceline_journal::text::number(value.round())
 }
 
 fn words(cause: Cause) -> String {

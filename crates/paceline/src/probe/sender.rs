@@ -96,7 +96,7 @@ impl<'a, T: Transport> Sender<'a, T> {
     }
 
     /// Waits for the calls in flight.
-    pub async fn land(&mut self) {
+    pub async fn wait_for_calls(&mut self) {
         while let Some((call, most)) = self.flights.next().await {
             self.settle(call, most);
         }

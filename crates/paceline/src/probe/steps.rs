@@ -95,7 +95,7 @@ impl<'a, T: Transport> Course<'a, T> {
             let cap = self.plan.token_cap - left + left / (weight + later as u64) * weight;
             let first_call = self.sender.calls.len();
             let mut ending = self.raise(factor, cap).await;
-            self.sender.land().await;
+            self.sender.wait_for_calls().await;
             if factor == Factor::Rate {
                 // What was still in flight may have been refused.
                 let late = stopped_by(&self.sender.calls[first_call..], &[]);
@@ -121,7 +121,7 @@ impl<'a, T: Transport> Course<'a, T> {
             if !self.sender.send(0, load, self.plan.token_cap, |_| false).await {
                 break;
             }
-            self.sender.land().await;
+            self.sender.wait_for_calls().await;
             let calls = &self.sender.calls;
             let last = &calls[calls.len() - 1];
             served += usize::from(last.is_served());
@@ -192,7 +192,7 @@ impl<'a, T: Transport> Course<'a, T> {
             let is_within_cap = self.sender.send(step, load, cap, |calls| stop(calls).is_some()).await;
             // A pause between rates would let the buckets refill.
             if factor != Factor::Rate {
-                self.sender.land().await;
+                self.sender.wait_for_calls().await;
             }
             if let Some(ending) = stop(&self.sender.calls).or((!is_within_cap).then_some(Ending::TokenCap)) {
                 return ending;
@@ -269,7 +269,7 @@ impl<'a, T: Transport> Course<'a, T> {
             news(calls).is_some() || unserved > HELD_CALLS.max(load.calls / 5)
         };
         self.sender.send(step, load, cap, is_enough).await;
-        self.sender.land().await;
+        self.sender.wait_for_calls().await;
         news(&self.sender.calls).map_or(ending, Ending::Refusal)
     }
 

@@ -75,7 +75,7 @@ impl Host {
     }
 
     /// Ends when the last command has left or `serve` wants its place, and takes no new command after that.
-    pub async fn deserted(&self) {
+    pub async fn until_unused(&self) {
         let mut changes = self.addresses.subscribe();
         _ = timeout(FIRST_USER_WITHIN, changes.changed()).await;
         while changes.borrow_and_update().as_ref().is_some_and(|open| !open.is_empty()) {

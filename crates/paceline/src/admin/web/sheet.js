@@ -8,9 +8,9 @@ import { plot } from "./plot.js";
 const FORMATS = { count: whole, share: percent, seconds };
 
 /** @param {SheetPlot} spec */
-function sheetPlot({ title, xs, x_unit, series, unit, top, limit, has_bars }) {
+function sheetPlot({ title, xs, x_unit, series, unit, top, limit }) {
   const scale = { top: top ?? undefined, limit: limit ?? undefined, format: FORMATS[unit], formatX: FORMATS[x_unit] };
-  return xs.length > 0 && plot({ title, times: xs, series, hasBars: has_bars, ...scale });
+  return xs.length > 0 && plot({ title, times: xs, series, ...scale });
 }
 
 /** @param {Block} block */

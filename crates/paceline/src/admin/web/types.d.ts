@@ -159,7 +159,6 @@ interface SheetPlot {
   unit: Unit;
   top: number | null;
   limit: number | null;
-  has_bars: boolean;
 }
 
 type Block =

@@ -7,7 +7,7 @@ use paceline_claude::{Models, Service};
 use paceline_core::{Dimension, Policy, Record};
 use paceline_journal::{
     Period, Reader,
-    diagnosis::{Diagnosis, PoolDiagnosis, Review},
+    diagnosis::{Diagnosis, PoolDiagnosis, Review, masked},
     text::{number, span},
 };
 use paceline_simulator::what_if::{Recording, Scenario, smallest_limit};
@@ -35,13 +35,16 @@ impl Question {
         });
         let tenant = self.tenant.as_deref();
         let mut diagnosis = Review { readers, period: self.period, tenant, prices, most_attempts }.run()?;
+        let organizations: Vec<_> = diagnosis.pools.iter().map(|pool| pool.organization.clone()).collect();
         for pool in &mut diagnosis.pools {
             let Some(place) = pool.remedies.iter().position(|remedy| remedy.kind == "raise_limit") else {
                 continue;
             };
             let limit = pool.remedies[place].figures["limit"] as u64;
             let enough = match self.p95_wait_seconds {
-                Some(wait) => enough_limit(readers, pool, limit, wait)?.map(|enough| (enough, wait)),
+                Some(wait) => {
+                    enough_limit(readers, pool, &organizations, limit, wait)?.map(|enough| (enough, wait))
+                }
                 None => None,
             };
             let remedy = &mut pool.remedies[place];
@@ -65,12 +68,21 @@ impl Question {
 }
 
 /// For the calls that the pool's verdict rests on.
-fn enough_limit(readers: &[Reader], pool: &PoolDiagnosis, limit: u64, p95_wait: f64) -> Result<Option<u64>> {
+fn enough_limit(
+    readers: &[Reader],
+    pool: &PoolDiagnosis,
+    organizations: &[String],
+    limit: u64,
+    p95_wait: f64,
+) -> Result<Option<u64>> {
     let judged = pool.spells.iter().find(|spell| spell.is_judged);
     let (since_ms, last_ms) = judged.map_or((pool.from_ms, pool.to_ms), |spell| (spell.from_ms, spell.to_ms));
     let mut recording = Recording::default();
     Reader::merge(readers, Period { since_ms, until_ms: last_ms + 1 }, |record| {
-        if *record.attempt.pool == *pool.pool && recording.calls() < MOST_CALLS_REPLAYED {
+        // A key's first attempts do not know their organization.
+        let organization = masked("org", record.attempt.organization);
+        let is_own = organization == pool.organization || !organizations.contains(&organization);
+        if is_own && *record.attempt.pool == *pool.pool && recording.calls() < MOST_CALLS_REPLAYED {
             recording.add(record);
         }
     })?;

@@ -13,7 +13,7 @@ use clap::{Args, value_parser};
 use paceline_claude::Models;
 use paceline_core::{Digest, Request};
 use paceline_journal::{
-    Error, Reader,
+    Reader,
     text::{number, printable},
 };
 use paceline_simulator::{
@@ -22,11 +22,10 @@ use paceline_simulator::{
 };
 
 use crate::{
-    analysis::journals::journal_at,
+    analysis::journals,
     cli::Target,
     cli::period::PeriodFlags,
     files::lines::{self, Lines, input_tokens, name_of},
-    proxy::Origin,
 };
 
 const INPUT: &str = "Input";
@@ -88,26 +87,15 @@ impl Input {
     }
 
     fn read_journals(&self, target: &Target) -> Result<Vec<Traffic>> {
-        let upstream = target.config()?.upstream.map(|url| Origin::parse(&url, "--upstream")).transpose()?;
-        let mut readers = Vec::new();
         for path in &self.files {
             ensure!(
                 is_journal(path),
                 "{} is not a journal; give traces and batch files one at a time",
                 name_of(path)
             );
-            readers.push(Reader::open(journal_at(path, upstream.as_ref())?)?);
         }
-        if readers.is_empty() {
-            match Reader::open(target.state()?.journal_path()) {
-                Err(error @ Error::Missing(_)) => {
-                    bail!(
-                        "{error}. Name a trace or a batch file, or send calls through `paceline exec` first."
-                    )
-                }
-                reader => readers.push(reader?),
-            }
-        }
+        let readers = journals::open(&self.files, target)?;
+        ensure!(!readers.is_empty(), "there is nothing to replay. Name a trace or a batch file");
         let mut recording = Recording::default();
         Reader::merge(&readers, self.period.resolve(jiff::tz::TimeZone::system())?, |record| {
             if recording.calls() <= MOST_CALLS {

@@ -58,16 +58,7 @@ fn plots(finding: &Finding) -> Vec<Plot> {
         let limit = limit.map(|limit| limit as f64);
         // A bucket's first filling, spent within seconds, would flatten all else.
         let top = limit.map(|limit| 2.0 * limit);
-        Plot {
-            title,
-            xs: xs.clone(),
-            x_unit: Unit::Seconds,
-            series: series.into(),
-            unit,
-            top,
-            limit,
-            has_bars: false,
-        }
+        Plot { title, xs: xs.clone(), x_unit: Unit::Seconds, series: series.into(), unit, top, limit }
     };
     let served = plot("Calls served so far".into(), Unit::Count, None, &|before, within| {
         Some((before.len() + within.len()) as f64)

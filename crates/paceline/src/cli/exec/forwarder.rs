@@ -39,7 +39,7 @@ impl Forwarder<'_> {
         while let Some(session) = next {
             gateway.send_replace(Some(session.address));
             let is_over = CancellationToken::new();
-            hearing.spawn(hear(session, self.events.clone(), is_over.clone(), self.done.clone()));
+            hearing.spawn(relay_events(session, self.events.clone(), is_over.clone(), self.done.clone()));
             is_over.cancelled().await;
             // Its port may soon be anybody's.
             gateway.send_replace(None);
@@ -79,7 +79,7 @@ impl Forwarder<'_> {
 }
 
 /// Cancels `is_over` once the gateway takes no new calls. One that is stopping still tells how the others end.
-async fn hear(
+async fn relay_events(
     mut session: Session,
     events: UnboundedSender<Event>,
     is_over: CancellationToken,

@@ -107,5 +107,5 @@ pub async fn start_gateway(
         LetterRecorder::temporary(Default::default()),
     );
     tokio::spawn(gateway.serve(listener, Arc::new(Endpoint::default())));
-    Ok((governor, Origin::parse(&format!("http://{address}"), "")?))
+    Ok((governor, Origin::at(address)))
 }
