@@ -109,6 +109,15 @@ fn the_reserve_is_kept_in_a_window_whose_limit_is_not_stated() {
 }
 
 #[test]
+fn a_fleet_is_held_neither_by_one_stopped_key_nor_by_a_wrong_guess_of_one_slot() {
+    for seed in [10_000_230, 10_000_049] {
+        let trial = Trial { nodes: Some(3), ..trial(Family::Limited, Sender::Paceline) };
+        let summary = Summary::of(trial, seed..seed + 1);
+        assert!(summary.is_met(), "{summary}");
+    }
+}
+
+#[test]
 fn calls_wait_out_an_outage() {
     assert_met(Family::Outage, Sender::Paceline, 30);
 }

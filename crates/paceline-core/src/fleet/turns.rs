@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::entry::Line;
 use crate::{
-    Priority, Time,
+    Priority, Reason, Time,
     amounts::Amounts,
     estimate::Pace,
     pool::Pool,
@@ -107,18 +107,21 @@ impl Turns {
                 backlog: pool.schedule.backlog(flow),
             })
         };
-        // A call that only its tenant's limits hold needs no room left for it.
-        let lines = pool
-            .schedule
-            .blocked
-            .iter()
-            .filter(|blocked| blocked.scope != Scope::Tenant)
-            .filter_map(line)
-            .collect();
+        let lines =
+            pool.schedule.blocked.iter().filter(|blocked| needs_room(blocked)).filter_map(line).collect();
         for priority in Priority::ALL.into_iter().filter(|&priority| !pool.schedule.has_class(priority)) {
             self.since[priority as usize] = None;
         }
         lines
+    }
+}
+
+/// No room is left for a call that only its tenant's limits hold, or whose key has been stopped.
+fn needs_room(blocked: &Blocked) -> bool {
+    match blocked.scope {
+        Scope::Tenant => false,
+        Scope::Key => !matches!(blocked.wait.reason, Reason::RetryAfter | Reason::Outage),
+        Scope::Pool => true,
     }
 }
 

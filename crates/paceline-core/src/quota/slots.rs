@@ -14,6 +14,8 @@ use crate::{
 
 /// One more slot is then tried every few minutes.
 const LONGEST_HOLD: Duration = Duration::from_secs(300);
+/// The smaller a cap, the more it costs if it is wrong, and so the sooner it is tried.
+const HOLD_PER_SLOT: Duration = Duration::from_secs(15);
 /// After a refusal under the cap, which may have been only the API's delay in freeing a slot.
 const HOLD_AFTER_FALL: Duration = Duration::from_secs(15);
 
@@ -179,7 +181,8 @@ impl Slots {
             Some(learned) if sent <= learned.refused => return learned.cap = learned.cap.min(running.max(1)),
             // We had gone over the cap to try it. The call that did so may have overtaken this one.
             Some(Learned { cap, probation, .. }) if running.max(self.in_flight) >= *cap => {
-                (running.max(*cap), probation.next_hold(running > *cap + *cap / 10, LONGEST_HOLD))
+                let longest = LONGEST_HOLD.min(HOLD_PER_SLOT * *cap);
+                (running.max(*cap), probation.next_hold(running > *cap + *cap / 10, longest))
             }
             Some(Learned { cap, probation, .. }) => {
                 (running.min(*cap - 1), probation.next_hold(false, HOLD_AFTER_FALL))
