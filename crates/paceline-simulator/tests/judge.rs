@@ -118,6 +118,13 @@ fn a_fleet_is_held_neither_by_one_stopped_key_nor_by_a_wrong_guess_of_one_slot()
 }
 
 #[test]
+fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
+    let trial = Trial { nodes: Some(3), ..trial(Family::Outage, Sender::Paceline) };
+    let summary = Summary::of(trial, 10_000_278..10_000_279);
+    assert!(summary.is_met(), "{summary}");
+}
+
+#[test]
 fn calls_wait_out_an_outage() {
     assert_met(Family::Outage, Sender::Paceline, 30);
 }

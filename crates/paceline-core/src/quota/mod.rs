@@ -283,7 +283,7 @@ impl Quota {
                 self.throttle(now, reservation, head, refusal, cost);
             }
             Event::Withdrawn => {
-                self.outage.forget(reservation);
+                self.outage.on_withdrawn(reservation);
                 let give_back =
                     |limits: &mut Limits| limits.waves.iter_mut().for_each(|waves| waves.on_withdrawn(now));
                 self.for_limits_of(reservation.sender, give_back);

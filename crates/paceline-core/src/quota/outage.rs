@@ -26,6 +26,8 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
 struct Attempt {
     reservation: Reservation,
     has_failed: bool,
+    /// When a probe was due before it left.
+    probe_was_due: Option<Time>,
 }
 
 #[derive(Debug)]
@@ -74,11 +76,23 @@ impl Outage {
         if self.attempts.len() == ATTEMPTS_KEPT {
             self.attempts.pop_front();
         }
-        self.attempts.push_back(Attempt { reservation, has_failed: false });
+        let probe_was_due = self.failing.as_ref().map(|failing| failing.probe_at);
+        self.attempts.push_back(Attempt { reservation, has_failed: false, probe_was_due });
         if let Some(failing) = self.failing.as_mut().filter(|failing| failing.covers(reservation.sender.key))
         {
             failing.probe_at = failing.probe_at.max(reservation.stamp.at + PROBE_GAP);
         }
+    }
+
+    /// A probe that never left gives its turn back, or two nodes could put each other's off for ever.
+    pub fn on_withdrawn(&mut self, reservation: &Reservation) {
+        let was_due = self.position(reservation).and_then(|index| self.attempts[index].probe_was_due);
+        if let Some((failing, was_due)) = self.failing.as_mut().zip(was_due)
+            && failing.probe_at == reservation.stamp.at + PROBE_GAP
+        {
+            failing.probe_at = was_due;
+        }
+        self.forget(reservation);
     }
 
     /// The attempt ended in a way that says nothing about the API's health.
