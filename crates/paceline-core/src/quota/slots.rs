@@ -222,3 +222,24 @@ impl Slots {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cap_of_one_is_tried_again_within_half_a_minute_however_often_it_was_confirmed() {
+        let mut slots = Slots::new(None);
+        let mut now = Time::default();
+        slots.enter(true);
+        for _ in 0..6 {
+            let refused = slots.enter(true);
+            slots.leave(refused, false);
+            now = now + SECOND;
+            slots.on_refusal(now, now, refused);
+        }
+        assert!(slots.is_full());
+        slots.advance(now + 30 * SECOND);
+        assert!(!slots.is_full());
+    }
+}

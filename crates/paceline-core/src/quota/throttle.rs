@@ -4,7 +4,7 @@
 //! what passed between refusals, which for any bucket is its true refill. Its depth is what had been drawn when
 //! the refusal came. It earns credit while it is closed, so a window that reopens is used at once.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, mem, time::Duration};
 
 use super::{
     Stamp,
@@ -49,6 +49,10 @@ const RARE: Duration = Duration::from_secs(4);
 const FREQUENT: usize = 6;
 /// The part of the way to the lowest that each further one then goes.
 const STEP_DOWN: f64 = 0.2;
+/// Less than this part of what passed before is no error of measurement.
+const CLEAR_FALL: f64 = 0.9;
+/// After useless cuts, the rate starts again at this many times the most that passed. Pauses have lowered that.
+const FRESH_START: f64 = 3.0;
 /// The least of its rate that one refusal leaves. Too high a rate costs a refusal, and too low a one costs time.
 const DEEPEST_CUT: f64 = 0.7;
 /// The least of a stated limit that any number of refusals leave. A neighbour's bursts draw refusals however
@@ -125,6 +129,8 @@ pub(super) struct Throttle {
     passed: Amounts,
     paused: Duration,
     marks: VecDeque<Mark>,
+    /// The most that has passed since refusals became frequent.
+    best: Rate,
     pause: Option<Pause>,
     /// When we heard of the first of the last refusals. Those of calls that had left by then are one signal.
     refused: Time,
@@ -152,6 +158,7 @@ impl Throttle {
             passed: Amounts::default(),
             paused: Duration::ZERO,
             marks: VecDeque::new(),
+            best: Rate::default(),
             pause: None,
             refused: Time::default(),
             repeats: 0,
@@ -372,7 +379,8 @@ impl Throttle {
             return SHORTEST_HOLD;
         }
         if let Some(measured) = self.measure(signal.cost) {
-            self.rate = self.next_rate(measured, signal.cost);
+            self.rate =
+                self.undo_useless_cuts(measured).unwrap_or_else(|| self.next_rate(measured, signal.cost));
             self.rate =
                 figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
         }
@@ -383,6 +391,21 @@ impl Throttle {
             (true, None) => self.probation.next_hold(false, HOLD_AT_FIGURE),
             (false, _) => self.probation.next_hold(false, HOLD_UNDER_FIGURE),
         }
+    }
+
+    /// A bucket lets as much pass at any rate that it refuses. If less has passed with each cut and refusals go on,
+    /// they come whatever we send, as a neighbour's bursts or a flaky gateway's do.
+    fn undo_useless_cuts(&mut self, (least, most): (Rate, Rate)) -> Option<Rate> {
+        if self.marks.len() <= FREQUENT {
+            self.best = Rate::default();
+            return None;
+        }
+        self.best = self.best.max(least);
+        if most > self.best * CLEAR_FALL {
+            return None;
+        }
+        self.marks.drain(..self.marks.len() - 1);
+        Some(mem::take(&mut self.best) * FRESH_START)
     }
 
     fn next_rate(&self, (least, most): (Rate, Rate), cost: f64) -> Rate {

@@ -199,3 +199,24 @@ fn claude_code_sees_its_refusal_and_is_paced_afterwards() {
     assert_eq!(rig.wait_of(fast), 0.0);
     assert!(rig.wait_of(next) >= 5.0);
 }
+
+#[test]
+fn refusals_that_come_at_any_rate_do_not_slow_calls_ever_more() {
+    for retry_after in [None, Some(seconds(1.0))] {
+        let (mut rig, mut random) = (Rig::new(), fastrand::Rng::with_seed(1));
+        let mut finished = [0; 4];
+        let mut id = rig.call(10);
+        while let Some(count) = finished.get_mut((rig.leaves(id) / 300.0) as usize) {
+            rig.pass(0.05);
+            if random.f64() < 0.04 {
+                rig.refuse(id, &Head::default(), &Refusal { retry_after, ..Cause::Requests.into() });
+            } else {
+                rig.finish(id, &Head::default(), uncached(10));
+                *count += 1;
+                id = rig.call(10);
+            }
+        }
+        // Their round trips and a second for each refusal allow 3,200 in five minutes.
+        assert!(finished[3] > 1_600, "{finished:?}");
+    }
+}
