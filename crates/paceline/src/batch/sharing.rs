@@ -21,8 +21,9 @@ pub struct Sharing {
     /// In the order of their first requests.
     nodes: Vec<Node>,
     by_digest: HashMap<Digest, u32>,
-    /// The longest prefix of each row.
+    /// The longest prefix of each row, as far as the last row that has one.
     leaves: Vec<Option<u32>>,
+    rows: usize,
 }
 
 /// What breakpoints would change, in tokens.
@@ -57,12 +58,20 @@ impl Sharing {
             }
             parent = Some(index);
         }
-        self.leaves.push(parent);
+        if parent.is_some() {
+            self.leaves.resize(self.rows, None);
+            self.leaves.push(parent);
+        }
+        self.rows += 1;
         Shared { read: read as u64, written: (read - read_before) as u64 }
     }
 
     /// Plans for these rows alone, and puts those that share a prefix next to each other.
     pub fn arrange(&mut self, rows: &mut [u32]) {
+        // Sorting takes more memory than all else that is kept of a row.
+        if self.nodes.is_empty() {
+            return;
+        }
         self.by_digest = HashMap::default();
         self.nodes.iter_mut().for_each(|node| node.requests = 0);
         for &row in rows.iter() {
