@@ -73,6 +73,7 @@ pub(crate) struct Call {
     pub(super) position: u64,
     pub(super) latest_start: Time,
     pub(super) setbacks: Option<Setbacks>,
+    pub(super) backs_off_until: Time,
     /// Its caller was told not to send it again, and has. Our retries must not multiply the caller's.
     pub(super) was_given_up: bool,
     pub(super) state: State,
@@ -104,6 +105,7 @@ impl Call {
             position: 0,
             latest_start: now,
             setbacks: None,
+            backs_off_until: now,
             was_given_up: false,
             state: State::Out,
             timer: None,

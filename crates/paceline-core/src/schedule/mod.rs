@@ -216,8 +216,11 @@ impl Schedule {
         let id = call.id();
         call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
         call.position = self.calls.queue.arrive(cx.now, call.standing.flow);
+        let until = call.backs_off_until;
         self.calls.insert(call);
-        if !is_in_flight {
+        if until > cx.now {
+            self.calls.set_state(cx, id, State::BackingOff, Some(until));
+        } else if !is_in_flight {
             self.rejoin(cx, traffic, id);
         }
     }
@@ -264,7 +267,10 @@ impl Schedule {
             }
             _ if cx.shared.is_draining => self.give_up(cx, traffic, id, Shed::ShuttingDown),
             Next::GiveUp => self.give_up(cx, traffic, id, Shed::Deadline),
-            Next::BackOff { until } => self.calls.set_state(cx, id, State::BackingOff, Some(until)),
+            Next::BackOff { until } => {
+                call.backs_off_until = until;
+                self.calls.set_state(cx, id, State::BackingOff, Some(until));
+            }
             Next::Rejoin => self.rejoin(cx, traffic, id),
             Next::GoToBack => {
                 call.place.arrival = CallId(cx.shared.calls_seen + 1);

@@ -220,3 +220,14 @@ fn refusals_that_come_at_any_rate_do_not_slow_calls_ever_more() {
         assert!(finished[3] > 1_600, "{finished:?}");
     }
 }
+
+#[test]
+fn a_call_waits_as_it_was_asked_though_its_organization_becomes_known_meanwhile() {
+    let mut rig = Rig::new();
+    let [failed, served] = [rig.call(10), rig.call(10)];
+    rig.leaves(failed);
+    rig.leaves(served);
+    rig.refuse(failed, &Head::default(), &refusal(Cause::Overloaded, 20.0));
+    rig.finish(served, &ample(), uncached(10));
+    assert_between(rig.wait_of(failed), 20.0, 22.0);
+}
