@@ -73,7 +73,7 @@ fn classify(status: u16, headers: &HeaderMap, error: &Json, wording: &Wording) -
         (.., "budget_exceeded" | "insufficient_quota") => Cause::SpendCap,
         (code, ..) if code.ends_with("spend_limit_reached") => Cause::SpendCap,
         (_, 402, _) => Cause::SpendCap,
-        (_, 400 | 429, _) if wording.is_spend_cap() => Cause::SpendCap,
+        (_, 400 | 429, _) if wording.is_spend_cap => Cause::SpendCap,
         (_, 429, _) => throttle_cause(&refusal, headers, wording),
         (_, 500.., "timeout_error") => Cause::Interrupted,
         (_, 529, _) | (_, 500 | 503, "overloaded_error") => Cause::Overloaded,

@@ -132,6 +132,12 @@ impl ReplyReader {
         is_read && matches!(format, Some(Format::Stream(_))) && !progress.has_stopped
     }
 
+    /// Whether it is a JSON object that has begun and not ended.
+    pub fn is_unfinished_json(&self) -> bool {
+        let is_open = matches!(&self.decoder.sink().format, Some(Format::Json(outline)) if outline.is_open());
+        is_open && self.state == State::Reading
+    }
+
     /// Whether the final usage has been seen.
     pub fn is_complete(&self) -> bool {
         self.progress().is_complete
@@ -143,8 +149,8 @@ impl ReplyReader {
     }
 
     /// As its usage states, whatever the request asked for.
-    pub fn ran_at_standard_speed(&self) -> bool {
-        self.progress().is_standard_speed
+    pub fn ran_fast(&self) -> Option<bool> {
+        self.progress().charges.is_fast
     }
 
     /// The cause of an error event that came after the stream began.

@@ -1,6 +1,6 @@
 //! A Messages call that has been read.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use paceline_claude::LongWaits;
 use paceline_core::{Caller, Cause, Details, Digest, FailurePatience, Record, Request};
@@ -39,6 +39,13 @@ impl Call {
             marking: None,
             ..*self
         })
+    }
+
+    /// Its caller has already waited this long.
+    pub(crate) fn count_wait(&mut self, waited: Duration) {
+        for left in self.caller.patience.iter_mut().chain(&mut self.caller.deadline) {
+            *left = left.saturating_sub(waited);
+        }
     }
 
     /// Who sends it, as its headers and options show.

@@ -234,7 +234,7 @@ mod tests {
     async fn a_panic_in_the_core_turns_every_call_away_and_shows() {
         let governor = Governor::builder().max_in_flight(1).build();
         let (headers, body) = (HeaderMap::new(), br#"{"model": "claude-sonnet-5"}"#);
-        let _running = governor.permit(&headers, body).await.unwrap();
+        let running = governor.permit(&headers, body).await.unwrap();
         let fail = async {
             tokio::time::sleep(Duration::from_secs(5)).await;
             assert!(!governor.has_failed());
@@ -243,5 +243,6 @@ mod tests {
         let (waiting, _) = tokio::join!(governor.permit(&headers, body), fail);
         assert!(waiting.is_err() && governor.has_failed());
         assert!(governor.permit(&headers, body).await.is_err());
+        assert!(tokio::time::timeout(Duration::from_secs(1), running.unreachable()).await.unwrap().is_none());
     }
 }

@@ -41,7 +41,7 @@ where
     F: Future<Output = Result<Response<B>, Failure<E>>>,
 {
     let long_waits = call.long_waits;
-    let mut original = call.original();
+    let mut original = call.original().map(|original| (original, Instant::now()));
     let mut reservation = Reservation::request(inner.clone(), call);
     let mut attempts = 0;
     let mut refusals = 0;
@@ -98,9 +98,10 @@ where
                     Opened::Rejected(mut rejected) => {
                         let may_be_markers =
                             rejected.is_marked() && ABOUT_THE_BODY.contains(&reply.status().as_u16());
-                        let Some(mut original) = original.take_if(|_| may_be_markers) else {
+                        let Some((mut original, arrived)) = original.take_if(|_| may_be_markers) else {
                             break (Answer::Reply(reply), None);
                         };
+                        original.count_wait(arrived.elapsed());
                         original.marking = rejected.marking.take();
                         original
                             .marking

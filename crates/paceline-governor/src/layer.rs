@@ -1,9 +1,6 @@
 //! The governor as a `tower` layer.
 
 use std::{
-    error::Error,
-    io::{self, ErrorKind},
-    iter::successors,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -15,7 +12,7 @@ use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use paceline_claude::narrow_accept_encoding;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
-use crate::{Additions, Controls, Failure, Governor, OwnError, call::is_messages_call};
+use crate::{Additions, Controls, Failure, Governor, OwnError, call::is_messages_call, was_never_begun};
 
 type Reply = Response<UnsyncBoxBody<Bytes, BoxError>>;
 
@@ -96,14 +93,8 @@ where
     }
 }
 
-/// A call may have run unless the error shows that no connection was made.
 fn failure(error: BoxError) -> Failure<BoxError> {
-    let causes = successors(Some(&*error as &dyn Error), |&error| error.source());
-    let mut kinds = causes.filter_map(|cause| cause.downcast_ref()).map(io::Error::kind);
-    match kinds.any(|kind| kind == ErrorKind::ConnectionRefused) {
-        true => Failure::Unreachable(error),
-        false => Failure::Interrupted(error),
-    }
+    if was_never_begun(&*error) { Failure::Unreachable(error) } else { Failure::Interrupted(error) }
 }
 
 fn boxed<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>(reply: Response<B>) -> Reply {

@@ -45,6 +45,8 @@ mod record;
 mod relay;
 mod reservation;
 mod store;
+#[cfg(feature = "h2")]
+mod transport_errors;
 
 pub use auto_cache::{Additions, AutoCache};
 pub use builder::Builder;
@@ -61,3 +63,5 @@ pub use permit::{Permit, TurnedAway};
 pub use record::Recorder;
 pub use relay::Relay;
 pub use store::{Store, StoreError};
+#[cfg(feature = "h2")]
+pub use transport_errors::was_never_begun;

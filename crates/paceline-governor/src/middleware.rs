@@ -7,7 +7,7 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::sync::Mutex;
 
-use crate::{Additions, Controls, Failure, Governor, call::is_messages_call};
+use crate::{Additions, Controls, Failure, Governor, call::is_messages_call, was_never_begun};
 
 /// Paces and retries `POST …/v1/messages`, and reads and adds the gateway's `paceline-*` headers.
 ///
@@ -32,7 +32,13 @@ impl Middleware for Governor {
             Err(error) => return Ok(with_url(error.reply().map(Body::from))),
         };
         let is_messages = is_messages_call(request.method(), request.url().path());
-        hide_key_from_redirects(request.headers_mut());
+        // The client may serve other services too, whose keys must stay as they are.
+        let is_for_claude = is_messages
+            || request.url().host_str() == Some("api.anthropic.com")
+            || request.headers().contains_key("anthropic-version");
+        if is_for_claude {
+            hide_key_from_redirects(request.headers_mut());
+        }
         let Some(body) = request.body_mut().take_if(|_| is_messages) else {
             return next.run(request, extensions).await;
         };
@@ -51,7 +57,9 @@ impl Middleware for Governor {
             async {
                 match next.clone().run(attempt, *extensions.lock().await).await {
                     Ok(reply) => Ok(http::Response::<Body>::from(reply)),
-                    Err(error) if error.is_connect() => Err(Failure::Unreachable(error)),
+                    Err(error) if error.is_connect() || was_never_begun(&error) => {
+                        Err(Failure::Unreachable(error))
+                    }
                     Err(error) => Err(Failure::Interrupted(error)),
                 }
             }

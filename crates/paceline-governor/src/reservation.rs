@@ -134,8 +134,16 @@ impl Reservation {
         self.verdict = verdict;
         self.stage = Stage::Waiting;
         self.end_attempt(|state, now, id| {
-            state.waiters.insert(id, waiter);
-            state.pacer.on_refusal(now, id, head, refusal);
+            if state.has_failed {
+                _ = waiter.send(Verdict::Relay {
+                    cause: refusal.cause,
+                    is_final: false,
+                    is_exhausted: false,
+                });
+            } else {
+                state.waiters.insert(id, waiter);
+                state.pacer.on_refusal(now, id, head, refusal);
+            }
         })
     }
 
@@ -241,7 +249,7 @@ impl Reservation {
         if let Stage::Replying { reader, .. } = &mut self.stage {
             reader.finish();
             self.has_ended = true;
-            self.owes_usage = is_cut || reader.usage().is_some();
+            self.owes_usage = is_cut || reader.is_unfinished_json() || reader.usage().is_some();
         }
     }
 
@@ -272,8 +280,13 @@ impl Drop for Reservation {
             Stage::Rejected => Ending::Rejected,
             Stage::Waiting | Stage::Sent => Ending::Abandoned,
             Stage::Replying { reader, .. } => {
-                if self.model.fast && reader.ran_at_standard_speed() {
-                    self.inner.standard_speed_only().insert(self.model.name.clone());
+                match (self.model.fast, reader.ran_fast()) {
+                    (true, Some(false)) => {
+                        _ = self.inner.standard_speed_only().insert(self.model.name.clone())
+                    }
+                    // What was taken for the model's way was one call's fallback.
+                    (false, Some(true)) => _ = self.inner.standard_speed_only().remove(&self.model.name),
+                    _ => {}
                 }
                 let bill = reader.bill();
                 self.details.cost_usd = bill.map(|bill| bill.cost);

@@ -50,22 +50,27 @@ const LEAD_INS: [(&str, Figure); 12] = [
     (" add", Figure::Step),
 ];
 
-/// A message in lower case, with straight apostrophes, and with spaces in the names of Vertex's quotas.
-pub(super) struct Wording(String);
+const SPEND_CAPS: [&str; 6] = [
+    "api usage limits",
+    "spend limit",
+    "spending limit",
+    "credit balance is too low",
+    "budget has been exceeded",
+    "exceededbudget",
+];
+
+pub(super) struct Wording {
+    /// In lower case, with straight apostrophes, and with spaces in the names of Vertex's quotas.
+    text: String,
+    pub is_spend_cap: bool,
+}
 
 impl Wording {
     pub fn new(message: &str) -> Self {
-        Self(
-            message[..message.floor_char_boundary(LONGEST_MESSAGE)]
-                .to_lowercase()
-                .replace('’', "'")
-                .replace('_', " "),
-        )
-    }
-
-    pub fn is_spend_cap(&self) -> bool {
-        self.has_any(&["api usage limits", "spend limit", "spending limit", "credit balance is too low"])
-            || self.has_any(&["budget has been exceeded", "exceededbudget"])
+        let text = message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_lowercase().replace('’', "'");
+        // An error about a tool named `set_spend_limit` is none.
+        let is_spend_cap = SPEND_CAPS.iter().any(|phrase| text.contains(phrase));
+        Self { text: text.replace('_', " "), is_spend_cap }
     }
 
     pub fn is_not_entitled(&self) -> bool {
@@ -112,11 +117,12 @@ impl Wording {
     }
 
     fn has_any(&self, phrases: &[&str]) -> bool {
-        phrases.iter().any(|phrase| self.0.contains(phrase))
+        phrases.iter().any(|phrase| self.text.contains(phrase))
     }
 
     fn first_of(&self, phrases: &[(&str, Dimension)]) -> Option<Dimension> {
-        let found = phrases.iter().filter_map(|&(phrase, dimension)| Some((self.0.find(phrase)?, dimension)));
+        let found =
+            phrases.iter().filter_map(|&(phrase, dimension)| Some((self.text.find(phrase)?, dimension)));
         found.min_by_key(|&(at, _)| at).map(|(_, dimension)| dimension)
     }
 
@@ -124,8 +130,8 @@ impl Wording {
     fn figure(&self, wanted: Figure) -> Option<u64> {
         let mut lead_start = 0;
         let mut word_start = 0;
-        for word in self.0.split_inclusive(' ') {
-            let lead = &self.0[lead_start..word_start];
+        for word in self.text.split_inclusive(' ') {
+            let lead = &self.text[lead_start..word_start];
             word_start += word.len();
             let digits = word.trim_matches([' ', '(', ')', '.', ';', ':']).replace(',', "");
             let Ok(number) = digits.parse::<u32>() else { continue };

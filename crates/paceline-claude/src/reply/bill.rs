@@ -39,7 +39,7 @@ pub(super) struct Charges {
     iterations: Vec<Part>,
     answering_model: Option<String>,
     /// As the reply states it.
-    is_fast: Option<bool>,
+    pub is_fast: Option<bool>,
     service: Service,
     web_searches: u64,
 }

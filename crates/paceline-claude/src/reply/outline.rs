@@ -46,6 +46,10 @@ impl Outline {
         None
     }
 
+    pub fn is_open(&self) -> bool {
+        self.depth > 0 && !self.is_over
+    }
+
     /// Whether `byte` closes the whole object.
     fn step(&mut self, byte: u8) -> bool {
         match byte {

@@ -16,12 +16,11 @@ pub(super) struct Progress {
     pub is_complete: bool,
     pub has_started: bool,
     pub has_stopped: bool,
-    pub is_standard_speed: bool,
     pub failure: Option<Cause>,
     totals: Option<Tokens>,
     /// The sum of `usage.iterations` by pool. It replaces the totals, which leave some iterations out.
     iterations: Vec<(Arc<str>, Tokens)>,
-    charges: Charges,
+    pub charges: Charges,
     reply: Option<Digest>,
     streamed_characters: u64,
     model: Model,
@@ -36,7 +35,6 @@ impl Progress {
             is_complete: false,
             has_started: false,
             has_stopped: false,
-            is_standard_speed: false,
             failure: None,
             totals: None,
             iterations: Vec::new(),
@@ -91,7 +89,6 @@ impl Progress {
         }
         self.totals = Some(totals);
         self.charges.on_usage(usage);
-        self.is_standard_speed |= usage["speed"].text() == "standard";
         // Iterations stated earlier are older than these totals.
         self.iterations.clear();
         for iteration in usage["iterations"].items() {

@@ -103,6 +103,7 @@ fn each_status_and_code_has_its_cause() {
         (429, "<html>".to_owned(), Some(Cause::Unknown)),
         (400, error("invalid_request_error", capped), Some(Cause::SpendCap)),
         (400, error("invalid_request_error", "Your credit balance is too low"), Some(Cause::SpendCap)),
+        (400, error("invalid_request_error", "Tool 'set_spend_limit' not found in provided tools"), None),
         (402, error("billing_error", ""), Some(Cause::SpendCap)),
         (529, error("overloaded_error", "Overloaded"), Some(Cause::Overloaded)),
         (500, error("api_error", ""), Some(Cause::ServerError)),

@@ -128,6 +128,32 @@ async fn a_redirect_takes_neither_the_key_nor_the_prompt_elsewhere() {
 }
 
 #[tokio::test]
+async fn another_services_key_is_left_as_it_is() {
+    let (listener, url) = listen().await;
+    let request = client(Governor::new()).get(url.replace("messages", "weather")).header("x-api-key", "key");
+    tokio::spawn(request.send());
+    let mut sent = vec![0; 4_096];
+    let length = listener.accept().await.unwrap().0.read(&mut sent).await.unwrap();
+    assert!(str::from_utf8(&sent[..length]).unwrap().contains("x-api-key: key"));
+}
+
+#[tokio::test]
+async fn a_stream_that_an_http2_server_refuses_is_sent_again() {
+    let (listener, url) = listen().await;
+    tokio::spawn(async move {
+        let mut connection = h2::server::handshake(listener.accept().await.unwrap().0).await.unwrap();
+        connection.accept().await.unwrap().unwrap().1.send_reset(h2::Reason::REFUSED_STREAM);
+        while let Some(Ok((_, mut reply))) = connection.accept().await {
+            reply.send_response(http::Response::new(()), true).unwrap();
+        }
+    });
+    let client = Client::builder(TokioExecutor::new()).http2_only(true).build_http::<Full<Bytes>>();
+    let client = ServiceBuilder::new().layer(Governor::new()).service(client);
+    let reply = client.oneshot(http::Request::post(&url).body(Full::from(REQUEST)).unwrap()).await.unwrap();
+    assert_eq!(reply.headers()["paceline-attempts"], "2");
+}
+
+#[tokio::test]
 async fn as_a_tower_layer_it_paces_and_retries_any_client() {
     let (api, url) = api(Settings { concurrency: Some(2), ..Settings::default() }).await;
     let client = Client::builder(TokioExecutor::new()).build_http::<Full<Bytes>>();

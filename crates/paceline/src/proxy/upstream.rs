@@ -26,7 +26,7 @@ use hyper_util::{
     },
     rt::{TokioExecutor, TokioTimer},
 };
-use paceline_governor::Failure;
+use paceline_governor::{Failure, was_never_begun};
 use tower::{BoxError, Service, timeout::Timeout, util::BoxCloneSyncService};
 
 use super::Origin;
@@ -40,6 +40,9 @@ const IDLE_FOR: Duration = Duration::from_secs(4);
 const SECURE_IDLE_FOR: Duration = Duration::from_secs(50);
 /// Keeps a long, silent call alive through NATs and load balancers.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// Linux would resend to a peer that has vanished for 15 minutes, while new calls join that HTTP/2 connection.
+#[cfg(target_os = "linux")]
+const DEAD_AFTER: Duration = Duration::from_secs(120);
 /// Servers allow about 100 streams on a connection, and further calls would wait behind those unseen.
 const STREAMS_PER_CONNECTION: usize = 64;
 /// A connection's window has room for every stream's, so that one caller that stops reading holds up no other.
@@ -91,6 +94,10 @@ impl Upstream {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(KEEPALIVE));
+        // It is divided among a host's addresses, so that a silent one does not hide the others.
+        tcp.set_connect_timeout(Some(CONNECT_WITHIN));
+        #[cfg(target_os = "linux")]
+        tcp.set_tcp_user_timeout(Some(DEAD_AFTER));
         if !origin.is_secure() {
             return Ok(Self::over(origin, in_time(tcp)));
         }
@@ -171,20 +178,15 @@ impl Upstream {
         }
         let sender = self.sender_with_room();
         let reply = sender(request).await.map_err(|error| {
-            let causes = || successors(Some(&error as &dyn Error), |&error| error.source());
-            let detail = format!("{}: {}", self.route, causes().last().unwrap_or(&error));
-            let was_not_taken =
-                error.is_connect() || causes().filter_map(|cause| cause.downcast_ref()).any(is_unprocessed);
-            if was_not_taken { Failure::Unreachable(detail) } else { Failure::Interrupted(detail) }
+            let cause = successors(Some(&error as &dyn Error), |&error| error.source()).last();
+            let detail = format!("{}: {}", self.route, cause.unwrap_or(&error));
+            match error.is_connect() || was_never_begun(&error) {
+                true => Failure::Unreachable(detail),
+                false => Failure::Interrupted(detail),
+            }
         })?;
         Ok(reply.map(|body| Download { body, _sender: sender }))
     }
-}
-
-/// The two ways in which HTTP/2 promises that a server has not begun on a stream.
-fn is_unprocessed(error: &h2::Error) -> bool {
-    let promise = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
-    error.is_remote() && error.reason() == Some(promise)
 }
 
 /// Bounds the whole set-up of a connection: name lookup, tunnel and handshake.

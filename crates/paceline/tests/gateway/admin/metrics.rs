@@ -53,7 +53,7 @@ fn an_advisors_tokens_count_in_its_own_pool_and_are_no_call() {
 }
 
 #[test]
-fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool() {
+fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool_until_a_reply_is_fast() {
     let rig = Rig::new("");
     let fast =
         call().with_body(json!({ "model": "claude-opus-5", "speed": "fast", "messages": [] }).to_string());
@@ -63,6 +63,12 @@ fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool() {
         rig.exchange(&fast, std::slice::from_ref(&reply));
         rig.page_once_it_says("/metrics", shown);
     }
+    let truly_fast = reply.clone().with_body(reply.text().replace("standard", "fast"));
+    for _ in 0..2 {
+        rig.exchange(&fast, std::slice::from_ref(&truly_fast));
+    }
+    let calls = |metrics: &str| total(metrics, "calls_total", "opus-5/fast");
+    assert_eq!(calls(&rig.page_once_it_says("/metrics", "opus-5/fast")), 2.0);
 }
 
 #[test]
