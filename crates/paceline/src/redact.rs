@@ -1,6 +1,6 @@
 //! Keeps keys, passwords and prompts out of what is shown or written.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::{collections::HashMap, mem, sync::LazyLock};
 
 use http::HeaderMap;
 use regex::Regex;
@@ -50,7 +50,7 @@ pub fn without_quotes(error: &str, headers: &HeaderMap, body: &[u8]) -> String {
     envelope.to_string()
 }
 
-fn could_be_secret(value: &str) -> bool {
+pub fn could_be_secret(value: &str) -> bool {
     let is_mixed = value.contains(char::is_alphabetic) && value.contains(char::is_numeric);
     value.len() >= if is_mixed { SHORTEST_MIXED_SECRET } else { SHORTEST_SECRET }
 }
@@ -92,6 +92,7 @@ fn collect_strings(value: &Value, found: &mut Vec<Vec<char>>) {
 fn change_strings(value: &mut Value, change: &impl Fn(&str) -> String) {
     match value {
         Value::String(text) => *text = change(text),
+        Value::Number(number) if change(&number.to_string()).contains(HIDDEN) => *value = HIDDEN.into(),
         Value::Array(items) => items.iter_mut().for_each(|item| change_strings(item, change)),
         Value::Object(members) => {
             // The error's own name is no quotation, even if the prompt is about errors.
@@ -103,6 +104,7 @@ fn change_strings(value: &mut Value, change: &impl Fn(&str) -> String) {
             };
             let others = members.iter_mut().filter(|(name, value)| !is_name(name, value));
             others.for_each(|(_, member)| change_strings(member, change));
+            *members = mem::take(members).into_iter().map(|(name, member)| (change(&name), member)).collect();
         }
         _ => {}
     }
@@ -175,6 +177,13 @@ mod tests {
             let clean = without_quotes(&format!("Oops: {echo}"), &headers, body.to_string().as_bytes());
             assert_eq!(clean.replace('\\', ""), "Oops: [hidden]", "{echo}");
         }
+        let echo = json!({ "errors": { "pw12345": 7 }, "input": call["input"] }).to_string();
+        let clean: Value =
+            serde_json::from_str(&without_quotes(&echo, &headers, body.to_string().as_bytes())).unwrap();
+        assert_eq!(
+            clean,
+            json!({ "errors": { "[hidden]": 7 }, "input": { "card": "[hidden]", "[hidden]": 2 } })
+        );
     }
 
     #[test]

@@ -182,6 +182,10 @@ impl Config {
         Ok(config)
     }
 
+    pub fn holds_key(&self) -> bool {
+        self.api_key_env.is_some() || self.api_key_file.is_some()
+    }
+
     pub fn models(&self) -> Models {
         Models::new(self.models.clone()).with_prices(&self.prices)
     }

@@ -4,11 +4,12 @@ use std::{collections::HashMap, io, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Response,
-    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH},
+    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
+    header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE},
     request::Parts,
 };
 use http_body_util::{BodyExt, Either, Limited};
+use memchr::memmem;
 use paceline_claude::decode_request;
 use paceline_core::Digest;
 use paceline_governor::OwnError;
@@ -16,7 +17,7 @@ use ring::digest::{SHA256, digest};
 use tokio::time::timeout;
 
 use super::{Reply, errors, masking::Masked, own_body, paths};
-use crate::redact::without_quotes;
+use crate::redact::{could_be_secret, without_quotes};
 
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 /// An error that is longer or slower than this is not passed on, since it cannot be checked for the key.
@@ -30,6 +31,10 @@ pub type TokenDigest = [u8; 32];
 pub fn token_digest(token: &[u8]) -> TokenDigest {
     digest(&SHA256, token).as_ref().try_into().expect("SHA-256 has 32 bytes")
 }
+
+/// Marks a request whose token has been accepted.
+#[derive(Clone)]
+pub(super) struct Admitted;
 
 pub struct HeldKey {
     pub key: HeaderValue,
@@ -52,6 +57,7 @@ impl HeldKey {
             return Err(errors::closed_path());
         }
         self.sign(&mut head.headers);
+        head.extensions.insert(Admitted);
         // A compressed stream could not be checked for the key.
         head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         Ok(tenant)
@@ -65,17 +71,21 @@ impl HeldKey {
     pub(super) async fn hide_in(&self, reply: Reply) -> Reply {
         let (mut head, body) = reply.into_parts();
         let key = self.key.to_str().unwrap_or_default();
-        let quoting =
-            head.headers.iter().filter(|(_, value)| String::from_utf8_lossy(value.as_bytes()).contains(key));
+        let quotes_key = |value: &HeaderValue| {
+            could_be_secret(key) && memmem::find(value.as_bytes(), key.as_bytes()).is_some()
+        };
+        let quoting = head.headers.iter().filter(|(_, value)| quotes_key(value));
         for name in quoting.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             head.headers.remove(name);
         }
         if head.status.is_success() && !head.headers.contains_key("paceline-cause") {
             let body = match key.len() {
                 ..SHORTEST_MASKED => body,
-                _ => {
-                    Either::Right(Masked::new(body, key.as_bytes()).map_err(io::Error::other).boxed_unsync())
-                }
+                _ => Either::Right(
+                    Masked::new(body, Bytes::from_owner(self.key.clone()))
+                        .map_err(io::Error::other)
+                        .boxed_unsync(),
+                ),
             };
             return Response::from_parts(head, body);
         }
@@ -86,7 +96,14 @@ impl HeldKey {
             head.headers.remove(CONTENT_ENCODING);
             head.headers.remove(CONTENT_LENGTH);
         }
-        let body = checked.unwrap_or_else(|| errors::unreadable_error(head.status).reply().into_body());
+        let body = checked.unwrap_or_else(|| {
+            // A stream that opens with an error has the status of a success.
+            if head.status.is_success() {
+                head.status = StatusCode::BAD_GATEWAY;
+            }
+            head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            errors::unreadable_error(head.status).reply().into_body()
+        });
         Response::from_parts(head, own_body(body))
     }
 

@@ -19,22 +19,33 @@ pub(super) struct Masked<B> {
 }
 
 impl<B> Masked<B> {
-    pub fn new(body: B, secret: &[u8]) -> Self {
-        Self { body, secret: Bytes::copy_from_slice(secret), held: Vec::new() }
+    pub fn new(body: B, secret: Bytes) -> Self {
+        Self { body, secret, held: Vec::new() }
     }
 
-    fn pass(&mut self, data: &[u8]) -> Vec<u8> {
+    fn pass(&mut self, data: Bytes) -> Bytes {
+        if self.held.is_empty()
+            && self.unfinished_at(&data).is_none()
+            && memmem::find(&data, &self.secret).is_none()
+        {
+            return data;
+        }
         let mut bytes = mem::take(&mut self.held);
-        bytes.extend_from_slice(data);
+        bytes.extend_from_slice(&data);
         let places: Vec<_> = memmem::find_iter(&bytes, &self.secret).collect();
         for place in places {
             bytes[place..][..self.secret.len()].fill(b'*');
         }
-        let mut starts = bytes.len().saturating_sub(self.secret.len())..bytes.len();
-        if let Some(start) = starts.find(|&start| self.secret.starts_with(&bytes[start..])) {
+        if let Some(start) = self.unfinished_at(&bytes) {
             self.held = bytes.split_off(start);
         }
-        bytes
+        bytes.into()
+    }
+
+    /// Where the secret may have begun, to go on after these bytes.
+    fn unfinished_at(&self, bytes: &[u8]) -> Option<usize> {
+        let mut starts = bytes.len().saturating_sub(self.secret.len())..bytes.len();
+        starts.find(|&start| bytes[start] == self.secret[0] && self.secret.starts_with(&bytes[start..]))
     }
 }
 
@@ -47,11 +58,11 @@ impl<B: Body<Data = Bytes> + Unpin> Body for Masked<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let bytes = match ready!(Pin::new(&mut self.body).poll_frame(cx)?) {
-            Some(frame) => self.pass(&frame.into_data().unwrap_or_default()),
+            Some(frame) => self.pass(frame.into_data().unwrap_or_default()),
             None if self.held.is_empty() => return Poll::Ready(None),
-            None => mem::take(&mut self.held),
+            None => mem::take(&mut self.held).into(),
         };
-        Poll::Ready(Some(Ok(Frame::data(bytes.into()))))
+        Poll::Ready(Some(Ok(Frame::data(bytes))))
     }
 }
 
@@ -69,7 +80,7 @@ mod tests {
         let text = b"ssk-1sk-12, sk-1 sk-12sk-12 sk";
         for size in 1..=text.len() {
             let frames = text.chunks(size).map(|piece| Ok::<_, Infallible>(Frame::data(Bytes::from(piece))));
-            let masked = Masked::new(StreamBody::new(stream::iter(frames)), b"sk-12");
+            let masked = Masked::new(StreamBody::new(stream::iter(frames)), "sk-12".into());
             assert_eq!(masked.collect().await.unwrap().to_bytes(), "ssk-1*****, sk-1 ********** sk");
         }
     }

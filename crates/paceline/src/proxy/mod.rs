@@ -35,6 +35,7 @@ pub use bodies::LARGEST_BODY;
 use bytes::Bytes;
 pub use connections::{Connections, accept, bind, raise_descriptor_limit, resolve};
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
+use held_key::Admitted;
 pub use held_key::{HeldKey, TokenDigest, token_digest};
 use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
@@ -124,11 +125,15 @@ impl Gateway {
 
     async fn handle(&self, request: Request<Incoming>, endpoint: &Endpoint) -> Reply {
         let rules = self.rules.load_full();
-        let reply = self.forward(request, endpoint, &rules).await;
-        match &self.rules.load_full().held_key {
-            Some(held_key) => Box::pin(held_key.hide_in(reply)).await,
-            None => reply,
+        let mut reply = self.forward(request, endpoint, &rules).await;
+        let Some(first_key) = &rules.held_key else { return reply };
+        // It may have left before or after a reload replaced the key.
+        let newest = self.rules.load_full();
+        let next_key = newest.held_key.iter().filter(|next| next.key != first_key.key);
+        for held_key in next_key.chain([first_key]) {
+            reply = Box::pin(held_key.hide_in(reply)).await;
         }
+        reply
     }
 
     async fn forward(&self, request: Request<Incoming>, endpoint: &Endpoint, rules: &Arc<Rules>) -> Reply {
@@ -252,8 +257,10 @@ impl Gateway {
         additions: Additions,
     ) -> Result<Response<Download>, Failure<String>> {
         let mut headers = head.headers.clone();
-        // The key may have been replaced while the call waited.
-        if let Some(held_key) = &self.rules.load().held_key {
+        // The key may have been replaced while the call waited. One that came with its own key keeps that.
+        if head.extensions.get::<Admitted>().is_some()
+            && let Some(held_key) = &self.rules.load().held_key
+        {
             held_key.sign(&mut headers);
         }
         let body = additions.apply(&mut headers, body);

@@ -52,6 +52,7 @@ pub struct Session {
     pub address: SocketAddr,
     pub fleet: Option<FleetId>,
     pub is_degraded: bool,
+    pub holds_key: bool,
     pub is_same_version: bool,
 }
 
@@ -60,8 +61,8 @@ impl Session {
         let (channel, welcome) =
             greet(state, Hello { join: Some(terms.clone()), ..Hello::default() }).await?;
         let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.to_string())?;
-        let Welcome { fleet, is_degraded, version, .. } = welcome;
-        Some(Self { channel, address, fleet, is_degraded, is_same_version: version == VERSION })
+        let Welcome { fleet, is_degraded, holds_key, version, .. } = welcome;
+        Some(Self { channel, address, fleet, is_degraded, holds_key, is_same_version: version == VERSION })
     }
 
     /// `None` once the gateway has gone. It is safe to cancel.

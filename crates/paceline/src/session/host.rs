@@ -115,6 +115,7 @@ impl Host {
             fleet: self.fleet.clone(),
             is_degraded: self.monitor.is_degraded(),
             is_background: self.is_background,
+            holds_key: self.gateway.rules.load().held_key.is_some(),
             version: VERSION,
         }
     }

@@ -28,6 +28,8 @@ pub struct Joining<'a> {
     /// The state directory.
     pub root: PathBuf,
     pub upstream: Origin,
+    /// A gateway that this command starts would hold a key.
+    pub has_key: bool,
 }
 
 impl<'a> Joining<'a> {
@@ -50,7 +52,7 @@ impl<'a> Joining<'a> {
                 None => Origin::anthropic(),
             },
         };
-        Ok(Self { target, redis, fleet, root, upstream })
+        Ok(Self { target, redis, fleet, root, upstream, has_key: config.holds_key() })
     }
 
     pub fn state(&self) -> State {

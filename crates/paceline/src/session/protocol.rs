@@ -63,6 +63,8 @@ pub struct Welcome {
     #[serde(default)]
     pub is_background: bool,
     #[serde(default)]
+    pub holds_key: bool,
+    #[serde(default)]
     pub version: u32,
 }
 

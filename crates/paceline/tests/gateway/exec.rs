@@ -244,6 +244,26 @@ fn a_command_goes_on_through_the_death_and_the_restart_of_its_gateway() {
 }
 
 #[test]
+fn a_command_with_a_token_waits_for_a_gateway_that_holds_the_key() {
+    let (home, api) = (Home::new(""), Api::start());
+    let digest = hex::encode(ring::digest::digest(&ring::digest::SHA256, b"token"));
+    fs::write(home.path("key"), KEY).unwrap();
+    let settings = format!("api_key_file = 'key'\n[tenants.a]\ntoken_sha256 = ['{digest}']");
+    fs::write(home.path("paceline.toml"), settings).unwrap();
+    let served = Gateway::start(&mut home.serve(&api.url()));
+    fs::rename(home.path("paceline.toml"), home.path("team.toml")).unwrap();
+    fs::write(home.path("paceline.toml"), "").unwrap();
+    let mut command = exec(&home, &api.url(), &[]);
+    served.stop();
+    let mut caller = command.send(&call().with_key("token"));
+    command.process.wait_for("calls wait until it is back");
+    fs::rename(home.path("team.toml"), home.path("paceline.toml")).unwrap();
+    let _served = Gateway::start(&mut home.serve(&api.url()));
+    assert_eq!(api.answer(&success()).header("x-api-key"), KEY);
+    assert_eq!(caller.read().status(), 200);
+}
+
+#[test]
 fn priority_and_tenant_reach_a_paceline_upstream_and_go_no_further() {
     let (team, home, api) = (Home::new(""), Home::new(""), Api::start());
     let served = Gateway::start(&mut team.serve(&api.url()));
@@ -306,4 +326,13 @@ fn a_tenant_does_not_wait_behind_anothers_backlog() {
     small.exchange(&api, &call().with("paceline-deadline", 0.2), &[]);
     running.send(&success());
     assert!((0..9).any(|_| api.answer(&success()).header("x-name") == "small"));
+}
+
+#[test]
+fn half_a_reply_that_was_ended_cleanly_is_no_success() {
+    let (home, api) = (Home::new(""), Api::start());
+    let mut command = exec(&home, &api.url(), &[]);
+    let half = success().with_body(&success().body[..30]);
+    assert_eq!(command.exchange(&api, &call(), std::slice::from_ref(&half)).body, half.body);
+    assert_says(&command.process.finish().1, "1 call: 0 succeeded");
 }

@@ -1,6 +1,6 @@
 //! The command's address. It belongs to `exec`, so it outlives any gateway, and leads to whichever is running.
 
-use std::{collections::HashMap, iter::repeat_n, net::SocketAddr, time::Duration};
+use std::{collections::HashMap, iter::repeat_n, net::SocketAddr, pin::pin, time::Duration};
 
 use paceline_core::Digest;
 use tokio::{
@@ -35,6 +35,7 @@ impl Forwarder<'_> {
         let gateway = watch::Sender::new(None);
         let accepting = tokio::spawn(forward_all(listener, gateway.subscribe()));
         let mut hearing = JoinSet::new();
+        let uses_token = first.holds_key;
         let mut next = Some(first);
         while let Some(session) = next {
             gateway.send_replace(Some(session.address));
@@ -43,25 +44,39 @@ impl Forwarder<'_> {
             is_over.cancelled().await;
             // Its port may soon be anybody's.
             gateway.send_replace(None);
-            next = self.done.run_until_cancelled(self.rejoin()).await;
+            next = self.done.run_until_cancelled(self.rejoin(uses_token)).await;
         }
         accepting.abort();
         hearing.join_all().await;
     }
 
-    async fn rejoin(&self) -> Session {
-        let successor = async {
+    /// A gateway that holds no key would send the command's token on to the API.
+    async fn rejoin(&self, uses_token: bool) -> Session {
+        let is_fit = |session: &Session| session.holds_key || !uses_token;
+        let mut successor = pin!(async {
             loop {
                 match self.joining.join_running(&self.terms).await {
-                    Ok(Some(session)) => return session,
+                    Ok(Some(session)) if is_fit(&session) => {
+                        say!("paceline: the gateway was restarted; going on with the new one");
+                        return session;
+                    }
                     _ => sleep(LOOK_EVERY).await,
                 }
             }
-        };
-        if let Ok(session) = timeout(SUCCESSOR_WITHIN, successor).await {
-            say!("paceline: the gateway was restarted; going on with the new one");
+        });
+        if let Ok(session) = timeout(SUCCESSOR_WITHIN, &mut successor).await {
             return session;
         }
+        if (self.joining.has_key || !uses_token)
+            && let Some(session) = Some(self.start_another().await).filter(is_fit)
+        {
+            return session;
+        }
+        say!("paceline: the gateway that holds the key has stopped; calls wait until it is back");
+        successor.await
+    }
+
+    async fn start_another(&self) -> Session {
         say!("paceline: the gateway has stopped; starting another, with this command's settings");
         let mut last_error = String::new();
         loop {
