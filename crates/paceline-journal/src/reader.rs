@@ -69,6 +69,20 @@ impl Reader {
         Ok(())
     }
 
+    /// Whether one is a copy of the other, of whatever age. The later of their first attempts is then in both.
+    pub fn shares_attempts_with(&self, other: &Self) -> Result<bool, Error> {
+        let first = |reader: &Self| {
+            let query = "SELECT ended_ms, call_hash FROM attempts ORDER BY ended_ms LIMIT 1";
+            reader.query(query, [], |row| <(i64, i64)>::try_from(row))
+        };
+        let has = |reader: &Self, attempt: &(i64, i64)| {
+            let query = "SELECT 1 FROM attempts WHERE ended_ms = ? AND call_hash = ?";
+            reader.query(query, *attempt, |_| Ok(())).map(|found| !found.is_empty())
+        };
+        let Some(later) = first(self)?.into_iter().chain(first(other)?).max() else { return Ok(false) };
+        Ok(has(self, &later)? && has(other, &later)?)
+    }
+
     /// Adds the period's sums, and gives the period that they cover. That is wider where it begins or ends inside
     /// a step whose attempts have been removed.
     pub fn add_sums<S: Sum>(&self, sums: &mut Sums<S>, period: Period) -> Result<Period, Error> {

@@ -96,7 +96,7 @@ impl Diagnoser {
         if self.pools.len() < MOST_POOLS || self.pools.contains_key(&pool) {
             let tally = self.pools.entry(pool).or_default();
             tally.add(record);
-            tally.money.add(&record.attempt, self.prices.as_ref().and_then(|prices| prices(record)));
+            tally.money.add(record, self.prices.as_ref().and_then(|prices| prices(record)));
             // A gateway that is not in a fleet has counted only its own calls.
             let running = self.overlaps.entry(organization).or_default().add(record);
             tally.most_in_flight = tally.most_in_flight.max(running);

@@ -1,6 +1,6 @@
 //! What a pool's calls cost, and what each remedy would save of that.
 
-use paceline_core::{Attempt, Price};
+use paceline_core::{Price, Record};
 
 use super::Remedy;
 use crate::text::dollars;
@@ -24,11 +24,13 @@ pub(super) struct Money {
 }
 
 impl Money {
-    pub fn add(&mut self, attempt: &Attempt, pricing: Pricing) {
+    pub fn add(&mut self, Record { attempt, details, .. }: &Record, pricing: Pricing) {
         let Some(tokens) = attempt.tokens else { return };
         let Some((price, batches_factor)) = pricing else { return self.is_unknown = true };
-        let input = price.input * tokens.input as f64 + price.cache_write * tokens.cache_write as f64;
-        let total = price.of(&tokens, 0);
+        // Only the recorded cost shows whether its cache writes were the dearer ones that last an hour.
+        let least = price.of(&tokens, 0);
+        let total = details.cost_usd.unwrap_or(least).min(price.of(&tokens, tokens.cache_write)).max(least);
+        let input = total - price.output * tokens.output as f64 - price.cache_read * tokens.cache_read as f64;
         self.input += input;
         self.output += price.output * tokens.output as f64;
         self.total += total;

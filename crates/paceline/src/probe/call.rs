@@ -98,6 +98,7 @@ pub struct Call {
     pub fate: Fate,
     pub status: Option<u16>,
     pub tokens: Tokens,
+    cache_reads_count: bool,
     pub readings: [Reading; 4],
     /// The second of the minute on the API's clock, as it ended.
     pub clock_second: Option<f64>,
@@ -117,6 +118,7 @@ impl Call {
             fate,
             status: Default::default(),
             tokens: Default::default(),
+            cache_reads_count: false,
             readings: Default::default(),
             clock_second: Default::default(),
             headers: Default::default(),
@@ -137,6 +139,7 @@ impl Call {
         let queued = text("paceline-queue-ms").and_then(|ms| ms.parse::<u32>().ok()).unwrap_or(0);
         self.sent = (self.sent + f64::from(queued) / 1e3).min(self.ended);
         self.status = Some(status.as_u16());
+        self.cache_reads_count = model.cache_reads_count;
         self.readings = read_head(headers, model.fast, &hasher).readings;
         self.clock_second = text("date")
             .and_then(|date| date.rsplit(':').next()?.get(..2)?.parse::<u8>().ok().map(f64::from));
@@ -188,7 +191,8 @@ impl Call {
 
     /// What counts against the input limit.
     pub fn charged_input(&self) -> f64 {
-        self.tokens.input as f64 + self.tokens.cache_write as f64
+        let free = if self.cache_reads_count { 0 } else { self.tokens.cache_read };
+        (self.tokens.prompt() - free) as f64
     }
 
     /// What it had taken from a budget by then. Output is charged as it is written.

@@ -135,3 +135,15 @@ fn without_the_flag_diagnose_says_what_it_would_gain_and_how_to_split_a_string()
         assert_says(remedy["text"].as_str().unwrap(), "$0.072 of $0.088");
     }
 }
+
+#[test]
+fn diagnose_prices_a_cache_write_for_an_hour_at_twice_the_input() {
+    let (home, api) = (Home::new(""), Api::start());
+    let gateway = Gateway::start(&mut home.serve(&api.url()));
+    let usage = json!({ "cache_creation_input_tokens": 10_000, "cache_creation": { "ephemeral_1h_input_tokens": 10_000 } });
+    exchange(&gateway, &api, &question(0), &[success().with_body(json!({ "usage": usage }).to_string())]);
+    gateway.stop();
+    let output = home.command(&["diagnose", "--json", "--state-dir", "state"]).output().unwrap();
+    let cost = serde_json::from_slice::<Value>(&output.stdout).unwrap()["pools"][0]["cost_usd"].as_f64();
+    assert_eq!(cost.map(|usd| (usd * 1e4).round()), Some(400.0));
+}

@@ -130,6 +130,40 @@ fn an_error_in_the_middle_of_a_stream_is_passed_on_without_the_key() {
 }
 
 #[test]
+fn a_stream_that_opens_with_an_error_and_breaks_does_not_look_like_a_success() {
+    let team = Team::new("");
+    let gateway = team.start();
+    let mut caller = gateway.send(&team.call().with("x-claude-code-session-id", "1"));
+    team.api.hold().send(&stream()).send_chunk(OVERLOADED_EVENT);
+    assert_own_error(&caller.read(), 502, "api_error", "unreadable_error");
+}
+
+#[test]
+fn a_key_is_still_hidden_once_it_has_been_replaced() {
+    let team = Team::new("");
+    let mut gateway = team.start();
+    let (mut caller, mut upstream) = (gateway.send(&team.call()), team.api.hold());
+    fs::write(team.home.path("key"), "sk-ant-the-next-key").unwrap();
+    gateway.process.signal(Signal::HUP);
+    gateway.process.wait_for("reloaded the settings");
+    upstream.send(&error(400, "invalid_request_error", &format!("bad key {REAL_KEY}")));
+    assert_says(caller.read().text(), "bad key [hidden]");
+}
+
+#[test]
+fn a_call_keeps_its_own_key_when_a_reload_gives_the_gateway_one() {
+    let team = Team::new("");
+    fs::write(team.home.path("paceline.toml"), "").unwrap();
+    let mut gateway = team.start();
+    let (_caller, mut upstream) = (gateway.send(&call()), team.api.hold());
+    team.configure(&format!("[tenants.search]\ntoken_sha256 = [{:?}]", team.digest));
+    gateway.process.signal(Signal::HUP);
+    gateway.process.wait_for("reloaded the settings");
+    upstream.send(&overloaded().with("connection", "close"));
+    assert_eq!(team.api.answer(&success()).header("x-api-key"), KEY);
+}
+
+#[test]
 fn a_model_with_no_price_counts_at_the_highest_and_a_spent_budget_outlives_the_journal() {
     let team = Team::new("monthly_budget_usd = 0.0005\n[journal]\nenabled = false");
     let gateway = team.start();
@@ -257,6 +291,22 @@ fn a_stranger_can_claim_neither_a_tenants_name_nor_a_priority_and_names_stay_tex
     assert_says(lines[0], r#""tenant","priority","calls","input_tokens""#);
     assert!(lines[1].starts_with(r#""'=cmd|' /C calc'!A0","normal",1,9,0,0,16,"#), "{csv}");
     assert!(lines[2].starts_with("\"key-") && lines[2].contains(r#"/Search","normal",1,"#), "{csv}");
+}
+
+#[test]
+fn usage_does_not_count_a_journal_and_its_copy() {
+    let (homes, api) = ([Home::new(""), Home::new("")], Api::start());
+    let [one, other] = homes.each_ref().map(|home| {
+        let gateway = Gateway::start(&mut home.serve(&api.url()));
+        gateway.exchange(&api, &call(), &[success()]);
+        gateway.stop();
+        home.path("state").to_str().unwrap().to_owned()
+    });
+    assert_says(&run(homes[0].command(&["usage", &one, &other, "--json"])).1, r#""calls":2"#);
+    assert!(Command::new("cp").arg("-r").arg(&one).arg(homes[0].path("copy")).status().unwrap().success());
+    let (has_succeeded, words) = run(homes[0].command(&["usage", &one, &other, "copy"]));
+    assert!(!has_succeeded);
+    assert_says(&words, "one is a copy");
 }
 
 #[test]

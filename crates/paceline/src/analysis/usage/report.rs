@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use indexmap::IndexMap;
 use jiff::Timestamp;
@@ -69,7 +69,15 @@ pub struct Row {
 impl Question {
     pub fn answer(&self, readers: &[Reader], models: &Models) -> Result<Report> {
         let mut report = Report { period: self.period, by: self.by.clone(), rows: Vec::new() };
-        for reader in readers {
+        for (index, reader) in readers.iter().enumerate() {
+            for earlier in &readers[..index] {
+                ensure!(
+                    !reader.shares_attempts_with(earlier)?,
+                    "{} and {} hold the same calls, so one is a copy; name only the newer",
+                    earlier.path().display(),
+                    reader.path().display()
+                );
+            }
             let mut days = Sums::<Use>::default();
             let period = reader.add_sums(&mut days, self.period)?;
             let wanted = days
