@@ -162,6 +162,10 @@ impl<const MEMORY_SECONDS: u64> FadingSum<MEMORY_SECONDS> {
         self.at = self.at.max(now);
     }
 
+    pub fn raise_to(&mut self, now: Time, least: f64) {
+        self.add(now, (least - self.get(now)).max(0.0));
+    }
+
     pub fn get(&self, now: Time) -> f64 {
         // Most sums stay empty, and the power is dear.
         if self.sum == 0.0 {

@@ -119,6 +119,13 @@ fn one_stopped_key_does_not_hold_a_fleets_other_keys() {
 }
 
 #[test]
+fn refusals_that_come_by_the_clock_do_not_cut_the_rate_without_end() {
+    let fleet = Trial { nodes: Some(8), ..trial(Family::Limited, Sender::Paceline) };
+    let summary = Summary::of(fleet, 10_000_292..10_000_293);
+    assert!(summary.is_met(), "{summary}");
+}
+
+#[test]
 fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
     assert_met_by_fleet(Family::Outage, 10_000_278);
 }

@@ -32,7 +32,7 @@ impl Outside {
         self.gaps.add(now, gap.unwrap_or(0.0));
         self.seconds.add(now, span.as_secs_f64());
         // The gaps of a noisy moment fade slowly, and so must its noise.
-        self.noise.add(now, (noise - self.noise.get(now)).max(0.0));
+        self.noise.raise_to(now, noise);
     }
 
     /// An earlier gap turned out to be the error of one of our estimates.

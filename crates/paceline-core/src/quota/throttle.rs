@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Cause, Dimension, Priority, Reason, Time,
-    amounts::{Amounts, Rate},
+    amounts::{Amounts, FadingSum, Rate},
     time::{MINUTE, SECOND},
 };
 
@@ -131,6 +131,8 @@ pub(super) struct Throttle {
     marks: VecDeque<Mark>,
     /// The most that has passed since refusals became frequent.
     best: Rate,
+    /// What has certainly passed in a second. It fades, since the limit may have fallen.
+    proven: FadingSum<120>,
     pause: Option<Pause>,
     /// When we heard of the first of the last refusals. Those of calls that had left by then are one signal.
     refused: Time,
@@ -159,6 +161,7 @@ impl Throttle {
             paused: Duration::ZERO,
             marks: VecDeque::new(),
             best: Rate::default(),
+            proven: FadingSum::default(),
             pause: None,
             refused: Time::default(),
             repeats: 0,
@@ -381,6 +384,7 @@ impl Throttle {
         if let Some(measured) = self.measure(signal.cost) {
             self.rate =
                 self.undo_useless_cuts(measured).unwrap_or_else(|| self.next_rate(measured, signal.cost));
+            self.keep_what_is_proven(measured.0);
             self.rate =
                 figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
         }
@@ -406,6 +410,15 @@ impl Throttle {
         }
         self.marks.drain(..self.marks.len() - 1);
         Some(mem::take(&mut self.best) * FRESH_START)
+    }
+
+    /// Each pause lowers what is measured, so refusals that come by the clock would cut the rate without end.
+    fn keep_what_is_proven(&mut self, least: Rate) {
+        // Output is refused late, after more has passed than the refill.
+        if !self.dimension.counts_output() {
+            self.proven.raise_to(self.refused, least.over(SECOND));
+            self.rate = self.rate.max(Rate::per_second(self.proven.get(self.refused)));
+        }
     }
 
     fn next_rate(&self, (least, most): (Rate, Rate), cost: f64) -> Rate {
