@@ -201,3 +201,26 @@ fn a_count_that_could_mean_either_stops_it_until_the_user_says_which() {
         );
     }
 }
+
+#[test]
+fn columns_of_text_give_way_to_counts_and_cache_writes_are_not_dropped() {
+    assert_eq!(calls("t,input,output,prompt_tokens,completion_tokens\n0,Hi,Ho,9,2"), [(0.0, 9, 2)]);
+    let header = "t,input_tokens,output_tokens,cache_read_tokens";
+    assert_eq!(calls(&format!("{header},cache_write_5m_tokens\n0,10,2,50,700")), [(0.0, 710, 2)]);
+}
+
+#[test]
+fn what_could_be_read_in_two_ways_is_refused() {
+    let usual = "0,50500,1,50000\n".repeat(3);
+    for (text, words) in [
+        ("t,input,output,cache_read_tokens,tokens_written_to_cache\n0,9,2,50,700", "tokens_written_to_cache"),
+        ("logged_at,time_ms,input,output\n2026-01-01 09:00:05,800,9,2", "\"logged_at\" and \"time_ms\""),
+        (
+            &format!("t,prompt_tokens,completion_tokens,cached_tokens\n{usual}0,12,1,50000"),
+            "in 1 of its calls",
+        ),
+    ] {
+        let error = format!("{:#}", read(text.as_bytes(), Hints::default()).unwrap_err());
+        assert!(error.contains(words), "{error}");
+    }
+}

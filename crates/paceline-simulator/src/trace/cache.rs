@@ -65,7 +65,12 @@ pub(super) fn decide(calls: &[Counts], stated: Option<InputIncludes>) -> Result<
     let Some(most) = cached().map(Counts::most_included).min() else { return Ok(None) };
     let likely = cached().map(Counts::likely_included).reduce(|a, b| a.filter(|_| a == b)).flatten();
     let has_reads = cached().any(|call| call.cache_read > 0);
+    let odd = cached().filter(|call| Some(call.most_included()) < likely).count();
     Ok(Some(match (stated, likely) {
+        (None, _) if odd > 0 && 2 * odd < cached().count() => bail!(
+            "its count of input should include the cache, but is too small for that in {odd} of its calls; \
+             remove those, or add --input-includes no-cache"
+        ),
         (Some(stated), _) if stated > most => {
             bail!("some calls have less input than --input-includes says that it includes")
         }

@@ -21,14 +21,14 @@ pub(super) enum Field {
 const NAMES: [&str; 9] = [
     "timestamp time arrival arrivaltime arrivedat starttime startedat start createdat created datetime ts t \
      seconds offset date",
-    "inputtokens input inputlength contexttokens prompttokens requesttokens tokensin inputusage",
-    "outputtokens output outputlength generatedtokens completiontokens responsetokens tokensout outputusage",
+    "inputtokens inputlength contexttokens prompttokens requesttokens tokensin inputusage input",
+    "outputtokens outputlength generatedtokens completiontokens responsetokens tokensout outputusage output",
     "cachereadinputtokens cachereadtokens cacheread cachereads cachedtokens cachedinputtokens inputcachedtokens \
      inputcacheread cachedprompttokens prompttokenscached promptcachereadtokens tokenscached cached",
     "cachecreationinputtokens cachewritetokens cachewrite cachewrites cachewriteinputtokens cachecreationtokens \
      cachecreation inputcachecreation inputcachewrite promptcachewritetokens",
-    "cachewrite5m cachewritetokens5m ephemeral5minputtokens",
-    "cachewrite1h cachewritetokens1h ephemeral1hinputtokens",
+    "cachewrite5m cachewritetokens5m cachewrite5mtokens ephemeral5minputtokens",
+    "cachewrite1h cachewritetokens1h cachewrite1htokens ephemeral1hinputtokens",
     "model responsemodel requestmodel modelname providedmodelname modelid modelversion",
     "totaltokens total",
 ];
@@ -146,22 +146,40 @@ impl Columns {
                 _ => {}
             }
         }
+        let name = &self.names[chosen.0];
+        let may_be_latency = plain(name).strip_prefix("time").is_some_and(|rest| !rest.starts_with("stamp"));
+        if may_be_latency && holding(is_clock_time).is_empty() {
+            let holds_date =
+                |&at: &usize| value(at).is_some_and(|it| it.contains(':') && is_clock_time(it.trim()));
+            if let Some(dated) = (0..self.names.len()).find(holds_date) {
+                bail!(
+                    "either of the columns {} and {} may say when a call was made; rename that one to timestamp",
+                    quoted(&self.names[dated]),
+                    quoted(name)
+                );
+            }
+        }
         self.positions[0] = Some(chosen.0);
         self.unit = chosen.1;
         Ok(())
     }
 
-    /// One that seems to count cached tokens, if none is known for that.
-    pub fn unknown_cache_column(&self) -> Option<&str> {
-        let fields = Field::CacheRead as usize..=Field::CacheWrite1h as usize;
-        let is_used = |position| self.positions[fields.clone()].contains(&Some(position));
-        let is_count = |name: &str| name.contains("cache") && name.contains("tok") && !name.contains("cost");
-        let counts = self.names.iter().enumerate().filter(|(_, name)| is_count(&plain(name)));
-        let counts: Vec<_> = counts.collect();
-        counts
-            .iter()
-            .all(|&(position, _)| !is_used(position))
-            .then(|| counts.first().map(|(_, name)| name.as_str()))?
+    /// Refuses a column that seems to count cached tokens of a kind for which none is known.
+    pub fn check_cache_names(&self) -> Result<()> {
+        let has = |field: Field| self.positions[field as usize].is_some();
+        let has_reads = has(Field::CacheRead);
+        let has_writes = [Field::CacheWrite, Field::CacheWrite5m, Field::CacheWrite1h].into_iter().any(has);
+        let is_left_out = |name: &str| match name {
+            _ if !name.contains("cache") || !name.contains("tok") || name.contains("cost") => false,
+            _ if name.contains("writ") || name.contains("creat") => !has_writes,
+            _ if name.contains("read") || name.contains("hit") => !has_reads,
+            _ => !has_reads && !has_writes,
+        };
+        let Some(name) = self.names.iter().find(|name| is_left_out(&plain(name))) else { return Ok(()) };
+        bail!(
+            "{} seems to count cached tokens; rename it cache_read_tokens or cache_write_tokens, or remove it",
+            quoted(name)
+        )
     }
 
     pub fn describe(&self) -> String {

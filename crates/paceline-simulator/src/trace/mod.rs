@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use cache::Counts;
 pub use cache::InputIncludes;
 use columns::{Field, Row};
-pub use rows::first_json_line;
+pub use rows::{first_json_line, is_logged_call};
 use times::Times;
 pub use times::{DateOrder, TimeUnit};
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{
     columns::{Columns, Row},
-    nested, quoted,
+    nested,
     session::Session,
 };
 
@@ -28,6 +28,12 @@ pub fn first_json_line(text: &str) -> Option<&str> {
     lines.take(3).find(|line| line.starts_with('{') || line.starts_with("[{"))
 }
 
+/// Whether a line of JSON has a call's time and counts.
+pub fn is_logged_call(line: &str) -> bool {
+    let fields = nested::flatten(serde_json::from_str(line).unwrap_or_default());
+    Columns::find(fields.iter().map(|(name, _)| name.as_str())).missing().is_empty()
+}
+
 fn is_blank(letter: char) -> bool {
     letter.is_whitespace() || letter == '\u{feff}'
 }
@@ -47,7 +53,7 @@ impl Records<'_> {
             "line {number}: it has no {}",
             columns.missing().join(" and no ")
         );
-        check_cache_names(&columns)?;
+        columns.check_cache_names()?;
         let value = |position: usize| fields[position].1.clone();
         columns.choose_time(value).with_context(|| format!("line {number}"))?;
         ensure!(
@@ -58,14 +64,6 @@ impl Records<'_> {
         self.first.get_or_insert(columns);
         Ok(())
     }
-}
-
-fn check_cache_names(columns: &Columns) -> Result<()> {
-    let Some(name) = columns.unknown_cache_column() else { return Ok(()) };
-    bail!(
-        "{} seems to count cached tokens; rename it cache_read_tokens or cache_write_tokens, or remove it",
-        quoted(name)
-    )
 }
 
 fn json_lines(text: &str, visit: Visit) -> Result<Option<Columns>> {
@@ -154,7 +152,7 @@ fn table(text: &str, visit: Visit) -> Result<Option<Columns>> {
         }
         let value = |position| record.get(position).map(String::from);
         if !std::mem::replace(&mut has_rows, true) {
-            check_cache_names(&columns)?;
+            columns.check_cache_names()?;
             columns.choose_time(value).with_context(|| format!("line {number}"))?;
         }
         (records.visit)(number, columns.row(value))?;

@@ -1,5 +1,7 @@
 //! The calls of one pool, and what is known of the API that served them.
 
+use std::f64::consts::GOLDEN_RATIO;
+
 use paceline_core::{Priority, RampFigures};
 
 use super::{Limits, Outcome};
@@ -47,15 +49,23 @@ impl Program {
     /// call from one program to the next.
     fn scaled(&self, factor: f64, owed: &mut f64) -> Self {
         let mut calls = Vec::new();
+        let mut first_left_out = 0;
         for (index, call) in self.calls.iter().enumerate() {
             *owed += factor;
             let copies = owed.floor() as usize;
             *owed -= copies as f64;
+            if copies == 0 {
+                continue;
+            }
+            // Every second call would be all of one kind where two kinds take turns. These steps have no period.
+            let place = (calls.len() as f64 * GOLDEN_RATIO).fract();
+            let model = first_left_out + (place * (index + 1 - first_left_out) as f64) as usize;
+            first_left_out = index + 1;
             let room = self.calls.get(index + 1).map_or(0.0, |next| (next.at - call.at).min(SPREAD));
             calls.extend((0..copies).map(|copy| Call {
                 at: call.at + room * copy as f64 / copies as f64,
                 pause: call.pause,
-                ..self.calls[(index + STRIDE * copy) % self.calls.len()]
+                ..self.calls[(model + STRIDE * copy) % self.calls.len()]
             }));
         }
         let workers = self.workers.map(|workers| ((workers as f64 * factor).round() as usize).max(1));

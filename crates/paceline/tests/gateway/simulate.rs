@@ -187,3 +187,23 @@ fn a_mistyped_pool_is_refused() {
         "would apply to nothing",
     );
 }
+
+#[test]
+fn a_log_with_prompts_is_a_trace_and_an_indented_list_of_requests_a_batch() {
+    let usage = json!({ "inputTokens": 50_000, "outputTokens": 20 });
+    let logged = json!({ "timestamp": "2026-01-01T09:00:00Z", "messages": [], "usage": usage });
+    assert_says(&on_file(logged.to_string(), "--tier start").unwrap(), "50,000");
+    let requests: Vec<Value> = batch(0..3).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    for file in [json!(requests), json!({ "requests": requests })] {
+        let indented = serde_json::to_string_pretty(&file).unwrap();
+        assert_eq!(pool(indented, "--tier start"), pool(batch(0..3), "--tier start"));
+    }
+}
+
+#[test]
+fn half_of_a_trace_has_half_of_each_kind_of_call() {
+    let rows = (0..600).map(|second| format!("{second},{},1\n", [20_000, 200][second % 2]));
+    let trace = rows.fold("seconds,input,output\n".to_owned(), |text, row| text + &row);
+    let seconds = pool(trace, "--itpm 100000 --scale 0.5")["with_paceline"]["seconds"].as_f64().unwrap();
+    assert!((1_500.0..2_000.0).contains(&seconds), "{seconds}");
+}

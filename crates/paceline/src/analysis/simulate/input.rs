@@ -216,11 +216,17 @@ fn is_journal(path: &Path) -> bool {
 /// By names alone, so that a broken first line is still reported in a batch's terms.
 fn is_batch(start: &[u8]) -> bool {
     let text = String::from_utf8_lossy(start);
-    let first = trace::first_json_line(&text).unwrap_or_default();
+    let first = match trace::first_json_line(&text).unwrap_or_default() {
+        // It is indented.
+        "{" | "[{" => &*text,
+        line => line,
+    };
     // A log of calls may hold their prompts too.
     let has_counts =
         [r#""completion_tokens":"#, r#""output_tokens":"#].iter().any(|name| first.contains(name));
-    !has_counts && [r#""params""#, r#""messages""#, r#""custom_id""#].iter().any(|name| first.contains(name))
+    let has_request =
+        [r#""params""#, r#""messages""#, r#""custom_id""#].iter().any(|name| first.contains(name));
+    has_request && !has_counts && !trace::is_logged_call(first)
 }
 
 /// The tokens that cost nothing because an earlier request has cached them. Notes what this one caches.
