@@ -449,3 +449,16 @@ fn other_programs_and_platforms_errors_have_their_cause() {
         assert_eq!(causes(line), [cause], "{line}");
     }
 }
+
+#[test]
+fn milliseconds_are_no_status_and_a_quoted_error_is_no_noise() {
+    let error = limited(INPUT_LIMIT);
+    for line in [
+        format!("2026-03-14 09:00:01,401 - {error}"),
+        format!("> RateLimitError: 429 {error}"),
+        format!("ERROR failed to return result(s): Error code: 429 - {error}"),
+    ] {
+        let log = format!("09:00:01,503 - {{\"event\":\"ok\"}}\n09:00:02.429 {{\"event\":\"ok\"}}\n{line}");
+        assert_eq!(causes(log), ["input_tokens"], "{line}");
+    }
+}

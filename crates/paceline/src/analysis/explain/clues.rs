@@ -18,6 +18,7 @@ static CLUE: Pattern = Pattern::new(|| {
     pattern(
         r#"(?x)
         HTTP/\d(?:\.\d)?\ (?<reply>[1-5]\d\d)\b
+        | \d[.,]\d{3}\ (?<after_time>-\ |\{)
         | (?: \b[45]\d\d\ (?:-\ )?\{
             | \b(?: Error\ code | API\ Error | (?: API | APIStatus | RateLimit | Overloaded | InternalServer
                 | BadRequest | Authentication | PermissionDenied | NotFound | Conflict | RequestTooLarge
@@ -37,6 +38,8 @@ pub enum Clue<'a> {
     Reply(u16),
     /// A status as an SDK prints it, and the rest of the line unless that is a body.
     Headline(u16, Option<&'a str>),
+    /// The end of a time, whose milliseconds could pass for a status.
+    Time,
     Field(&'a str, String),
     Open {
         is_value: bool,
@@ -56,6 +59,8 @@ pub fn next_clue<'a>(text: &mut &'a str) -> Option<Clue<'a>> {
     *text = &whole[all.end()..];
     Some(if let Some(status) = part("reply") {
         Clue::Reply(status.parse().ok()?)
+    } else if part("after_time") == Some("- ") {
+        Clue::Time
     } else if part("headline").is_some() {
         let status = STATUS.find(all.as_str())?.as_str().parse().ok()?;
         if all.as_str().ends_with('{') {

@@ -40,6 +40,12 @@ static NEVER_CONNECTED: Pattern = Pattern::new(|| {
     )
 });
 
+/// A real error that is quoted, as in a mail, can look like those.
+fn is_noise(line: &str) -> bool {
+    static STATED: Pattern = Pattern::new(|| pattern(r"\s\w*Error(?: code)?: [45]\d\d\b"));
+    NOISE.is_match(line) && !STATED.is_match(line)
+}
+
 /// An error, or the headers of a reply that shows none.
 #[derive(Default)]
 pub struct Sighting {
@@ -87,7 +93,7 @@ impl Scanner {
         let line = line.trim_end();
         let is_idle = self.open.line == 0 && self.depth == 0;
         let quotes_lines = line.contains(r"\n");
-        if (is_idle && !PROMISING.is_match(line)) || (!quotes_lines && NOISE.is_match(line)) {
+        if (is_idle && !PROMISING.is_match(line)) || (!quotes_lines && is_noise(line)) {
             return Vec::new();
         }
         if line.contains("Traceback (most recent call last):") && !quotes_lines {
@@ -162,6 +168,7 @@ impl Scanner {
                         return self.read_text(&rest.replace(r"\'", "'").replace(r#"\""#, "\""), 1);
                     }
                 }
+                Clue::Time => {}
                 Clue::Field(name, value) => self.read_field(name, value, quoting),
                 Clue::Open { is_value } => {
                     if follows_element && !is_value && self.open.body.message.is_some() {
@@ -228,7 +235,7 @@ impl Scanner {
                 let depth = self.depth;
                 let messages_before = self.messages_seen;
                 if quoting < DEEPEST_QUOTING && PROMISING.is_match(&value) {
-                    for line in value.lines().filter(|line| !NOISE.is_match(line)) {
+                    for line in value.lines().filter(|line| !is_noise(line)) {
                         self.read_text(line, quoting + 1);
                     }
                     self.depth = depth;
