@@ -62,7 +62,8 @@ enum When {
     /// The first and the last.
     Days(Date, Date, TimeZone),
     DayAndTime(Date, Time, TimeZone),
-    TimeOfDay(Time, TimeZone),
+    /// It comes round again after so many days: each day, or on one day of the week.
+    Recurring(Date, Time, TimeZone, Span),
 }
 
 impl When {
@@ -76,53 +77,60 @@ impl When {
             None => (text.as_str(), now.time_zone().clone()),
         };
         let today = now.with_time_zone(zone.clone()).date();
-        let text = text.strip_prefix("last ").unwrap_or(text);
+        let (text, latest) = match text.strip_prefix("last ") {
+            Some(rest) => (rest, today.yesterday().ok()?),
+            None => (text, today),
+        };
         if let Some(time) = time_of_day(text) {
-            return Some(Self::TimeOfDay(time, zone));
+            return Some(Self::Recurring(today, time, zone, 1.day()));
         }
-        if let Some(day) = day(text, today) {
+        if let Some(day) = day(text, today).or(weekday(text, latest)) {
             return Some(Self::Days(day, day, zone));
         }
-        if let Ok(first) = Date::strptime("%Y-%m-%d", format!("{text}-01")) {
+        if let Some(first) = day(&format!("{text}-01"), today) {
             return Some(Self::Days(first, first.last_of_month(), zone));
         }
-        let mut splits =
-            text.match_indices([' ', 't']).map(|(index, _)| (&text[..index], &text[index + 1..]));
-        if let Some((day, time)) = splits.find_map(|(first, rest)| day(first, today).zip(time_of_day(rest))) {
-            return Some(Self::DayAndTime(day, time, zone));
+        for (index, _) in text.match_indices([' ', 't']) {
+            let Some(time) = time_of_day(&text[index + 1..]) else { continue };
+            if let Some(day) = day(&text[..index], today) {
+                return Some(Self::DayAndTime(day, time, zone));
+            }
+            if let Some(day) = weekday(&text[..index], latest) {
+                return Some(Self::Recurring(day, time, zone, 7.days()));
+            }
         }
         let ago = if text == "now" { Span::new() } else { text.parse::<Span>().ok()?.abs() };
         Some(Self::Moment(now.checked_sub(ago).ok()?.timestamp()))
     }
 
-    /// A time of day is the last such.
+    /// One that recurs is the last such.
     fn start(&self, now: &ZonedDateTime) -> Result<Timestamp> {
         match self {
             Self::Moment(moment) => Ok(*moment),
             Self::Days(first, _, zone) => moment(*first, Time::midnight(), zone),
             Self::DayAndTime(day, time, zone) => moment(*day, *time, zone),
-            Self::TimeOfDay(time, zone) => {
-                let local = now.with_time_zone(zone.clone());
-                moment(
-                    if *time <= local.time() { local.date() } else { local.date().yesterday()? },
-                    *time,
-                    zone,
-                )
-            }
+            Self::Recurring(day, time, zone, period) => match moment(*day, *time, zone)? {
+                past if past <= now.timestamp() => Ok(past),
+                _ => moment(day.checked_sub(*period)?, *time, zone),
+            },
         }
     }
 
-    /// A time of day is the first such after a start that was named by the calendar or the clock.
+    /// A time of day is the first such after a start that was named by the calendar or the clock. A weekday's is the
+    /// last such, unless that is before the start.
     fn end(&self, now: &ZonedDateTime, start: Option<Timestamp>) -> Result<Timestamp> {
         match (self, start) {
             (Self::Days(_, last, zone), _) => moment(last.tomorrow()?, Time::midnight(), zone),
-            (Self::TimeOfDay(time, zone), Some(start)) => {
+            (Self::Recurring(_, time, zone, period), Some(start)) if period.get_days() == 1 => {
                 let local = start.to_zoned_datetime(zone.clone());
                 moment(
                     if *time > local.time() { local.date() } else { local.date().tomorrow()? },
                     *time,
                     zone,
                 )
+            }
+            (Self::Recurring(day, time, zone, _), Some(start)) if self.start(now)? <= start => {
+                moment(*day, *time, zone)
             }
             _ => self.start(now),
         }
@@ -133,15 +141,17 @@ fn moment(day: Date, time: Time, zone: &TimeZone) -> Result<Timestamp> {
     Ok(zone.to_timestamp(day.to_datetime(time))?)
 }
 
+/// The last such day up to `latest`.
+fn weekday(text: &str, latest: Date) -> Option<Date> {
+    let wanted = WEEKDAYS.iter().position(|name| text.len() >= 3 && name.starts_with(text))?;
+    let days_ago = (i64::from(latest.weekday().to_monday_zero_offset()) - wanted as i64).rem_euclid(7);
+    latest.checked_sub(days_ago.days()).ok()
+}
+
 fn day(text: &str, today: Date) -> Option<Date> {
-    let weekday = WEEKDAYS.iter().position(|name| text.len() >= 3 && name.starts_with(text));
-    match (text, weekday) {
-        ("today", _) => Some(today),
-        ("yesterday", _) => today.yesterday().ok(),
-        (_, Some(wanted)) => {
-            let days_ago = (i64::from(today.weekday().to_monday_zero_offset()) - wanted as i64).rem_euclid(7);
-            today.checked_sub(days_ago.days()).ok()
-        }
+    match text {
+        "today" => Some(today),
+        "yesterday" => today.yesterday().ok(),
         // With the year last, day and month could be in either order.
         _ => Date::strptime("%Y-%m-%d", text.replace('/', "-")).ok().filter(|day| day.year() >= 1970),
     }
@@ -181,6 +191,10 @@ mod tests {
             ("Yesterday 2:30 PM", "15:00", "01-01 12:30 to 01-01 13:00"),
             ("yesterday", "yesterday", "12-31 22:00 to 01-01 22:00"),
             ("last Monday at noon", "tue", "12-28 10:00 to 12-29 22:00"),
+            ("saturday 11pm", "now", "12-26 21:00 to 01-02 07:00"),
+            ("sat 8am", "sat 5pm", "01-02 06:00 to 01-02 15:00"),
+            ("sat 10am", "sat 5pm", "12-26 08:00 to 12-26 15:00"),
+            ("last saturday", "friday", "12-25 22:00 to 01-01 22:00"),
             ("2026-12", "2026/12/15", "11-30 22:00 to 12-15 22:00"),
             ("2027-01-01T03:00", "2027-01-01 03:00:00 UTC", "01-01 01:00 to 01-01 03:00"),
             ("2027-01-01T03:00:00Z", "2027-01-01T03:00-01:00", "01-01 03:00 to 01-01 04:00"),
@@ -200,7 +214,7 @@ mod tests {
 
     #[test]
     fn what_is_no_time_or_could_be_two_is_refused() {
-        for since in ["5", "soon", "01/02/27", "25:00", ""] {
+        for since in ["5", "soon", "01/02/27", "01-03", "25:00", ""] {
             assert!(period(since, "now").unwrap_err().to_string().contains("is not a time"), "{since}");
         }
         assert!(period("1h", "2h").unwrap_err().to_string().contains("later than"));

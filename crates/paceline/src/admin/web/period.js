@@ -45,7 +45,8 @@ export function periodFields() {
     input.type = "datetime-local";
     input.addEventListener("change", () => {
       const [since, until] = inputs.map(({ value }) => new Date(value).getTime());
-      if (since) location.hash = `${since}-${until || Date.now()}`;
+      const end = until || Date.now();
+      if (since < end) location.hash = `${since}-${end}`;
     });
   }
   return [element("label", "From", inputs[0]), element("label", "to", inputs[1])];
