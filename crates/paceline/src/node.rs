@@ -57,7 +57,7 @@ impl Node {
             joined.with_context(|| format!("cannot join the fleet at {}", fleet.id))?;
         }
         let journal = if config.journal.enabled {
-            Journal::open(&writer.journal_path(), config.journal.retention())
+            Journal::open(&writer.state.journal_path(), config.journal.retention())
         } else {
             Journal::default()
         };

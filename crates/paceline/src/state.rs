@@ -143,6 +143,7 @@ impl Writer {
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(&self.state.0)?;
         file.write_all(bytes)?;
+        file.as_file().sync_data()?;
         file.persist(self.state.0.join(name))?;
         Ok(())
     }
@@ -161,10 +162,6 @@ impl Writer {
             }
             written => written.context("cannot write the state; choose another --state-dir"),
         }
-    }
-
-    pub fn journal_path(&self) -> PathBuf {
-        self.state.journal_path()
     }
 
     /// The key of the hashes by which API keys are known, made on first use.

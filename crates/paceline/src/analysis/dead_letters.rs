@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets::NOTHING};
 use jiff::Timestamp;
@@ -100,7 +100,11 @@ impl DeadLetters {
     }
 
     fn read_journal(self) -> Result<()> {
-        let path = self.target.state()?.journal_path();
+        let state = match self.action {
+            Some(Action::Purge { .. }) => self.target.certain_state()?,
+            _ => self.target.state()?,
+        };
+        let path = state.journal_path();
         let reader = match Reader::open(&path) {
             Err(missing @ Error::Missing(_)) => {
                 say!("paceline: {missing}, so there are no letters; check --state-dir and --upstream");
@@ -121,8 +125,16 @@ impl DeadLetters {
             }
             Action::Export { output: None } => export(out, reader)?,
             Action::Export { output: Some(path) } => {
-                let file = OutputFile::check(&path, "an export", is_export)?.create_private()?;
-                export(&mut BufWriter::new(file), reader)
+                let file = OutputFile::check(&path, "an export", is_export)?;
+                // After a purge, the last export is the only copy of its prompts.
+                let is_filled = path.metadata().is_ok_and(|file| file.len() > 0);
+                let newest = reader.map(|reader| reader.letters(1)).transpose()?.unwrap_or_default();
+                ensure!(
+                    !(is_filled && newest.is_empty()),
+                    "there are no letters, so {} is left as it is",
+                    path.display()
+                );
+                export(&mut BufWriter::new(file.create_private()?), reader)
                     .with_context(|| format!("cannot export to {}", path.display()))?;
             }
             Action::Purge { ids } => {

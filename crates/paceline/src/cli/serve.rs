@@ -139,7 +139,10 @@ impl Serve {
             !origin.is_at(address),
             "the upstream {origin} is this gateway itself; give --upstream the API's address"
         );
-        let Some(mut writer) = claim(State::for_gateway(&root, &origin)).await? else {
+        // In a folder of this host's own, tenants' spending would start from nothing.
+        let has_tenants = !settings.rules.tenant_names.is_empty();
+        let state = if has_tenants { State::of(&root, &origin) } else { State::for_gateway(&root, &origin) };
+        let Some(mut writer) = claim(state).await? else {
             let root = root.display();
             bail!(
                 "another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir"

@@ -42,21 +42,29 @@ impl Target {
 
     /// The state of the upstream that is named or, if none is, of the one that was used last.
     pub fn state(&self) -> Result<State> {
+        let (state, is_one_of_several) = self.find_state()?;
+        if is_one_of_several {
+            say!("paceline: this is about the upstream that was used last; name another with --upstream.");
+        }
+        Ok(state)
+    }
+
+    /// For a change that cannot be undone. The one that was used last may change between two commands.
+    pub fn certain_state(&self) -> Result<State> {
+        let (state, is_one_of_several) = self.find_state()?;
+        ensure!(!is_one_of_several, "there are journals of several upstreams; name one with --upstream");
+        Ok(state)
+    }
+
+    fn find_state(&self) -> Result<(State, bool)> {
         let config = self.config()?;
         let root = State::root(config.state_dir.as_deref())?;
-        let named = config.upstream.map(|upstream| Origin::parse(&upstream, "--upstream")).transpose()?;
-        let last_used = || {
-            if State::all(&root).filter(|state| state.journal_path().exists()).count() > 1 {
-                say!(
-                    "paceline: this is about the upstream that was used last; name another with --upstream."
-                );
-            }
-            State::all(&root).max_by_key(State::last_used)
-        };
-        Ok(named
-            .map(|origin| State::of(&root, &origin))
-            .or_else(last_used)
-            .unwrap_or_else(|| State::of(&root, &Origin::anthropic())))
+        if let Some(upstream) = config.upstream {
+            return Ok((State::of(&root, &Origin::parse(&upstream, "--upstream")?), false));
+        }
+        let journals = State::all(&root).filter(|state| state.journal_path().exists()).count();
+        let last_used = State::all(&root).max_by_key(State::last_used);
+        Ok((last_used.unwrap_or_else(|| State::of(&root, &Origin::anthropic())), journals > 1))
     }
 }
 

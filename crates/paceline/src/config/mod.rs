@@ -305,7 +305,8 @@ fn describe(error: &toml::de::Error, text: &str) -> String {
     let lines: Vec<_> = text.lines().take(before.matches('\n').count() + 1).collect();
     let table = lines.iter().rfind(|line| line.trim_start().starts_with('['));
     let is_private = |line: &&str| {
-        ["redis", "valkey", "secret", "@", "api_key", "token_sha256"].iter().any(|word| line.contains(word))
+        let line = line.to_lowercase().replace("tokens", "");
+        ["redis", "secret", "password", "@", "key", "token"].iter().any(|word| line.contains(word))
     };
     if !lines.last().into_iter().chain(table).any(is_private) {
         return error.to_string();
@@ -313,7 +314,10 @@ fn describe(error: &toml::de::Error, text: &str) -> String {
     let quotes_value =
         error.message().starts_with("invalid") || error.message().starts_with("unknown variant");
     let reason = match error.message().rsplit_once(", expected") {
-        Some((_, expected)) if quotes_value => format!("expected{expected}"),
+        Some((_, expected)) if quotes_value => {
+            let name = before.lines().last().and_then(|line| line.split_once('='));
+            format!("{} should be{expected}", name.map_or("the value", |(name, _)| name.trim()))
+        }
         _ => error.message().to_owned(),
     };
     format!("line {}: {reason}", lines.len())

@@ -240,6 +240,7 @@ fn bad_settings_are_refused_by_name_and_quote_no_secret() {
     for (settings, words) in [
         (format!("api_key_env = {REAL_KEY:?}"), "api_key_env must name an environment variable that is set"),
         (format!("api_key = {REAL_KEY:?}"), "unknown field `api_key`"),
+        (format!("admin_token = {:?}", team.digest), "line 1: unknown field `admin_token`"),
         ("[tenants.a]\napi_key_file = 'key'".into(), "must come before the first [table]"),
         ("api_key_file = 'absent'".into(), "cannot read api_key_file"),
         (
@@ -341,4 +342,14 @@ fn commands_ask_a_gateway_on_another_host_and_tell_a_wrong_token_from_silence() 
     assert_says(&ask(&["dead-letters", "purge"], "sesame").1, "on the gateway's own host");
     gateway.stop();
     assert_says(&ask(&["status"], "sesame").1, "does not answer");
+}
+
+#[test]
+fn a_second_host_on_the_same_state_does_not_start_the_budgets_afresh() {
+    let team = Team::new("daily_budget_usd = 1");
+    let _first = team.start();
+    fs::write(team.home.state_file("lock"), "another-host").unwrap();
+    let (has_started, words) = run(team.home.serve(&team.api.url()));
+    assert!(!has_started);
+    assert_says(&words, "another gateway for");
 }

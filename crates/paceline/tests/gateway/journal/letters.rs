@@ -177,3 +177,22 @@ fn prompts_show_only_when_asked_for_and_a_purge_erases_them() {
     assert!(!site.state_holds(PROMPT) && !site.state_holds("2J\u{202e}\\u001b"));
     assert_says(&site.dead_letters(&["show", "1"]).2, "there is no letter 1");
 }
+
+#[test]
+fn neither_a_purge_nor_an_export_erases_by_a_guess() {
+    let site = Site::new(KEEP_BODIES);
+    let gateway = site.serve();
+    gateway.exchange(&site.api, &call(), &[overloaded()]);
+    gateway.stop();
+    site.dead_letters(&["export", "--output", "again.jsonl"]);
+    Gateway::start(&mut site.home.serve(&Api::start().url())).stop();
+    for (flags, words) in [
+        ("purge 1 --state-dir state", "name one with --upstream"),
+        ("export --output again.jsonl --state-dir mistyped", "again.jsonl is left as it is"),
+    ] {
+        let output = site.home.command(&["dead-letters"]).args(flags.split(' ')).output().unwrap();
+        assert!(!output.status.success());
+        assert_says(&String::from_utf8_lossy(&output.stderr), words);
+    }
+    assert_says(&std::fs::read_to_string(site.home.path("again.jsonl")).unwrap(), PROMPT);
+}
