@@ -23,5 +23,6 @@ mod redact;
 mod session;
 mod spending;
 mod state;
+mod table;
 mod telemetry;
 mod tls;

@@ -8,7 +8,6 @@ use std::{
 
 use anyhow::Result;
 use clap::Args;
-use comfy_table::{CellAlignment, Table, presets};
 use paceline_claude::Models;
 use paceline_core::{Request, Tokens, add_costs};
 use paceline_journal::text::{cost, printable};
@@ -17,6 +16,7 @@ use serde_json::json;
 use crate::{
     config::Config,
     files::lines::{Lines, input_tokens},
+    table::table,
 };
 
 #[derive(Args)]
@@ -91,32 +91,16 @@ impl Estimate {
             say!("paceline: {} holds no requests", lines.name);
         }
         if !self.json {
-            writeln!(io::stdout(), "{}", table(by_model, overall))?;
+            writeln!(io::stdout(), "{}", totals_table(by_model, overall))?;
         }
         Ok(())
     }
 }
 
-fn table(by_model: BTreeMap<String, Total>, overall: Total) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "Model",
-        "Requests",
-        "Input tokens",
-        "Input cost",
-        "With longest replies",
-    ]);
-    for (model, Total { requests, input_tokens, input_cost, most_cost }) in
-        by_model.into_iter().chain([("Total".into(), overall)])
-    {
-        table.add_row([
-            printable(&model),
-            requests.to_string(),
-            input_tokens.to_string(),
-            cost(input_cost),
-            cost(most_cost),
-        ]);
-    }
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
+fn totals_table(by_model: BTreeMap<String, Total>, overall: Total) -> String {
+    let row = |(model, Total { requests, input_tokens, input_cost, most_cost }): (String, Total)| {
+        [printable(&model), requests.to_string(), input_tokens.to_string(), cost(input_cost), cost(most_cost)]
+    };
+    let heads = ["Model", "Requests", "Input tokens", "Input cost", "With longest replies"];
+    table(heads, by_model.into_iter().chain([("Total".into(), overall)]).map(row), 1)
 }

@@ -11,7 +11,6 @@ use std::{
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use clap::Args;
-use comfy_table::{CellAlignment, Table, presets};
 use futures_util::{StreamExt, stream};
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Full};
@@ -36,6 +35,7 @@ use crate::{
     analysis::diagnose::Question,
     config::Config,
     proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream, bind},
+    table::table,
 };
 
 const MODEL: &str = "claude-sonnet-5";
@@ -115,17 +115,17 @@ impl Demo {
             });
             return Ok(writeln!(stdout(), "{results}")?);
         }
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(["", "SDK retries", "Paceline", "With --auto-cache"]);
-        let mut row = |name: &str, cell: &dyn Fn(&Run) -> String| {
-            _ = table.add_row([name.into(), cell(&direct), cell(&paced), cell(&caching)])
+        let row = |name: &str, cell: &dyn Fn(&Run) -> String| {
+            [name.into(), cell(&direct), cell(&paced), cell(&caching)]
         };
-        row("Calls finished", &|run| format!("{} of {calls}", run.finished));
-        row("Calls lost", &|run| run.lost.to_string());
-        row("429s from the API", &|run| run.refusals.to_string());
-        row("Time", &|run| format!("{:.1} s", run.seconds));
-        row("Cost of the finished calls", &|run| cost(run.cost_usd));
-        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        let rows = [
+            row("Calls finished", &|run| format!("{} of {calls}", run.finished)),
+            row("Calls lost", &|run| run.lost.to_string()),
+            row("429s from the API", &|run| run.refusals.to_string()),
+            row("Time", &|run| format!("{:.1} s", run.seconds)),
+            row("Cost of the finished calls", &|run| cost(run.cost_usd)),
+        ];
+        let table = table(["", "SDK retries", "Paceline", "With --auto-cache"], rows, 1);
         Ok(writeln!(
             stdout(),
             "\n{table}\n\nWhat `paceline diagnose` says of the second run:\n\n{diagnosis}\n\

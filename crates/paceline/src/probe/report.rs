@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use comfy_table::{CellAlignment, Table, presets};
 use paceline_core::{Cause, Dimension};
 use paceline_journal::text::printable;
 
@@ -13,7 +12,10 @@ use super::{
     limits::{Limit, Source},
     steps::{Ending, THIN, is_lasting},
 };
-use crate::admin::sheet::{Block, Plot, Series, Sheet, Unit};
+use crate::{
+    admin::sheet::{Block, Plot, Series, Sheet, Unit},
+    table::table,
+};
 
 const LIMITS: [(Cause, &str); 6] = [
     (Cause::Requests, "requests"),
@@ -47,14 +49,7 @@ pub fn text(sheet: &Sheet) -> String {
             Block::List(lines) => {
                 Some(lines.iter().map(|line| format!("- {}", printable(line))).collect::<Vec<_>>().join("\n"))
             }
-            Block::Table { heads, rows, first_numeric } => {
-                let mut table = Table::new();
-                table.load_style(presets::NOTHING).set_header(heads).add_rows(rows);
-                for column in table.column_iter_mut().skip(*first_numeric) {
-                    column.set_cell_alignment(CellAlignment::Right);
-                }
-                Some(table.trim_fmt())
-            }
+            Block::Table { heads, rows, first_numeric } => Some(table(heads, rows, *first_numeric)),
             Block::Plots(_) => None,
         });
         parts.push(format!("{heading}\n{}", blocks.collect::<Vec<_>>().join("\n")));

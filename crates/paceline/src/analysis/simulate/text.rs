@@ -1,6 +1,5 @@
 //! A finding in words and figures, for the terminal and the page alike.
 
-use comfy_table::{CellAlignment, Table, presets};
 use paceline_core::Dimension;
 use paceline_journal::{
     diagnosis::limit_name,
@@ -9,14 +8,12 @@ use paceline_journal::{
 use paceline_simulator::what_if::{Limits, Outcome, Traffic, Waits};
 
 use super::{Finding, Smallest};
+use crate::table::table;
 
 pub(super) fn describe(finding: &Finding) -> String {
     let (heads, rows) = figures(finding);
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(heads).add_rows(rows);
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     let heading = format!("{}: {}", printable(&finding.pool), verdict(finding));
-    let mut parts = vec![heading, conditions(finding).join("\n"), table.trim_fmt()];
+    let mut parts = vec![heading, conditions(finding).join("\n"), table(heads, rows, 1)];
     parts.extend(finding.smallest_limits.as_ref().map(smallest));
     parts.push(finding.notes.join("\n"));
     parts.join("\n\n")

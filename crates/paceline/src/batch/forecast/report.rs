@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use comfy_table::{CellAlignment, Table, presets};
 use paceline_core::{Cause, add_costs};
 use paceline_journal::{
     diagnosis::HOW_TO_SPLIT,
     text::{dollars, number, printable, span},
 };
 use serde::Serialize;
+
+use crate::table::table;
 
 const MOST_LINES: usize = 10;
 
@@ -243,10 +244,9 @@ fn pace(work: [u64; 3], limits: [Option<u64>; 3]) -> Option<Pace> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut table = Table::new();
+        let mut rows = Vec::new();
         let header =
             ["Pool", "Requests", "Input tokens", "Counted input", "Output tokens", "Tightest limit", "Time"];
-        table.load_style(presets::NOTHING).set_header(header);
         for Pool { pool, work, least, most } in &self.pools {
             let [requests, input, counted] = [work.requests, work.input_tokens, work.counted_input_tokens]
                 .map(|count| number(count as f64));
@@ -259,10 +259,9 @@ impl fmt::Display for Report {
                     range(paces.map(|pace| span(pace.seconds)), "to"),
                 ]
             });
-            table.add_row([printable(pool), requests, input, counted, output, binding, time]);
+            rows.push([printable(pool), requests, input, counted, output, binding, time]);
         }
-        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        write!(f, "{}\n\n", table.trim_fmt())?;
+        write!(f, "{}\n\n", table(header, rows, 1))?;
         self.warnings
             .without_max_tokens
             .warn(f, "max_tokens is missing or not a number, which the API rejects")?;

@@ -2,10 +2,12 @@
 
 use std::fmt::{self, Formatter};
 
-use comfy_table::{CellAlignment, Table, presets::NOTHING};
 use paceline_journal::text::{number, printable};
 
-use crate::admin::{FleetUse, FleetView};
+use crate::{
+    admin::{FleetUse, FleetView},
+    table::table,
+};
 
 pub fn write_state(f: &mut Formatter<'_>, fleet: &FleetView) -> fmt::Result {
     if fleet.is_degraded {
@@ -48,8 +50,5 @@ fn write_table(
     heads: [&str; 4],
     rows: impl Iterator<Item = [String; 4]>,
 ) -> fmt::Result {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(heads).add_rows(rows);
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.lines().try_for_each(|line| writeln!(f, " {}", line.trim_end()))
+    table(heads, rows, 1).lines().try_for_each(|line| writeln!(f, " {line}"))
 }
