@@ -99,6 +99,21 @@ fn a_neighbours_bursts_do_not_lower_the_rate() {
 }
 
 #[test]
+fn a_class_that_has_stopped_does_not_keep_input_from_running_into_debt() {
+    assert_seeds_met(Family::Limited, &[10_001_251]);
+}
+
+#[test]
+fn a_job_that_was_killed_does_not_hold_up_the_next() {
+    assert_seeds_met(Family::Limited, &[10_001_996, 10_000_992]);
+}
+
+#[test]
+fn too_low_a_guess_at_a_limit_does_not_make_a_bucket_a_window() {
+    assert_seeds_met(Family::Limited, &[10_000_871]);
+}
+
+#[test]
 fn a_throttle_that_is_refused_all_the_time_comes_down() {
     assert_seeds_met(Family::Limited, &[10_000_144]);
 }

@@ -25,6 +25,8 @@ const MOST_MARGIN: f64 = 0.1;
 const CONTESTED_SLACK: Duration = Duration::from_millis(100);
 /// If it is empty while our own debits leave this share of it, others have taken that.
 const TAKEN_BY_OTHERS: f64 = 0.1;
+/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
+const IDLE_CLASS: f64 = 0.5;
 /// A bucket that holds this much of the limit is taken to hold all of it.
 const WHOLE: f64 = 0.75;
 /// A reset that leaves time to refill this many limits is no bucket's.
@@ -163,7 +165,7 @@ impl Budget {
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
         let Some(room) = self.room(now) else { return Wait::default() };
         // A debt would stop a higher class too.
-        let by_bucket = match self.allows_debt && demand.higher_use.input < 1.0 {
+        let by_bucket = match self.allows_debt && demand.higher_use.requests < IDLE_CLASS {
             _ if !is_paced => Wait::default(),
             true => demand.on_credit().wait_for(self.dimension, room),
             false => demand.wait_for(self.dimension, room),
@@ -272,12 +274,17 @@ impl Budget {
             }
             return;
         }
-        if self.reported.as_ref().is_some_and(|newest| newest.taken.order > sample.taken.order) {
+        let is_overtaken =
+            self.reported.as_ref().is_some_and(|newest| newest.taken.order > sample.taken.order);
+        // The first call of a burst saw the most, and its reply may come last.
+        let highest =
+            remaining.filter(|_| limit.is_none()).and_then(|remaining| self.highest_remaining(remaining));
+        if is_overtaken && highest <= self.limit().map(|guess| 2.0 * guess) {
             return;
         }
         self.stated = (now, sample.workspace);
         self.is_limit_stated |= limit.is_some();
-        let limit = limit.map(|limit| limit as f64).or_else(|| self.highest_remaining(remaining?));
+        let limit = limit.map(|limit| limit as f64).or(highest);
         if let Some(limit) = limit.filter(|&limit| limit >= 1.0 && Some(limit) != self.limit()) {
             self.set_limit(now, limit);
         }
@@ -317,6 +324,8 @@ impl Budget {
         // A step in the limit moves the level too, and no neighbour did that.
         self.reported = None;
         self.depth = None;
+        // Against too low a guess, a bucket's reset looks like a window's.
+        self.window_seen.take_if(|_| !self.is_limit_stated);
     }
 
     fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {

@@ -84,6 +84,8 @@ pub(super) struct Signal {
     pub budget: Option<Room>,
     /// That budget is counted by the minute.
     pub is_window: bool,
+    /// That budget holds calls by itself.
+    pub is_paced: bool,
 }
 
 impl Signal {
@@ -272,7 +274,7 @@ impl Throttle {
         let is_rare = now.since(self.refused) > RARE;
         // Output is refused late, so its refusals are always rare. But a window has no rate to learn.
         let is_explained = if self.dimension.counts_output() { signal.is_window } else { is_rare };
-        self.only_pauses = is_explained && signal.drained_budget().is_some();
+        self.only_pauses = is_explained && signal.is_paced && signal.drained_budget().is_some();
         self.refused = now;
         let backoff = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.repeats)).min(LONGEST_PAUSE);
         // A sliding window reopens as the oldest of its calls leaves it.

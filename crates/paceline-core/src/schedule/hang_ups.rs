@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::{Digest, recent::Recent};
+use crate::{Digest, Time, recent::Recent, time::SECOND};
 
 const CALLERS_KEPT: usize = 10_000;
 const OUTCOMES_KEPT: usize = 9;
@@ -24,9 +24,16 @@ pub(super) struct Patience {
     pub most: Duration,
 }
 
-/// For each group of callers, the ages at which the last few hung up, or `None` for one that outlasted them.
+#[derive(Debug, Default)]
+struct Outcomes {
+    /// The ages at which the last few hung up, or `None` for one that outlasted them.
+    ages: VecDeque<Option<Duration>>,
+    last_counted: Option<Time>,
+}
+
+/// For each group of callers.
 #[derive(Debug)]
-pub(super) struct HangUps(Recent<VecDeque<Option<Duration>>>);
+pub(super) struct HangUps(Recent<Outcomes>);
 
 impl Default for HangUps {
     fn default() -> Self {
@@ -36,7 +43,7 @@ impl Default for HangUps {
 
 impl HangUps {
     pub fn patience(&self, callers: Digest) -> Option<Patience> {
-        let outcomes = self.0.get(callers)?;
+        let outcomes = &self.0.get(callers)?.ages;
         let mut ages: Vec<_> = outcomes.iter().flatten().copied().collect();
         ages.sort_unstable();
         let median = *ages.get(ages.len() / 2)?;
@@ -48,8 +55,13 @@ impl HangUps {
         })
     }
 
-    pub fn on_hang_up(&mut self, callers: Digest, age: Duration) {
-        self.add(callers, Some(age));
+    /// Hang-ups at one moment count once, since a program that is killed ends all its calls together.
+    pub fn on_hang_up(&mut self, now: Time, callers: Digest, age: Duration) {
+        let last = &mut self.0.entry(callers).last_counted;
+        if last.is_none_or(|last| now.since(last) >= SECOND) {
+            *last = Some(now);
+            self.add(callers, Some(age));
+        }
     }
 
     pub fn on_still_there(&mut self, callers: Digest, age: Duration) {
@@ -59,7 +71,7 @@ impl HangUps {
     }
 
     fn add(&mut self, callers: Digest, outcome: Option<Duration>) {
-        let outcomes = self.0.entry(callers);
+        let outcomes = &mut self.0.entry(callers).ages;
         outcomes.push_front(outcome);
         outcomes.truncate(OUTCOMES_KEPT);
     }
@@ -69,18 +81,23 @@ impl HangUps {
 mod tests {
     use super::*;
 
-    fn patience_after(ages: &[u64]) -> Option<[u64; 2]> {
+    fn patience_after(ages: &[u64], gap: Duration) -> Option<[u64; 2]> {
         let mut hang_ups = HangUps::default();
-        for &age in ages {
-            hang_ups.on_hang_up(Digest(1), Duration::from_secs(age));
+        for (index, &age) in (0..).zip(ages) {
+            hang_ups.on_hang_up(Time::default() + index * gap, Digest(1), Duration::from_secs(age));
         }
         hang_ups.patience(Digest(1)).map(|patience| [patience.least.as_secs(), patience.most.as_secs()])
     }
 
     #[test]
     fn only_hang_ups_at_like_ages_are_a_timeout() {
-        assert_eq!(patience_after(&[1, 1, 300]), None);
-        assert_eq!(patience_after(&[3, 20, 45, 8, 120]), None);
-        assert_eq!(patience_after(&[30, 2, 30, 300, 30]), Some([30, 33]));
+        assert_eq!(patience_after(&[1, 1, 300], SECOND), None);
+        assert_eq!(patience_after(&[3, 20, 45, 8, 120], SECOND), None);
+        assert_eq!(patience_after(&[30, 2, 30, 300, 30], SECOND), Some([30, 33]));
+    }
+
+    #[test]
+    fn a_program_that_is_killed_shows_no_timeout() {
+        assert_eq!(patience_after(&[30; 50], Duration::from_millis(1)), None);
     }
 }

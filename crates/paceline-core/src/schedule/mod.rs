@@ -243,7 +243,7 @@ impl Schedule {
         let flow = call.standing.flow;
         let age = cx.now.since(call.arrived);
         match (ending, spent) {
-            (Ending::Abandoned, _) => self.hang_ups.on_hang_up(flow.callers(), age),
+            (Ending::Abandoned, _) => self.hang_ups.on_hang_up(cx.now, flow.callers(), age),
             (Ending::Complete(_), Some(spent)) => {
                 self.hang_ups.on_still_there(flow.callers(), age);
                 self.calls.queue.learn_cost(flow, spent);
