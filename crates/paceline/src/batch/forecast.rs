@@ -7,8 +7,8 @@ use std::{
     sync::Arc,
 };
 
-use paceline_claude::Models;
-use paceline_core::{Digest, Outline, Price, Request, Tokens, add_costs};
+use paceline_claude::{Models, Service};
+use paceline_core::{Digest, LONG_LIFETIME, Outline, Price, Request, Tokens, add_costs};
 pub use report::Report;
 use report::{Warnings, Work};
 
@@ -22,6 +22,9 @@ use crate::{cli::limits::LimitFlags, files::lines::input_tokens};
 const MOST_PREFIXES: usize = 100_000;
 /// The estimate of a prompt is very seldom under its true length by more.
 const ESTIMATE_MARGIN: f64 = 1.3;
+/// What the API fetches by itself is only guessed at. This makes a document 200,000 tokens, as a long PDF is.
+const UNSEEN_MARGIN: f64 = 33.0;
+const LONGEST_PROMPT: f64 = 1e6;
 
 pub struct Forecast<'a> {
     pub sharing: Sharing,
@@ -29,6 +32,7 @@ pub struct Forecast<'a> {
     models: &'a Models,
     reply_tokens: Option<u64>,
     auto_caches: bool,
+    is_via_batches: bool,
     warnings: Warnings,
     cached: HashSet<Digest>,
     openings: HashSet<Digest>,
@@ -36,13 +40,20 @@ pub struct Forecast<'a> {
 }
 
 impl<'a> Forecast<'a> {
-    pub fn new(reply_tokens: Option<u64>, limits: LimitFlags, models: &'a Models, auto_caches: bool) -> Self {
+    pub fn new(
+        reply_tokens: Option<u64>,
+        limits: LimitFlags,
+        models: &'a Models,
+        auto_caches: bool,
+        is_via_batches: bool,
+    ) -> Self {
         Self {
             sharing: Default::default(),
             limits,
             models,
             reply_tokens,
             auto_caches,
+            is_via_batches,
             warnings: Default::default(),
             cached: Default::default(),
             openings: Default::default(),
@@ -74,7 +85,7 @@ impl<'a> Forecast<'a> {
         work.requests += 1;
         work.input_tokens += prompt;
         let [_, input_limit, _] = self.limits.of(self.models, &request.model.pool);
-        if input_limit.is_some_and(|limit| unmarked > limit) {
+        if !self.is_via_batches && input_limit.is_some_and(|limit| unmarked > limit) {
             // What is never sent is never cached.
             let written = request
                 .prompt
@@ -95,10 +106,14 @@ impl<'a> Forecast<'a> {
             (expected.unwrap_or(longest), &mut work.most_output_tokens, &mut work.most_cost_usd),
         ];
         let saved = saving.filter(|_| self.auto_caches).unwrap_or_default();
+        let for_hour =
+            request.prompt.prefixes.iter().rfind(|prefix| prefix.breakpoint == Some(LONG_LIFETIME));
+        let for_hour =
+            for_hour.map_or(0, |prefix| prefix.size.total() as u64).saturating_sub(tokens.cache_read);
         for (output, all_output, all_cost) in bounds {
             tokens.output = output;
             *all_output = all_output.saturating_add(output);
-            *all_cost = add_costs(*all_cost, price.map(|price| price.of(&tokens, 0) - saved));
+            *all_cost = add_costs(*all_cost, price.map(|price| price.of(&tokens, for_hour) - saved));
         }
         demand
     }
@@ -133,22 +148,30 @@ impl<'a> Forecast<'a> {
 
     /// With nothing read from the cache, and the longest reply.
     fn most_cost(&self, request: &Request) -> Option<f64> {
-        let prompt = ESTIMATE_MARGIN * input_tokens(request) as f64;
-        let price = self.models.price(&request.model, prompt as u64)?;
+        let unseen = (UNSEEN_MARGIN * request.prompt.hidden_tokens).min(LONGEST_PROMPT);
+        let prompt = ESTIMATE_MARGIN * request.prompt.size.total() + unseen;
+        // A workspace's settings can choose the dearer region too, which no request shows.
+        let service = Service {
+            is_fast: request.model.fast,
+            is_batch: false,
+            is_us_only: true,
+            prompt_tokens: prompt as u64,
+        };
+        let price = self.models.prices.of(&request.model.name, service)?;
         let longest_lifetime = request.prompt.prefixes.iter().filter_map(|prefix| prefix.breakpoint).max();
         let input = match longest_lifetime {
-            Some(paceline_core::LONG_LIFETIME) => price.cache_write_hour,
+            Some(LONG_LIFETIME) => price.cache_write_hour,
             None if !self.auto_caches => price.input,
             _ => price.cache_write,
         };
         Some(input * prompt + price.output * request.max_tokens.unwrap_or(0) as f64)
     }
 
-    pub fn finish(self, is_via_batches: bool) -> (Report, Sharing) {
+    pub fn finish(self) -> (Report, Sharing) {
         let limits = |pool: &str| self.limits.of(self.models, pool);
         let mut report = Report::new(self.pools, limits, self.warnings, self.auto_caches);
         report.has_tier = self.limits.tier.is_some();
-        report.set_route(is_via_batches, self.models.prices.batches_factor());
+        report.set_route(self.is_via_batches, self.models.prices.batches_factor());
         (report, self.sharing)
     }
 }

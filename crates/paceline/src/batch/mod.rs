@@ -150,12 +150,13 @@ impl Batch {
         let auto_caches = self.auto_cache.or_setting(&config) == Some(true);
         let output = self.output.as_ref().filter(|_| !self.dry_run);
         self.check_flags(output)?;
-        let mut forecast = Forecast::new(self.reply_tokens, self.limits(), &models, auto_caches);
+        let mut forecast =
+            Forecast::new(self.reply_tokens, self.limits(), &models, auto_caches, self.route().submits);
         let wants_outlines = auto_caches || output.is_none();
         let input = Input::check(&self.file, &models, wants_outlines, &mut |line, request, outline| {
             forecast.add(line, request, outline)
         })?;
-        let (forecast, mut sharing) = forecast.finish(self.route().submits);
+        let (forecast, mut sharing) = forecast.finish();
         let Some(output) = output else {
             let report = if self.json { serde_json::to_string(&forecast)? } else { forecast.to_string() };
             writeln!(io::stdout(), "{report}")?;
@@ -175,7 +176,7 @@ impl Batch {
         let mut summary = Summary::new(&input, &results);
         summary.earlier_cost_usd = results.cost(&models)?;
         // With --by, the route and so the price are not known yet.
-        summary.announce(&results, forecast.cost_times(1.0).filter(|_| self.by.is_none() && !self.cancel));
+        summary.announce(&results, forecast.cost().filter(|_| self.by.is_none() && !self.cancel));
         if results.left() > 0 || Ledger::path(results.path()).exists() {
             let mut rows: Vec<_> =
                 (0..input.count() as u32).filter(|&row| !results.has_result(row as usize)).collect();

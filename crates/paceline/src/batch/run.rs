@@ -398,8 +398,8 @@ impl<'a> Run<'a> {
             Ending::Failed { fault, error, beginning } => {
                 self.dropped +=
                     usize::from(was_in_flight && fault == Fault::Interrupted && self.stopping.is_cancelled());
-                let mut cost =
-                    if fault == Fault::Interrupted { self.context.most_cost(request.row) } else { 0.0 };
+                let may_have_run = fault == Fault::Interrupted || beginning.is_some();
+                let mut cost = if may_have_run { self.context.most_cost(request.row) } else { 0.0 };
                 if let Some(message) = beginning {
                     let (tokens, bill) = read_bill(message.as_bytes(), false, self.context.models);
                     self.summary.count(tokens, bill, false);
@@ -470,7 +470,8 @@ impl<'a> Run<'a> {
                     self.write_error(failed).await;
                 } else if backlog.is_paused() && !was_paused {
                     let pool = &self.context.input.pools[index];
-                    self.progress.say(&format!("pausing {pool}, and trying one request at a time: {reason}"));
+                    self.progress
+                        .say(&format!("pausing {pool}, and trying a request now and then: {reason}"));
                     let calls = self.calls.iter().filter(|(_, call)| call.lane == index);
                     self.gateway.withdraw(calls.map(|(&id, _)| id).collect()).await;
                 }

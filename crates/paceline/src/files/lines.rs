@@ -23,6 +23,7 @@ use crate::proxy::LARGEST_BODY;
 const LONGEST_LINE: u64 = LARGEST_BODY as u64;
 /// And on a batch.
 const LARGEST_DOCUMENT: u64 = 256 << 20;
+const TOO_LONG: &str = "it is over 128 MB, the API's limit for one request";
 const LONGEST_MODEL_NAME: usize = 80;
 const GZIP_FIRST_BYTE: u8 = 0x1f;
 
@@ -92,10 +93,12 @@ impl Lines {
         while let Some(mut input) = self.input.take() {
             self.number += 1;
             bytes.clear();
-            if input.by_ref().take(LONGEST_LINE + 1).read_until(b'\n', &mut bytes)? == 0 {
+            // The first may be a whole list of requests.
+            let longest = if self.has_begun { LONGEST_LINE } else { LARGEST_DOCUMENT };
+            if input.by_ref().take(longest + 1).read_until(b'\n', &mut bytes)? == 0 {
                 break;
             }
-            ensure!(bytes.len() as u64 <= LONGEST_LINE, "it is over 128 MB, the API's limit for one request");
+            ensure!(bytes.len() as u64 <= longest, TOO_LONG);
             self.input = Some(input);
             // UTF-16 with no byte order mark passes for UTF-8, but for its zeros.
             let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
@@ -149,7 +152,14 @@ impl Iterator for Lines {
     type Item = Result<Line>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.read().with_context(|| format!("cannot read line {} of {}", self.number, self.name)).transpose()
+        let checked = |line: Option<Line>| {
+            ensure!(line.as_ref().is_none_or(|line| line.body.len() as u64 <= LONGEST_LINE), TOO_LONG);
+            Ok(line)
+        };
+        self.read()
+            .and_then(checked)
+            .with_context(|| format!("cannot read line {} of {}", self.number, self.name))
+            .transpose()
     }
 }
 

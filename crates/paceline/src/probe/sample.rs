@@ -71,6 +71,7 @@ impl Sample {
     pub fn new(mut body: Value, models: &Models) -> Result<Self> {
         // The limits are the same either way, and a whole reply's headers include its output.
         body.as_object_mut().and_then(|fields| fields.remove("stream"));
+        body.as_object_mut().and_then(|fields| fields.remove("custom_id"));
         let text = body.to_string();
         let request = read_request(text.as_bytes(), &HeaderMap::new(), models, &Hasher::new([0; 32]))
             .context(r#"it needs a "model""#)?;

@@ -94,9 +94,9 @@ pub struct Report {
     warnings: Warnings,
     #[serde(skip)]
     pub(super) has_tier: bool,
-    /// What Message Batches would multiply the cost by, unless that is the route.
+    /// `None` if that is the route.
     #[serde(skip)]
-    batches_factor: Option<f64>,
+    cost_via_batches: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -167,24 +167,25 @@ impl Report {
             pools: pools.into_iter().map(pool).collect(),
             warnings,
             has_tier: false,
-            batches_factor: None,
+            cost_via_batches: None,
         }
     }
 
     pub(super) fn set_route(&mut self, is_via_batches: bool, batches_factor: f64) {
-        if is_via_batches {
-            // Requests in fast mode go directly.
-            let factor = |pool: &Pool| if pool.pool.ends_with("/fast") { 1.0 } else { batches_factor };
-            let total = |cost: fn(&Work) -> Option<f64>| -> Option<f64> {
-                self.pools.iter().map(|pool| Some(cost(&pool.work)? * factor(pool))).sum()
-            };
-            self.least_cost_usd = total(|work| work.least_cost_usd);
-            self.most_cost_usd = total(|work| work.most_cost_usd);
-            if let Some(gain) = &mut self.auto_cache {
-                gain.saves_usd = total(|work| work.auto_cache_saves_usd);
-            }
+        // Requests in fast mode go directly.
+        let factor = |pool: &Pool| if pool.pool.ends_with("/fast") { 1.0 } else { batches_factor };
+        let total = |cost: fn(&Work) -> Option<f64>| -> Option<f64> {
+            self.pools.iter().map(|pool| Some(cost(&pool.work)? * factor(pool))).sum()
+        };
+        let costs = [total(|work| work.least_cost_usd), total(|work| work.most_cost_usd)];
+        if !is_via_batches {
+            self.cost_via_batches = cost_range(costs);
+            return;
         }
-        self.batches_factor = (!is_via_batches).then_some(batches_factor);
+        [self.least_cost_usd, self.most_cost_usd] = costs;
+        if let Some(gain) = &mut self.auto_cache {
+            gain.saves_usd = total(|work| work.auto_cache_saves_usd);
+        }
     }
 
     /// A pool with a model that has no price.
@@ -193,12 +194,12 @@ impl Report {
     }
 
     /// `None` if a model has no price.
-    pub fn cost_times(&self, factor: f64) -> Option<String> {
-        Some(range([self.least_cost_usd?, self.most_cost_usd?].map(|cost| dollars(factor * cost)), "to"))
+    pub fn cost(&self) -> Option<String> {
+        cost_range([self.least_cost_usd, self.most_cost_usd])
     }
 
     fn write_money(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.cost_times(1.0), self.batches_factor.and_then(|factor| self.cost_times(factor))) {
+        match (self.cost(), &self.cost_via_batches) {
             (Some(cost), Some(less)) => writeln!(f, "It would cost {cost}, or {less} with --via batches.")?,
             (Some(cost), None) => writeln!(
                 f,
@@ -230,6 +231,10 @@ impl Report {
             None => writeln!(f, "."),
         }
     }
+}
+
+fn cost_range([least, most]: [Option<f64>; 2]) -> Option<String> {
+    Some(range([least?, most?].map(dollars), "to"))
 }
 
 /// Each budget starts with a minute's worth.

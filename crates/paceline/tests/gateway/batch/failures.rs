@@ -128,3 +128,13 @@ fn the_loss_of_the_gateway_stops_the_run_and_fails_no_row() {
     ran.assert_is(4, [0, 0, 5]);
     assert_eq!(ran.summary["stopped"]["cause"], "gateway_stopped");
 }
+
+#[test]
+fn a_reply_that_ends_in_an_error_counts_at_its_highest_cost() {
+    let blocked = error(400, "invalid_request_error", "Output blocked");
+    let events = format!("{START}{DELTA}event: error\ndata: {}\n\n", blocked.text())
+        .replace(r#"{"usage""#, r#"{"model":"claude-sonnet-5","usage""#);
+    let reply = Message::reply(200).with("content-type", "text/event-stream").with_body(events);
+    let ran = Site::new("", 2).run(&["--max-cost", "0.001"], &[reply]);
+    assert_eq!(ran.summary["stopped"]["cause"], "max_cost", "{}", ran.log);
+}

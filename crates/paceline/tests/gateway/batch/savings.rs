@@ -258,3 +258,26 @@ fn a_ledger_of_format_1_is_resumed() {
     stage.run("").assert_is(0, [2, 0, 0]);
     assert_eq!(stage.assert_each_paid_once(), [0, 2]);
 }
+
+#[test]
+fn max_cost_allows_for_a_long_document_that_the_api_fetches() {
+    let document = json!([{ "type": "document", "source": { "type": "file", "file_id": "file_1" } }]);
+    let stage = Stage::new("", 3, |_, line| line["params"]["messages"][0]["content"] = document.clone());
+    assert_eq!(stage.run("--max-cost 0.3").summary["stopped"]["cause"], "max_cost");
+    assert_eq!(stage.stats()["accepted"], 0);
+}
+
+#[test]
+fn the_forecast_prices_hour_long_cache_writes_and_prompts_that_only_batches_take() {
+    let forecast = |ttl: &str, flags: &str| {
+        let stage = Stage::new("", 1, |_, line| {
+            let control = json!({ "type": "ephemeral", "ttl": ttl });
+            line["params"]["system"] =
+                json!([{ "type": "text", "text": PROMPT.repeat(5_000), "cache_control": control }]);
+        });
+        stage.run(&format!("--dry-run {flags}")).summary["least_cost_usd"].as_f64().unwrap()
+    };
+    let usual = forecast("5m", "");
+    assert!((forecast("1h", "") / usual - 1.6).abs() < 0.01);
+    assert_eq!(forecast("5m", "--via batches --itpm 1000"), usual / 2.0);
+}

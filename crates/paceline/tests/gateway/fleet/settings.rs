@@ -73,7 +73,7 @@ fn another_secret_ends_start_up_but_another_prefix_is_another_fleet() {
 fn neither_help_nor_a_mistake_in_the_file_shows_the_password() {
     let (api, url) = (Api::start(), format!("redis://:{PASSWORD}@127.0.0.1:1"));
     for (settings, words) in [
-        (format!("redis = '{url}'"), "line 3: expected a [redis] table"),
+        (format!("redis = '{url}'"), "line 3: redis should be a [redis] table"),
         (format!("redis_url = '{url}'"), "unknown field `redis_url`"),
         (format!("[redis]\nurl = '{url}"), "line 4"),
         (format!("[redis]\nsecert = '{SECRET}'"), "unknown field `secert`"),
