@@ -57,11 +57,17 @@ struct Misses {
     paused_until: Time,
 }
 
+/// A prefix that a reply has shown to be cached.
+#[derive(Debug, Default)]
+struct Readable {
+    until: Time,
+    was_written_twice: bool,
+}
+
 #[derive(Debug)]
 pub struct CachePlanner {
     sightings: Sightings,
-    /// Until when replies have shown each prefix to be cached.
-    readable: Recent<Time>,
+    readable: Recent<Readable>,
     misses: Recent<Misses>,
     rejected_kinds: Recent<()>,
     /// The markers of calls that never ran. One that comes back is no evidence that its prompt repeats.
@@ -117,7 +123,7 @@ impl CachePlanner {
     /// Gives whether the attempt that is about to leave should still carry its markers.
     pub fn on_send(&self, now: Time, plan: &mut CachePlan) -> bool {
         let is_readable =
-            |&prefix| self.readable.get(prefix).is_some_and(|&until| until > now + EXPIRY_MARGIN);
+            |&prefix| self.readable.get(prefix).is_some_and(|entry| entry.until > now + EXPIRY_MARGIN);
         plan.sent = now;
         plan.should_read = plan.prefixes.iter().any(is_readable);
         !plan.markers.is_empty() && self.allows(now, plan.scope)
@@ -128,14 +134,19 @@ impl CachePlanner {
         if tokens.cache_read == 0 && tokens.cache_write == 0 {
             return;
         }
+        let mut is_miss = plan.should_read;
         // An earlier marker may have been under the model's minimum.
         if let Some((&prefix, marker)) = plan.prefixes.last().zip(plan.markers.last()) {
-            *self.readable.entry(prefix) = plan.sent + marker.lifetime;
+            let entry = self.readable.entry(prefix);
+            // Calls that leave together each write it. That counts once, since it is how any busy start looks.
+            let is_twin = entry.until > now && tokens.cache_read == 0;
+            is_miss |= is_twin && !entry.was_written_twice;
+            *entry = Readable { until: plan.sent + marker.lifetime, was_written_twice: is_twin };
         }
         let misses = self.misses.entry(plan.scope.model);
         if tokens.cache_read > 0 {
             *misses = Misses::default();
-        } else if plan.should_read && plan.sent >= misses.paused_until {
+        } else if is_miss && plan.sent >= misses.paused_until {
             misses.in_a_row += 1;
             if misses.in_a_row == MOST_MISSES {
                 let pause = (2 * misses.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);

@@ -147,3 +147,21 @@ fn diagnose_prices_a_cache_write_for_an_hour_at_twice_the_input() {
     let cost = serde_json::from_slice::<Value>(&output.stdout).unwrap()["pools"][0]["cost_usd"].as_f64();
     assert_eq!(cost.map(|usd| (usd * 1e4).round()), Some(400.0));
 }
+
+#[test]
+fn twins_that_all_write_and_never_read_are_marked_only_for_a_while() {
+    let (gateway, api) = Gateway::with("auto_cache = true");
+    let marked_in_round = |round: usize| {
+        let body = question(0).text().replace("patient", &format!("patient {round}"));
+        let request = call().with_body(body).with("paceline-priority", "interactive");
+        let mut callers = [(); 4].map(|()| gateway.send(&request));
+        let mut upstreams = [(); 4].map(|()| api.accept());
+        let sent = upstreams.each_mut().map(|upstream| upstream.read().text().contains("cache_control"));
+        for (upstream, is_marked) in upstreams.iter_mut().zip(sent) {
+            upstream.send(&reply(4_000 * u64::from(is_marked), 0).with("connection", "close"));
+        }
+        callers.iter_mut().for_each(|caller| _ = caller.read());
+        sent.contains(&true)
+    };
+    assert_eq!((0..9).map(marked_in_round).filter(|&is_marked| is_marked).count(), 6);
+}
