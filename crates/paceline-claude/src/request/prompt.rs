@@ -134,6 +134,7 @@ impl<'a> Walk<'a> {
         Prompt {
             size: self.size,
             hidden_tokens: self.meter.hidden_tokens,
+            has_hidden_document: self.meter.has_unseen_document,
             overcharged: self.meter.overcharged,
             opening: self.opening(&prefixes, hasher),
             prefixes,

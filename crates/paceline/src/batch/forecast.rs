@@ -22,8 +22,9 @@ use crate::{cli::limits::LimitFlags, files::lines::input_tokens};
 const MOST_PREFIXES: usize = 100_000;
 /// The estimate of a prompt is very seldom under its true length by more.
 const ESTIMATE_MARGIN: f64 = 1.3;
-/// What the API fetches by itself is only guessed at. This makes a document 200,000 tokens, as a long PDF is.
-const UNSEEN_MARGIN: f64 = 33.0;
+/// What the API fetches by itself is only guessed at. These allow for the largest image, and for a long PDF.
+const UNSEEN_MARGIN: f64 = 4.0;
+const DOCUMENT_MARGIN: f64 = 33.0;
 const LONGEST_PROMPT: f64 = 1e6;
 
 pub struct Forecast<'a> {
@@ -148,7 +149,8 @@ impl<'a> Forecast<'a> {
 
     /// With nothing read from the cache, and the longest reply.
     fn most_cost(&self, request: &Request) -> Option<f64> {
-        let unseen = (UNSEEN_MARGIN * request.prompt.hidden_tokens).min(LONGEST_PROMPT);
+        let margin = if request.prompt.has_hidden_document { DOCUMENT_MARGIN } else { UNSEEN_MARGIN };
+        let unseen = (margin * request.prompt.hidden_tokens).min(LONGEST_PROMPT);
         let prompt = ESTIMATE_MARGIN * request.prompt.size.total() + unseen;
         // A workspace's settings can choose the dearer region too, which no request shows.
         let service = Service {

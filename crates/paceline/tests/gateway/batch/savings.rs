@@ -265,6 +265,12 @@ fn max_cost_allows_for_a_long_document_that_the_api_fetches() {
     let stage = Stage::new("", 3, |_, line| line["params"]["messages"][0]["content"] = document.clone());
     assert_eq!(stage.run("--max-cost 0.3").summary["stopped"]["cause"], "max_cost");
     assert_eq!(stage.stats()["accepted"], 0);
+
+    let image = json!({ "type": "image", "source": { "type": "url", "url": "https://example.test/a.png" } });
+    let stage = Stage::new("", 3, |_, line| {
+        line["params"]["messages"][0]["content"] = json!([image, image, image, image])
+    });
+    stage.run("--max-cost 0.3").assert_is(0, [3, 0, 0]);
 }
 
 #[test]
