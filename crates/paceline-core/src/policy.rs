@@ -13,6 +13,9 @@ use strum::IntoStaticStr;
 
 use crate::{Digest, Dimension};
 
+/// A class that has gone unserved for this long behind a higher one's line gets one call through.
+pub(crate) const STARVED_AFTER: Duration = Duration::from_secs(15);
+
 /// Highest first.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,

@@ -246,6 +246,9 @@ impl Pools {
 
     /// A slot that has come free goes to the pool that has wanted one for longest.
     fn next_to_run(&mut self, now: Time) -> Option<PoolKey> {
+        if std::mem::take(&mut self.shared.tenants.has_turn_passed) {
+            self.wake_all();
+        }
         if self.changed.is_empty() {
             self.changed.push_back(self.wakes.first().filter(|&&(at, _)| at <= now)?.1.clone());
         }

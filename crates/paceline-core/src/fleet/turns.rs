@@ -9,9 +9,10 @@ use crate::{
     Priority, Reason, Time,
     amounts::Amounts,
     estimate::Pace,
+    policy::STARVED_AFTER,
     pool::Pool,
     pools::PoolKey,
-    schedule::{Blocked, Call, STARVED_AFTER, Scope},
+    schedule::{Blocked, Call, Scope},
     traffic::{Ahead, Load, Precedence},
 };
 

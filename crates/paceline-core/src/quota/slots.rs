@@ -9,6 +9,7 @@ use super::{
 };
 use crate::{
     Cause, Reason, Time,
+    amounts::Amounts,
     time::{MINUTE, SECOND},
 };
 
@@ -221,6 +222,11 @@ impl Slots {
             share.ends = Some(now + RETURN_SPREAD);
         }
     }
+}
+
+/// How many times over so many slots must fill before the last call of `work` has one.
+pub(crate) fn rounds_before(work: Amounts, slots: u32) -> f64 {
+    ((work.requests - 1.0) / f64::from(slots.max(1))).floor().max(0.0)
 }
 
 #[cfg(test)]

@@ -1,10 +1,16 @@
 //! The configured tenants' ceilings and budgets, which hold across all pools.
 
-use std::{collections::BTreeMap, num::NonZeroU64};
+use std::{collections::BTreeMap, num::NonZeroU64, time::Duration};
 
 use foldhash::HashMap;
 
-use super::{bucket::Bucket, demand::Wait, spending::Spending};
+use super::{
+    bucket::Bucket,
+    demand::Wait,
+    pool_turns::{Contender, PoolTurns},
+    slots::rounds_before,
+    spending::Spending,
+};
 use crate::{
     CallId, Cause, Digest, Dimension, Policy, Price, Reason, Shed, Tenant, TenantLimits, TenantStatus, Time,
     amounts::{Amounts, Rate},
@@ -20,6 +26,7 @@ struct Account {
     in_flight: u32,
     /// The estimate of this node's.
     in_flight_usd: f64,
+    turns: PoolTurns,
 }
 
 impl Account {
@@ -48,6 +55,8 @@ pub(crate) struct Tenants {
     accounts: BTreeMap<Digest, Account>,
     charges: HashMap<CallId, Charge>,
     pub spending: Spending,
+    /// Some pool that waits for a tenant's limits may now go on.
+    pub has_turn_passed: bool,
 }
 
 impl Tenants {
@@ -101,6 +110,32 @@ impl Tenants {
         wait
     }
 
+    /// For a call that nothing else holds. `wait` is from [`Tenants::check`], and another pool may come first.
+    pub fn ask_turn(&mut self, now: Time, tenant: Digest, contender: &Contender, wait: Wait) -> Wait {
+        self.accounts.get_mut(&tenant).map_or(wait, |account| account.turns.ask(now, contender, wait))
+    }
+
+    /// For a call that leaves, or that waits for something else.
+    pub fn end_turn(&mut self, tenant: Digest, contender: &Contender) {
+        self.has_turn_passed |=
+            self.accounts.get_mut(&tenant).is_some_and(|account| account.turns.leave(contender));
+    }
+
+    /// Until `work` can have left, if each call takes `duration`.
+    pub fn forecast(&self, now: Time, tenant: Digest, work: Amounts, duration: Duration) -> Wait {
+        let Some(Account { limits, ceilings, .. }) = self.accounts.get(&tenant) else {
+            return Wait::default();
+        };
+        let rounds = limits.max_in_flight.map_or(0.0, |most| rounds_before(work, most.get()));
+        let for_slots = Wait::new(duration.mul_f64(rounds), Cause::Concurrency, Reason::TenantCeiling);
+        let refills = ceilings.iter().zip(Dimension::OF_POOL).filter_map(|(ceiling, dimension)| {
+            let bucket = ceiling.as_ref()?;
+            let refill = bucket.rate.time_for(work.of(dimension) - bucket.level(now));
+            Some(Wait::new(refill, dimension.into(), Reason::TenantCeiling))
+        });
+        refills.fold(for_slots, Wait::longer)
+    }
+
     /// Does nothing for a call that is charged already, or that belongs to no tenant.
     pub fn charge(&mut self, now: Time, id: CallId, tenant: Digest, estimate: Amounts, price: Option<Price>) {
         let Some(account) = self.accounts.get_mut(&tenant).filter(|_| !self.charges.contains_key(&id)) else {
@@ -132,6 +167,7 @@ impl Tenants {
         let Some(account) = self.accounts.get_mut(&tenant) else { return };
         account.debit(now, spent - estimate);
         account.in_flight -= 1;
+        self.has_turn_passed |= !account.turns.is_empty();
         let Some(price) = &price else { return };
         // Starting afresh keeps rounding errors from adding up.
         let rest_usd = (account.in_flight_usd - usd(price, estimate)).max(0.0);

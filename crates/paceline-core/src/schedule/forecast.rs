@@ -64,7 +64,11 @@ impl Forecast<'_> {
                 in_pool += backlog.zip(here, f64::min);
             }
         }
-        self.traffic.forecast(cx.now, cx.slots, flow.sender, (in_pool, in_workspace), counts_learned)
+        let duration = self.traffic.estimator.pace.mean_duration();
+        let of_tenant = cx.shared.tenants.forecast(cx.now, flow.account, own, duration);
+        self.traffic
+            .forecast(cx.now, cx.slots, flow.sender, (in_pool, in_workspace), counts_learned)
+            .longer(of_tenant)
     }
 }
 

@@ -16,7 +16,7 @@ use call::State;
 pub(crate) use call::{Call, Standing};
 use forecast::{Crowding, Forecast};
 use hang_ups::HangUps;
-pub(crate) use queue::{FlowKey, STARVED_AFTER};
+pub(crate) use queue::FlowKey;
 use retry::Next;
 use tickets::Tickets;
 pub(crate) use wait_causes::Binding;
@@ -28,7 +28,7 @@ use crate::{
     amounts::Amounts,
     context::Context,
     estimate::Estimate,
-    quota::Wait,
+    quota::{Contender, Wait},
     time::SECOND,
     traffic::{Candidate, Check, Precedence, Traffic},
 };
@@ -334,20 +334,25 @@ impl Schedule {
                 self.calls.set_state(cx, id, state, Some(until));
                 continue;
             }
-            let wait = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
-            if !wait.is_over() {
-                self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, scope: Scope::Tenant });
-                continue;
-            }
-            let first = precedence(&self.calls[id], self.own_precedence(cx.now, flow.sender.priority));
-            let (wait, scope) = match traffic.check(cx.now, cx.slots, &candidate, &estimate, &first) {
-                Check::SenderWaits(wait) => (wait, Scope::Key),
-                Check::PoolWaits(wait) => (wait, Scope::Pool),
-                Check::Go => {
-                    self.offer(cx, traffic, id, &estimate);
-                    return Some((id, estimate));
-                }
+            let of_tenant = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
+            let of_pool = of_tenant.is_over().then(|| {
+                let first = precedence(&self.calls[id], self.own_precedence(cx.now, flow.sender.priority));
+                traffic.check(cx.now, cx.slots, &candidate, &estimate, &first)
+            });
+            let pool = (cx.organization, candidate.request.model.pool.clone());
+            let contender = &Contender { pool, sender: flow.sender };
+            let (wait, scope) = match of_pool {
+                Some(Check::SenderWaits(wait)) => (wait, Scope::Key),
+                Some(Check::PoolWaits(wait)) => (wait, Scope::Pool),
+                _ => (cx.shared.tenants.ask_turn(cx.now, flow.account, contender, of_tenant), Scope::Tenant),
             };
+            if wait.is_over() || scope != Scope::Tenant {
+                cx.shared.tenants.end_turn(flow.account, contender);
+            }
+            if wait.is_over() {
+                self.offer(cx, traffic, id, &estimate);
+                return Some((id, estimate));
+            }
             self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, scope });
             if scope == Scope::Pool {
                 break;
@@ -434,7 +439,9 @@ impl Schedule {
             call.caller.price,
         );
         let position = call.can_wait().then_some(call.position);
-        self.charge_turn(cx.now, traffic, call.standing, traffic.cost(estimate), position);
+        let standing = call.standing;
+        self.calls.queue.pass_held_flows(cx.now, standing.flow);
+        self.charge_turn(cx.now, traffic, standing, traffic.cost(estimate), position);
         self.calls.set_state(cx, id, State::Offered, None);
     }
 

@@ -11,11 +11,10 @@ use foldhash::HashMap;
 use ordered_float::OrderedFloat;
 
 use crate::{
-    CallId, Digest, Priority, Time, amounts::Amounts, estimate::Average, quota::Sender, time::MINUTE,
+    CallId, Digest, Priority, Time, amounts::Amounts, estimate::Average, policy::STARVED_AFTER,
+    quota::Sender, time::MINUTE,
 };
 
-/// A class that has gone unserved for this long behind a higher one's line gets one call through.
-pub(crate) const STARVED_AFTER: Duration = Duration::from_secs(15);
 /// A flow earns no credit while idle, but one whose workers are all briefly in flight is not idle.
 const BUSY_FOR: Duration = Duration::from_secs(10);
 /// In minutes of quota: enough to make up for the time that a large call held the line.
@@ -177,6 +176,19 @@ impl Queue {
         let least_waiting = class.turns.first().map_or(started, |turn| turn.1.0);
         class.clock = class.clock.max(started.min(least_waiting));
         class.unserved_since = class.unserved_since.max(now);
+    }
+
+    /// For a flow whose turn has come. Those before it are held by limits of their own, which earns them no credit:
+    /// the clock would stand still, and a newcomer would then take everything until it had caught up.
+    pub fn pass_held_flows(&mut self, now: Time, key: FlowKey) {
+        let Some(own @ (_, served, ..)) = self.flows.get(&key).and_then(|flow| flow.turn(key)) else {
+            return;
+        };
+        let before = self.classes[key.sender.priority as usize].turns.range(..own);
+        let held: Vec<_> = before.filter(|turn| turn.1 < served).map(|turn| turn.3).collect();
+        for other in held {
+            self.change(now, other, |flow| flow.served = served.0);
+        }
     }
 
     pub fn learn_cost(&mut self, key: FlowKey, spent: Amounts) {

@@ -13,7 +13,7 @@ use crate::{
     CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Reason, Refusal, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
-    quota::{Demand, Event, Portion, Quota, Sender, Slots, Wait},
+    quota::{Demand, Event, Portion, Quota, Sender, Slots, Wait, rounds_before},
     time::SECOND,
 };
 
@@ -170,7 +170,7 @@ impl Traffic {
     ) -> Wait {
         let wait = self.quota.forecast(now, sender, work, counts_learned);
         let cap = if counts_learned { slots.cap() } else { slots.configured_cap() };
-        let rounds = cap.map_or(0.0, |cap| (work.0.requests / f64::from(cap.max(1))).floor());
+        let rounds = cap.map_or(0.0, |cap| rounds_before(work.0, cap));
         let reason = if cap == slots.configured_cap() { Reason::Ceiling } else { Reason::Throttle };
         wait.longer(Wait::new(
             self.estimator.pace.mean_duration().mul_f64(rounds),

@@ -82,7 +82,10 @@ proptest! {
     fn whatever_the_api_says_every_call_is_answered_in_time_and_the_pool_recovers(
         steps in prop::collection::vec(any_step(), 1..80),
     ) {
-        let mut rig = Rig::with(Policy { max_in_flight: Some(4), ..Policy::default() });
+        // Two of the keys are one tenant's, and calls go to two pools.
+        let per_minute = [None, 100_000.try_into().ok(), None];
+        let limits = TenantLimits { max_in_flight: 2.try_into().ok(), per_minute, ..TenantLimits::default() };
+        let mut rig = Rig::with(Policy { max_in_flight: Some(4), ..tenants::policy(limits) });
         let (mut waiting, mut flying) = (Vec::new(), Vec::new());
         for step in steps {
             match (step, flying.last().copied()) {
@@ -90,7 +93,9 @@ proptest! {
                     let mut request = request(input);
                     let (size, breakpoint) = (request.prompt.size, Some(seconds(300.0)));
                     request.prompt.prefixes.extend(prefix.map(|id| Prefix { digest: Digest(id), size, breakpoint, in_lookback: true }));
-                    waiting.push(rig.submit(Caller { key: Digest(key), priority, ..Caller::default() }, request));
+                    request.model.pool = ["sonnet", "opus"][input as usize % 2].into();
+                    let account = (key > 0).then_some(tenants::TEAM);
+                    waiting.push(rig.submit(Caller { key: Digest(key), account, priority, ..Caller::default() }, request));
                 }
                 (Step::Pass(seconds), _) => rig.pass(seconds),
                 (Step::Head(head), Some(id)) => rig.act(|pacer, now| pacer.on_head(now, id, &head, true)),

@@ -1,11 +1,11 @@
 use super::*;
 
-const TEAM: Digest = Digest(50);
+pub const TEAM: Digest = Digest(50);
 /// A dollar for a thousand tokens of input.
 const PRICE: Price =
     Price { input: 0.001, cache_write: 0.0, cache_write_hour: 0.0, cache_read: 0.0, output: 0.0 };
 
-fn policy(limits: TenantLimits) -> Policy {
+pub fn policy(limits: TenantLimits) -> Policy {
     let tenant = Tenant {
         name: "team".into(),
         weight: 1.0,
@@ -86,4 +86,93 @@ fn estimates_hold_calls_at_a_budgets_edge_and_only_the_bills_refuse_them() {
     rig.pacer.set_day(Day(20270131));
     let next_day = rig.submit(member(), request(1_000));
     rig.leaves(next_day);
+}
+
+fn with_requests_a_minute(requests: u64) -> Policy {
+    policy(TenantLimits { per_minute: [requests.try_into().ok(), None, None], ..TenantLimits::default() })
+}
+
+#[test]
+fn a_tenant_that_its_own_ceiling_holds_leaves_the_others_equal_shares() {
+    let mut rig = Rig::with(with_requests_a_minute(1)).warm(&head(Dimension::Requests, reading(120, 119)));
+    let patient = |caller| Caller { priority: Priority::Normal, deadline: Some(seconds(3_000.0)), ..caller };
+    let backlog = |rig: &mut Rig, caller, calls| {
+        Vec::from_iter((0..calls).map(|_| rig.submit(patient(caller), request(10))))
+    };
+    backlog(&mut rig, member(), 20);
+    let early = backlog(&mut rig, Caller { account: Some(Digest(1)), ..Caller::default() }, 1_000);
+    rig.pass(180.0);
+    let before = rig.sent(&early);
+    let late = backlog(&mut rig, Caller { account: Some(Digest(2)), ..Caller::default() }, 200);
+    rig.pass(60.0);
+    assert_between((rig.sent(&early) - before) as f64 / rig.sent(&late) as f64, 0.9, 1.1);
+}
+
+#[test]
+fn a_call_that_a_tenants_ceiling_turns_away_is_told_when_its_turn_comes() {
+    let mut rig = Rig::with(with_requests_a_minute(6)).warm(&ample());
+    let hurried = Caller { deadline: Some(seconds(5.0)), ..member() };
+    let last = [(); 18].map(|()| rig.submit(hurried, request(10)))[17];
+    let (_, Verdict::TurnAway { retry_after, .. }) = rig.verdict(last) else { panic!("it was sent") };
+    assert_between(retry_after.as_secs_f64(), 100.0, 120.0);
+}
+
+#[test]
+fn a_tenants_pools_take_turns_for_its_slots_by_priority() {
+    for (priority, calls_before) in [(Priority::Interactive, 0), (Priority::Normal, 1)] {
+        let limits = TenantLimits { max_in_flight: 1.try_into().ok(), ..TenantLimits::default() };
+        let mut rig = Rig::with(policy(limits)).warm(&ample());
+        let backlog =
+            [(); 9].map(|()| rig.submit(Caller { priority: Priority::Normal, ..member() }, request(10)));
+        let mut other_model = request(10);
+        other_model.model.pool = "opus".into();
+        rig.pass(1.0);
+        let other = rig.submit(Caller { priority, ..member() }, other_model);
+        for &id in &backlog[..=calls_before] {
+            assert_eq!(rig.sent(&[other]), 0);
+            rig.leaves(id);
+            rig.pass(2.0);
+            rig.finish(id, &ample(), uncached(10));
+        }
+        assert_eq!(rig.wait_of(other), 0.0);
+    }
+}
+
+#[test]
+fn a_large_background_call_that_saves_up_holds_no_chat_on_another_model() {
+    let limits = TenantLimits { per_minute: [None, 60_000.try_into().ok(), None], ..TenantLimits::default() };
+    let mut rig = Rig::with(policy(limits)).warm(&ample());
+    let mut large = request(55_000);
+    large.model.pool = "opus".into();
+    (0..2).for_each(|_| _ = rig.submit(Caller { priority: Priority::Background, ..member() }, large.clone()));
+    rig.pass(20.0);
+    let chat = rig.submit(member(), request(100));
+    assert_eq!(rig.wait_of(chat), 0.0);
+}
+
+#[test]
+fn a_call_with_no_time_to_wait_takes_the_one_slot_that_is_free() {
+    let limits = TenantLimits { max_in_flight: 1.try_into().ok(), ..TenantLimits::default() };
+    let mut rig = Rig::with(Policy { max_in_flight: Some(1), ..policy(limits) });
+    for _ in 0..2 {
+        let id = rig.submit(Caller { deadline: Some(seconds(0.0)), ..member() }, request(10));
+        rig.leaves(id);
+        rig.pass(10.0);
+        rig.finish(id, &ample(), uncached(10));
+    }
+}
+
+#[test]
+fn two_pools_use_at_once_the_room_that_a_tenant_is_given() {
+    let mut rig = Rig::with(with_requests_a_minute(1)).warm(&ample());
+    let mut other_model = request(10);
+    other_model.model.pool = "opus".into();
+    let patient = Caller { deadline: Some(seconds(3_600.0)), ..member() };
+    let ids = Vec::from_iter(
+        [request(10), other_model].iter().cycle().take(60).map(|it| rig.submit(patient, it.clone())),
+    );
+    rig.pass(1.0);
+    rig.act(|pacer, now| pacer.set_policy(now, policy(TenantLimits::default())));
+    rig.pass(1.5);
+    assert_eq!(rig.sent(&ids), 60);
 }
