@@ -141,6 +141,11 @@ fn refusals_that_come_by_the_clock_do_not_cut_the_rate_without_end() {
 }
 
 #[test]
+fn a_key_that_always_fails_does_not_keep_the_others_in_an_outage() {
+    assert_seeds_met(Family::Limited, &[13_001_124]);
+}
+
+#[test]
 fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
     assert_met_by_fleet(Family::Outage, 10_000_278);
 }

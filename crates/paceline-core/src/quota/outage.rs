@@ -19,6 +19,8 @@ const SLOW_FAILURES: usize = 5;
 const ATTEMPTS_KEPT: usize = 256;
 /// Just over a second, so that no second has two probes however the network delays them.
 const PROBE_GAP: Duration = Duration::from_millis(1_100);
+/// The key that was tried last probes this much later, so that one which always fails cannot take every probe.
+const KEY_YIELD: Duration = Duration::from_millis(100);
 /// The least time without failing after which an attempt counts as accepted.
 const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
 
@@ -68,7 +70,14 @@ impl Outage {
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
         let holds = demand.waits_out_outages && self.age(now, demand.sender.key).is_some();
         let Some(failing) = self.failing.as_ref().filter(|_| holds) else { return Wait::default() };
-        let turn = failing.probe_at.since(now) + PROBE_GAP.mul_f64(demand.ahead.requests.max(0.0));
+        let tried_since = self
+            .attempts
+            .iter()
+            .rev()
+            .position(|attempt| attempt.reservation.sender.key == demand.sender.key);
+        let yielding = tried_since.map_or(Duration::ZERO, |attempts| KEY_YIELD / (attempts as u32 + 1));
+        let turn =
+            (failing.probe_at + yielding).since(now) + PROBE_GAP.mul_f64(demand.ahead.requests.max(0.0));
         Wait::new(turn, failing.cause, Reason::Outage)
     }
 
