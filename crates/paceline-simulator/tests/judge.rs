@@ -146,6 +146,11 @@ fn a_key_that_always_fails_does_not_keep_the_others_in_an_outage() {
 }
 
 #[test]
+fn a_rise_in_a_limit_is_found_where_headers_state_only_what_remains() {
+    assert_seeds_met(Family::Limited, &[14_003_670, 14_000_050]);
+}
+
+#[test]
 fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
     assert_met_by_fleet(Family::Outage, 10_000_278);
 }

@@ -457,7 +457,7 @@ impl Quota {
             step: refusal.ramp.step.unwrap_or(0) as f64,
             budget: room,
             is_window: budget.is_window(),
-            is_paced: budget.stated_limit().is_some() || dimension.counts_output(),
+            is_limit_stated: budget.stated_limit().is_some(),
         };
         if let Some(scope) = scope {
             self.scope_mut(now, scope);

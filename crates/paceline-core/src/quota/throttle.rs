@@ -84,8 +84,8 @@ pub(super) struct Signal {
     pub budget: Option<Room>,
     /// That budget is counted by the minute.
     pub is_window: bool,
-    /// That budget holds calls by itself.
-    pub is_paced: bool,
+    /// Headers state that budget's limit, and not only what remains.
+    pub is_limit_stated: bool,
 }
 
 impl Signal {
@@ -274,7 +274,8 @@ impl Throttle {
         let is_rare = now.since(self.refused) > RARE;
         // Output is refused late, so its refusals are always rare. But a window has no rate to learn.
         let is_explained = if self.dimension.counts_output() { signal.is_window } else { is_rare };
-        self.only_pauses = is_explained && signal.is_paced && signal.drained_budget().is_some();
+        let is_paced = signal.is_limit_stated || self.dimension.counts_output();
+        self.only_pauses = is_explained && is_paced && signal.drained_budget().is_some();
         self.refused = now;
         let backoff = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.repeats)).min(LONGEST_PAUSE);
         // A sliding window reopens as the oldest of its calls leaves it.
@@ -392,9 +393,9 @@ impl Throttle {
         }
         let is_at_figure = self.cause != Cause::Ramp
             && signal.figure.is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
-        match (is_at_figure, signal.budget) {
-            (true, Some(_)) => HOLD_WITH_HEADERS,
-            (true, None) => self.probation.next_hold(false, HOLD_AT_FIGURE),
+        match (is_at_figure, signal.budget.is_some() && signal.is_limit_stated) {
+            (true, true) => HOLD_WITH_HEADERS,
+            (true, false) => self.probation.next_hold(false, HOLD_AT_FIGURE),
             (false, _) => self.probation.next_hold(false, HOLD_UNDER_FIGURE),
         }
     }
