@@ -47,6 +47,8 @@ const COMPARED_FOR: Duration = Duration::from_secs(120);
 const HEADER_LAG: Duration = Duration::from_millis(3_200);
 /// The longest that a limit of a few seconds' worth asks for.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
+/// More than rounding explains.
+const CLEAR_RISE: f64 = 1.05;
 /// Callers can make up keys without end.
 const MOST_SCOPES: usize = 1_000;
 /// A smaller share of a budget may be our own error, and is not worth a line in the log.
@@ -399,9 +401,13 @@ impl Quota {
         budget.observe(now, sample);
         let share = budget.outside_share(now);
         if let Some(limit) = budget.limit().filter(|&limit| Some(limit) != before) {
+            // Where headers state only what remains, a rise shows as more remaining than the old limit.
             let is_outdated = |throttle: &Throttle| {
+                let has_risen = |figure| {
+                    reading.limit.is_none() && throttle.cause != Cause::Ramp && limit > CLEAR_RISE * figure
+                };
                 throttle.dimension == dimension
-                    && throttle.figure().is_some_and(|figure| Some(figure) == before)
+                    && throttle.figure().is_some_and(|figure| Some(figure) == before || has_risen(figure))
             };
             self.whole.throttles.retain(|throttle| !is_outdated(throttle));
             self.scopes

@@ -393,9 +393,9 @@ impl Throttle {
         }
         let is_at_figure = self.cause != Cause::Ramp
             && signal.figure.is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
-        match (is_at_figure, signal.budget.is_some() && signal.is_limit_stated) {
-            (true, true) => HOLD_WITH_HEADERS,
-            (true, false) => self.probation.next_hold(false, HOLD_AT_FIGURE),
+        match (is_at_figure, signal.budget) {
+            (true, Some(_)) => HOLD_WITH_HEADERS,
+            (true, None) => self.probation.next_hold(false, HOLD_AT_FIGURE),
             (false, _) => self.probation.next_hold(false, HOLD_UNDER_FIGURE),
         }
     }
