@@ -151,6 +151,14 @@ fn a_rise_in_a_limit_is_found_where_headers_state_only_what_remains() {
 }
 
 #[test]
+fn a_few_seconds_of_output_are_not_taken_for_a_minutes_limit_for_good() {
+    let draw = trial(Family::Limited, Sender::Paceline).draw(15_000_740);
+    let figures = Runs::of(&draw, Sender::Paceline).figures(&draw);
+    let time = figures.iter().find(|figure| figure.target == Target::Time).unwrap();
+    assert!(time.value < 1.4, "{time}");
+}
+
+#[test]
 fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
     assert_met_by_fleet(Family::Outage, 10_000_278);
 }

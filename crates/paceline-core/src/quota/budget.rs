@@ -27,6 +27,8 @@ const CONTESTED_SLACK: Duration = Duration::from_millis(100);
 const TAKEN_BY_OTHERS: f64 = 0.1;
 /// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
 const IDLE_CLASS: f64 = 0.5;
+/// Our count of the last minute includes a few seconds more, and estimates.
+const CERTAIN_SPENDING: f64 = 0.85;
 /// A bucket that holds this much of the limit is taken to hold all of it.
 const WHOLE: f64 = 0.75;
 /// A reset that leaves time to refill this many limits is no bucket's.
@@ -78,6 +80,7 @@ pub(super) struct Budget {
     /// Holds only our debits. `None` until a limit is known.
     own: Option<Bucket>,
     is_limit_stated: bool,
+    most_remaining: f64,
     /// The most that headers show it to hold, which may be under a minute's limit.
     depth: Option<f64>,
     /// It took a call after others had emptied it, so it lets input run into debt. Room that we saved up for a call
@@ -101,6 +104,7 @@ impl Budget {
             precision,
             own: None,
             is_limit_stated: false,
+            most_remaining: 0.0,
             depth: None,
             allows_debt: false,
             window_seen: None,
@@ -277,14 +281,15 @@ impl Budget {
         let is_overtaken =
             self.reported.as_ref().is_some_and(|newest| newest.taken.order > sample.taken.order);
         // The first call of a burst saw the most, and its reply may come last.
-        let highest =
-            remaining.filter(|_| limit.is_none()).and_then(|remaining| self.highest_remaining(remaining));
-        if is_overtaken && highest <= self.limit().map(|guess| 2.0 * guess) {
+        let guess = remaining
+            .filter(|_| limit.is_none())
+            .and_then(|remaining| self.guess_limit(remaining, sample.last_minute));
+        if is_overtaken && guess <= self.limit().map(|old| 2.0 * old) {
             return;
         }
         self.stated = (now, sample.workspace);
         self.is_limit_stated |= limit.is_some();
-        let limit = limit.map(|limit| limit as f64).or(highest);
+        let limit = limit.map(|limit| limit as f64).or(guess);
         if let Some(limit) = limit.filter(|&limit| limit >= 1.0 && Some(limit) != self.limit()) {
             self.set_limit(now, limit);
         }
@@ -307,10 +312,16 @@ impl Budget {
     }
 
     /// Stands in for a limit that no header states.
-    fn highest_remaining(&self, remaining: u64) -> Option<f64> {
+    fn guess_limit(&mut self, remaining: u64, last_minute: f64) -> Option<f64> {
         // A count of requests already has the call itself taken off.
         let before_call = remaining as f64 + f64::from(self.dimension == Dimension::Requests);
-        (!self.is_limit_stated && remaining > 0).then(|| before_call.max(self.limit().unwrap_or(0.0)))
+        self.most_remaining = self.most_remaining.max(before_call);
+        let known = self.limit().unwrap_or(0.0);
+        // What remains may be a few seconds' worth. Output is paced by the guess, so what has refilled counts too.
+        let refilled = CERTAIN_SPENDING * last_minute - (self.most_remaining - before_call);
+        let is_too_low = self.dimension.counts_output() && refilled > known / CERTAIN_SPENDING;
+        let least = if is_too_low { refilled.round() } else { known };
+        (!self.is_limit_stated && remaining > 0).then_some(before_call.max(least))
     }
 
     fn set_limit(&mut self, now: Time, limit: f64) {
@@ -353,7 +364,8 @@ impl Budget {
         if let Some(seen) = depth_seen {
             self.depth = Some(seen.max(rate.over(SECOND)).max(self.depth.unwrap_or(0.0)));
         }
-        let depth = self.depth.unwrap_or(limit);
+        let depth =
+            if self.is_limit_stated { self.depth.unwrap_or(limit) } else { limit.min(self.most_remaining) };
         let full_in = sample.reading.full_in;
         let refill_to_reset = full_in.map_or(0.0, |full_in| rate.over(seconds(full_in))) - reset_error;
         let is_partly_spent = remaining > 0.0 && remaining < limit;
