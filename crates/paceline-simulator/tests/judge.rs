@@ -61,6 +61,12 @@ fn assert_seeds_met(family: Family, seeds: &[u64]) {
     }
 }
 
+fn time_ratio(seed: u64) -> f64 {
+    let draw = trial(Family::Limited, Sender::Paceline).draw(seed);
+    let figures = Runs::of(&draw, Sender::Paceline).figures(&draw);
+    figures.iter().find(|figure| figure.target == Target::Time).unwrap().value
+}
+
 fn assert_met_by_fleet(family: Family, seed: u64) {
     let summary = Summary::of(Trial { nodes: Some(3), ..trial(family, Sender::Paceline) }, seed..seed + 1);
     assert!(summary.is_met(), "{summary}");
@@ -152,10 +158,22 @@ fn a_rise_in_a_limit_is_found_where_headers_state_only_what_remains() {
 
 #[test]
 fn a_few_seconds_of_output_are_not_taken_for_a_minutes_limit_for_good() {
-    let draw = trial(Family::Limited, Sender::Paceline).draw(15_000_740);
-    let figures = Runs::of(&draw, Sender::Paceline).figures(&draw);
-    let time = figures.iter().find(|figure| figure.target == Target::Time).unwrap();
-    assert!(time.value < 1.4, "{time}");
+    assert!(time_ratio(15_000_740) < 1.4);
+}
+
+#[test]
+fn a_passing_overcharge_does_not_cost_the_rest_of_a_window() {
+    assert_seeds_met(Family::Limited, &[16_000_541, 18_001_362]);
+}
+
+#[test]
+fn a_guessed_cap_is_dropped_once_more_calls_have_run_together() {
+    assert!(time_ratio(16_000_642) < 1.2);
+}
+
+#[test]
+fn one_large_first_call_has_no_others_turned_away() {
+    assert_seeds_met(Family::Limited, &[18_001_036]);
 }
 
 #[test]

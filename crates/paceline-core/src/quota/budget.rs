@@ -167,7 +167,10 @@ impl Budget {
         // Without a stated limit the refill is unknown. That is left to a refusal to show, where one would.
         let risks_debt = self.dimension.counts_output() && demand.is_cautious;
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
-        let Some(room) = self.room(now) else { return Wait::default() };
+        let Some(mut room) = self.room(now) else { return Wait::default() };
+        if self.is_window() {
+            room.margin += history.passing_overcharge(now, self.dimension);
+        }
         // A debt would stop a higher class too.
         let by_bucket = match self.allows_debt && demand.higher_use.requests < IDLE_CLASS {
             _ if !is_paced => Wait::default(),

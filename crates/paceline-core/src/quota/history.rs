@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use super::HEADER_LAG;
 use crate::{
     Dimension, Time,
     amounts::{Amounts, Rate},
@@ -14,6 +15,8 @@ pub(super) const WINDOW: Duration = Duration::from_millis(60_300);
 const KEPT: Duration = Duration::from_secs(125);
 /// By how much a header's minute may begin before ours.
 const STALENESS: Duration = Duration::from_secs(5);
+/// By how much a limiter's estimate of a call's input, which it corrects at the first token, may be too high.
+const OVERCHARGE: f64 = 0.4;
 /// Debits this close together share an entry, which bounds the length.
 const GRAIN: Duration = Duration::from_millis(100);
 
@@ -57,6 +60,15 @@ impl History {
 
     pub fn total(&self, start: Time, end: Time, dimension: Dimension) -> f64 {
         self.between(start, end, dimension).map(|(_, amount)| amount).sum::<f64>().max(0.0)
+    }
+
+    /// What a window may hold against us for a moment, beyond what we spent. A refusal for that would ask us to
+    /// wait until the window ends, and its rest would be lost.
+    pub fn passing_overcharge(&self, now: Time, dimension: Dimension) -> f64 {
+        match dimension {
+            Dimension::InputTokens => OVERCHARGE * self.total(now - HEADER_LAG, now, dimension),
+            _ => 0.0,
+        }
     }
 
     /// How far a bucket that refills at `rate` had been drawn down at `end`.

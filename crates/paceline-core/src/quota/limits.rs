@@ -43,7 +43,7 @@ impl Limits {
 
     pub fn check(&self, now: Time, demand: &Demand, history: &History) -> Wait {
         let budgets = self.budgets.iter().map(|budget| budget.check(now, demand, history));
-        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand));
+        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand, history));
         let waves = self.waves.iter().map(|waves| waves.check(now, demand.calls_first));
         budgets.chain(throttles).chain(waves).fold(Wait::default(), Wait::longer)
     }

@@ -36,9 +36,25 @@ struct Learned {
     probation: Probation,
     /// When we heard of the first of the last refusals. Those of calls that had left by then are one signal.
     refused: Time,
+    /// The longest that a refusal should take to come back.
+    verdict_within: Duration,
+    last_entry: Time,
+    /// More calls than the cap have run together since the last refusal.
+    was_exceeded: bool,
 }
 
 impl Learned {
+    fn new(now: Time, cap: u32, hold: Duration, round_trip: Duration) -> Self {
+        Self {
+            cap: cap.max(1),
+            probation: Probation::new(now, hold),
+            refused: now,
+            verdict_within: 2 * round_trip,
+            last_entry: now,
+            was_exceeded: false,
+        }
+    }
+
     fn loosened(&self) -> u32 {
         (f64::from(self.cap) * self.probation.factor()) as u32
     }
@@ -118,6 +134,8 @@ impl Slots {
     pub fn advance(&mut self, now: Time) {
         let is_full = self.is_full();
         if let Some(learned) = &mut self.learned {
+            learned.was_exceeded |=
+                self.in_flight > learned.cap && now.since(learned.last_entry) > learned.verdict_within;
             learned.probation.advance(now, if is_full { Duration::MAX } else { Duration::ZERO });
         }
         self.learned.take_if(|learned| learned.probation.has_expired(now));
@@ -128,6 +146,9 @@ impl Slots {
     }
 
     pub fn enter(&mut self, is_local: bool) -> Slot {
+        if let Some(learned) = &mut self.learned {
+            learned.last_entry = learned.probation.advanced;
+        }
         self.in_flight += 1;
         self.local_in_flight += u32::from(is_local);
         Slot { in_flight: self.in_flight, ended: self.ended, is_local }
@@ -153,7 +174,9 @@ impl Slots {
         }
         let running = self.running_beside(slot);
         match self.learned.as_ref().filter(|learned| sent > learned.refused) {
-            Some(learned) if learned.cap == running => self.misses = self.misses.saturating_sub(1),
+            Some(learned) if learned.cap == running && !learned.was_exceeded => {
+                self.misses = self.misses.saturating_sub(1)
+            }
             Some(_) => self.misses += 2,
             None => {}
         }
@@ -190,18 +213,12 @@ impl Slots {
             }
             None => (running, SHORTEST_HOLD),
         };
-        self.set_learned(now, cap.max(1), hold);
+        self.learned = Some(Learned::new(now, cap, hold, now.since(sent)));
     }
 
     /// Takes a cap that another node has learned.
     pub fn assume(&mut self, now: Time, cap: u32) {
-        if self.learned.is_none() {
-            self.set_learned(now, cap.max(1), MINUTE);
-        }
-    }
-
-    fn set_learned(&mut self, now: Time, cap: u32, hold: Duration) {
-        self.learned = Some(Learned { cap, probation: Probation::new(now, hold), refused: now });
+        self.learned.get_or_insert_with(|| Learned::new(now, cap, MINUTE, SECOND));
     }
 
     /// The cap is the organization's, so the pool in which this node has the least decides.

@@ -212,11 +212,14 @@ impl Throttle {
         })
     }
 
-    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
+    pub fn check(&self, now: Time, demand: &Demand, history: &History) -> Wait {
         if self.pause.is_some() || self.only_pauses || demand.sender.priority < self.priority {
             return self.pause(now, demand.sender.priority);
         }
         let mut room = self.room(now);
+        if self.window.is_some() {
+            room.margin += history.passing_overcharge(now, self.dimension);
+        }
         room.capacity -= room.rate.over(TIMER_TOLERANCE).min(room.capacity / 2.0);
         let wait = Wait::new(demand.wait_for(self.dimension, room).duration, self.cause, Reason::Throttle);
         let probe_at = self.last_sent + PROBE_AFTER.max(self.probation.hold);

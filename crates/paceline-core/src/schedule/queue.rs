@@ -24,6 +24,8 @@ const LEAST_SERVICE: f64 = 1e-4;
 /// Calls that others pass may only be away, and must not be asked back as if their turn had come. So they are
 /// written off gradually, over about this many departures.
 const CATCH_UP_CALLS: u64 = 32;
+/// The mean of fewer calls than this may be that of one very large call, and would have others turned away.
+const TELLING_CALLS: u32 = 10;
 /// Flows looked at to predict a wait. Leaving out the rest errs early, which is the safe side.
 const FLOWS_COUNTED: usize = 64;
 /// Idle flows are dropped once there are this many more than at the last time.
@@ -66,7 +68,7 @@ struct Flow {
     reached: u64,
     input: Average,
     output: Average,
-    /// As estimated on arrival, which is all that is known until one has finished.
+    /// As estimated on arrival, which is the better guide until enough have finished.
     expected_input: Average,
 }
 
@@ -78,7 +80,7 @@ impl Flow {
     }
 
     fn typical_cost(&self) -> Amounts {
-        let input = if self.input.count > 0 { &self.input } else { &self.expected_input };
+        let input = if self.input.count >= TELLING_CALLS { &self.input } else { &self.expected_input };
         Amounts { requests: 1.0, input: input.mean, output: self.output.mean }
     }
 }
