@@ -245,3 +245,14 @@ fn a_hidden_limit_is_kept_to_while_the_store_is_away() {
         }
     }
 }
+
+#[test]
+fn a_slow_store_does_not_cap_a_burst_at_one_call_for_each_round_trip() {
+    let mut world = World::new(1, 0.0, [1_000_000, 1_000_000_000, 1_000_000_000]);
+    let mut lane = world.batch(0.002, 200.0, 10.0);
+    lane.workers = usize::MAX;
+    let setup = Setup { fleet: Fleet::even(1, Some(0.005)), ..Setup::new(world.api, vec![lane]) };
+    let report = simulate(&setup, Sender::Paceline);
+    assert_eq!(report.finished, 2_000);
+    assert!(report.admissions.last().unwrap().at < 2.0, "{}", report.admissions.last().unwrap().at);
+}

@@ -13,7 +13,7 @@ use calibration::Calibration;
 use output::Replies;
 pub(crate) use output::{OutputPlan, Pace};
 pub(crate) use prefixes::Writer;
-use prefixes::{Prefixes, Scoped};
+use prefixes::{Lookup, Prefixes, Scoped};
 pub(crate) use repeats::Repeat;
 use repeats::Repeats;
 
@@ -99,14 +99,13 @@ impl Estimator {
     pub fn estimate(&self, now: Time, request: &Request, workspace: Digest, is_cautious: bool) -> Estimate {
         let prompt = &request.prompt;
         let scoped = Scoped { prompt, workspace };
-        let hit = self.prefixes.hit(now, scoped);
+        let Lookup { readable, mut lapses, writer } = self.prefixes.look_up(now, scoped);
         let anchor = self.prefixes.anchor(scoped, prompt.prefixes.len());
         let mut input = self.length(request, anchor, &prompt.size);
-        let read = hit.map(|hit| {
-            let anchor = self.prefixes.anchor(scoped, hit.index + 1);
-            (hit.index, self.length(request, anchor, &prompt.prefixes[hit.index].size).tokens)
+        let read = readable.map(|index| {
+            let anchor = self.prefixes.anchor(scoped, index + 1);
+            (index, self.length(request, anchor, &prompt.prefixes[index].size).tokens)
         });
-        let mut lapses = hit.and_then(|hit| hit.lapses);
         let mut saved = read.map_or(0.0, |(_, tokens)| tokens);
         if let Some(thread) = prompt.continues.and_then(|reply| self.threads.get(reply)) {
             input.tokens += thread.tokens;
@@ -133,8 +132,7 @@ impl Estimator {
                 variance: input.variance + hidden.variance,
             };
         }
-        let writer = hit.and_then(|hit| hit.writer);
-        let writer = writer.filter(|writer| writer.readable_by > now && self.miss_rate < 0.5);
+        let writer = writer.filter(|_| self.miss_rate < 0.5);
         Estimate { input, output: self.output(request, is_cautious), lapses, writer, visible, read, anchor }
     }
 

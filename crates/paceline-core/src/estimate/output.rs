@@ -28,8 +28,10 @@ pub(crate) struct OutputPlan {
     pub allowed: f64,
     /// What it cannot exceed.
     pub most: f64,
-    /// No like reply has finished, and its caller would rather wait than be wrong about it.
-    pub assumes_worst: bool,
+    /// A like reply has finished.
+    pub is_measured: bool,
+    /// Its caller would rather wait than be wrong about it.
+    pub is_cautious: bool,
 }
 
 pub(super) fn longest_reply(request: &Request) -> f64 {
@@ -74,12 +76,7 @@ impl Replies {
             }
             finished => (tokens + self.unfinished_output / finished).min(MOST_UNSEEN * tokens),
         };
-        OutputPlan {
-            likely,
-            allowed: allowed.min(most),
-            most,
-            assumes_worst: is_cautious && self.finished == 0.0,
-        }
+        OutputPlan { likely, allowed: allowed.min(most), most, is_measured: self.finished > 0.0, is_cautious }
     }
 }
 
@@ -113,13 +110,9 @@ impl Default for Pace {
 }
 
 impl Pace {
-    pub fn is_learned(&self) -> bool {
-        self.tokens.count > 0
-    }
-
     /// Short replies are mostly delay, so they leave open how fast a long one will be.
     pub fn speed_of(&self, plan: &OutputPlan) -> Rate {
-        if !plan.assumes_worst {
+        if plan.is_measured || !plan.is_cautious {
             return self.speed;
         }
         let highest = Rate::of(self.tokens.mean.max(1.0), self.mean_duration().saturating_sub(LONG_DELAY));

@@ -40,11 +40,13 @@ impl Writer {
     }
 }
 
-/// The longest prefix that a call can expect to read.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Hit {
-    pub index: usize,
+/// What the cache has for a call.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Lookup {
+    /// The longest prefix that it can expect to read now.
+    pub readable: Option<usize>,
     pub lapses: Option<Time>,
+    /// Of a longer one.
     pub writer: Option<Writer>,
 }
 
@@ -75,16 +77,24 @@ impl Default for Prefixes {
 }
 
 impl Prefixes {
-    pub fn hit(&self, now: Time, scoped: Scoped) -> Option<Hit> {
+    pub fn look_up(&self, now: Time, scoped: Scoped) -> Lookup {
+        let mut found = Lookup::default();
         let candidates = scoped.prompt.prefixes.iter().enumerate().filter(|(_, prefix)| prefix.in_lookback);
-        candidates.rev().find_map(|(index, prefix)| {
-            let entry = self.0.get(scoped.key(prefix)).filter(|entry| !entry.is_uncacheable)?;
+        for (index, prefix) in candidates.rev() {
+            let Some(entry) = self.0.get(scoped.key(prefix)).filter(|entry| !entry.is_uncacheable) else {
+                continue;
+            };
             if entry.cached_until > now + EXPIRY_MARGIN {
-                return Some(Hit { index, lapses: Some(entry.cached_until), writer: None });
+                return Lookup { readable: Some(index), lapses: Some(entry.cached_until), ..found };
             }
-            let writer = entry.writer.filter(|writer| !writer.has_stalled(now));
-            writer.map(|_| Hit { index, lapses: None, writer })
-        })
+            match entry.writer.filter(|writer| !writer.has_stalled(now)) {
+                Some(writer) if writer.readable_by <= now => {
+                    return Lookup { readable: Some(index), ..found };
+                }
+                writer => found.writer = found.writer.or(writer),
+            }
+        }
+        found
     }
 
     /// The longest of the first `count` prefixes whose real length is known, and that length.

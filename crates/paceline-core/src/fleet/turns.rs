@@ -16,8 +16,9 @@ use crate::{
     traffic::{Ahead, Load, Precedence},
 };
 
-/// How much earlier the turn of a call that cannot wait is taken to have begun, in milliseconds.
-const HEAD_START: u64 = 60_000;
+/// How much earlier the turn of a call that cannot wait is taken to have begun, in milliseconds. With more, it
+/// would count as starved at once, and pass higher classes.
+const HEAD_START: u64 = STARVED_AFTER.as_millis() as u64 / 2;
 
 /// The other nodes' lines, as this node sees them now.
 pub(super) struct PeerLines<'a> {

@@ -55,7 +55,9 @@ impl Waves {
         }
         let idle = now.since(self.last_sent).saturating_sub(self.bucket.rate.time_for(2.0));
         let kept = (-idle.div_duration_f64(MEMORY)).exp();
-        let grown = if self.bucket.level(now) < 1.0 { self.growth } else { Rate::default() };
+        // A fleet's call is counted a round trip after its turn came, when part of a wave has refilled.
+        let is_binding = self.bucket.level(now) < self.bucket.rate.over(WAVE / 2).max(1.0);
+        let grown = if is_binding { self.growth } else { Rate::default() };
         self.set_rate(now, (self.bucket.rate * kept + grown).max(Rate::of(1.0, ROUND_TRIP)));
         self.last_sent = self.last_sent.max(now);
     }

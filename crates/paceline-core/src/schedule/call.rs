@@ -7,9 +7,12 @@ use super::{
     wait_causes::{Binding, Totals},
 };
 use crate::{
-    CallId, Caller, Cause, Digest, Effort, FailurePatience, Policy, Priority, Request, Time, time::SECOND,
+    CallId, Caller, Cause, Digest, Effort, FailurePatience, Policy, Priority, Request, Time,
+    estimate::Estimate, time::SECOND,
 };
 
+/// A call goes first when its cache entry, its thread or its last try has this long to live.
+const LAPSE_WARNING: Duration = Duration::from_secs(30);
 /// The part of a caller's timeout that is left for the network and for our own error, and the most of that.
 const PATIENCE_MARGIN: f64 = 0.1;
 const MOST_MARGIN: Duration = Duration::from_secs(10);
@@ -122,6 +125,14 @@ impl Call {
 
     pub fn can_wait(&self) -> bool {
         self.place.can_wait
+    }
+
+    /// From when it goes before the calls that can wait.
+    pub(super) fn urgent_at(&self, now: Time, estimate: &Estimate) -> Option<Time> {
+        // A call that has come back for the last time is lost if it is turned away again.
+        let last_try_ends = (self.has_returned() && self.caller.is_last_try).then_some(self.latest_start);
+        let lapses = estimate.lapses.filter(|&at| at > now).into_iter().chain(last_try_ends).min()?;
+        Some(lapses - LAPSE_WARNING)
     }
 
     pub fn is_offered(&self) -> bool {

@@ -1,6 +1,7 @@
 //! This node's calls in one pool: their order, their deadlines, their retries, and who is turned away. It reads
 //! the quota and never writes to it.
 
+mod blocked;
 mod call;
 mod forecast;
 mod hang_ups;
@@ -12,6 +13,8 @@ mod waiting;
 
 use std::time::Duration;
 
+use blocked::BlockedHeads;
+pub(crate) use blocked::{Blocked, Scope};
 use call::State;
 pub(crate) use call::{Call, Standing};
 use forecast::{Crowding, Forecast};
@@ -28,48 +31,25 @@ use crate::{
     amounts::Amounts,
     context::Context,
     estimate::Estimate,
-    quota::{Contender, Wait},
+    quota::Contender,
     time::SECOND,
     traffic::{Candidate, Check, Precedence, Traffic},
 };
 
 /// The most of each budget that a class leaves to higher ones.
 const RESERVE: f64 = 0.15;
-/// A call goes first when its cache entry, its thread or its last try has this long to live.
-const LAPSE_WARNING: Duration = Duration::from_secs(30);
 /// A wait is worked out afresh this often, since what it rests on changes with time.
 const RECHECK: Duration = Duration::from_millis(250);
 /// So that a call with no time at all can still leave at once.
 const INSTANT: Duration = Duration::from_nanos(1);
 
-/// The first call of a line that has to wait.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Blocked {
-    pub id: CallId,
-    pub flow: FlowKey,
-    pub estimate: Estimate,
-    pub wait: Wait,
-    pub since: Time,
-    pub scope: Scope,
-}
-
-impl Blocked {
-    fn holds_up(&self, other: &FlowKey) -> bool {
-        let is_shared = match self.scope {
-            Scope::Pool => true,
-            Scope::Key => self.flow.sender.key == other.sender.key,
-            Scope::Tenant => self.flow.account == other.account,
-        };
-        is_shared && self.flow.sender.priority <= other.sender.priority
-    }
-}
-
-/// Whose calls a wait holds up.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Scope {
-    Pool,
-    Key,
-    Tenant,
+/// What becomes of the first call in line that does not just wait.
+enum Move {
+    Leave(Estimate),
+    StepAside(State, Time),
+    TurnAwayForBudget(Shed),
+    /// What it was hurrying for has been renewed, or has lapsed.
+    LoseUrgency(Estimate),
 }
 
 /// A call that is over without a reply, for the pool to record and answer.
@@ -218,10 +198,10 @@ impl Schedule {
         call.position = self.calls.queue.arrive(cx.now, call.standing.flow);
         let until = call.backs_off_until;
         self.calls.insert(call);
-        if until > cx.now {
-            self.calls.set_state(cx, id, State::BackingOff, Some(until));
-        } else if !is_in_flight {
-            self.rejoin(cx, traffic, id);
+        match is_in_flight {
+            true => {}
+            false if until > cx.now => self.calls.set_state(cx, id, State::BackingOff, Some(until)),
+            false => self.rejoin(cx, traffic, id),
         }
     }
 
@@ -243,7 +223,12 @@ impl Schedule {
         let flow = call.standing.flow;
         let age = cx.now.since(call.arrived);
         match (ending, spent) {
-            (Ending::Abandoned, _) => self.hang_ups.on_hang_up(cx.now, flow.callers(), age),
+            (Ending::Abandoned, _) => {
+                self.hang_ups.on_hang_up(cx.now, flow.callers(), age);
+                if call.attempts == 0 {
+                    self.calls.queue.write_off(flow);
+                }
+            }
             (Ending::Complete(_), Some(spent)) => {
                 self.hang_ups.on_still_there(flow.callers(), age);
                 self.calls.queue.learn_cost(flow, spent);
@@ -275,7 +260,6 @@ impl Schedule {
             Next::GoToBack => {
                 call.place.arrival = CallId(cx.shared.calls_seen + 1);
                 cx.shared.calls_seen += 1;
-                call.place.can_wait = true;
                 self.rejoin(cx, traffic, id);
             }
         }
@@ -293,9 +277,12 @@ impl Schedule {
             if call.state == State::PassedOver {
                 self.hang_ups.on_still_there(call.standing.flow.callers(), cx.now.since(call.arrived));
             }
+            // Replies may have shown meanwhile that it needs less time.
+            let estimate = self.set_latest_start(cx, traffic, id);
+            let call = &self.calls[id];
             match cx.now > call.latest_start && call.state != State::BackingOff {
                 true => self.give_up(cx, traffic, id, Shed::Deadline),
-                false => self.rejoin(cx, traffic, id),
+                false => self.enqueue(cx, id, &estimate),
             }
         }
     }
@@ -319,24 +306,55 @@ impl Schedule {
             }
         }
         self.blocked.clear();
-        loop {
-            let is_free = |flow: &FlowKey| !self.blocked.iter().any(|held| held.holds_up(flow));
-            let Some((flow, id)) = self.calls.queue.heads(cx.now).find(|(flow, _)| is_free(flow)) else {
-                break;
+        let mut blocked = BlockedHeads::default();
+        let offered = loop {
+            let Some((id, next)) = self.first_move(cx, traffic, &mut precedence, &mut blocked) else {
+                break None;
             };
-            if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
-                self.turn_away_for_budget(cx, id, budget);
+            match next {
+                Move::Leave(estimate) => break Some((id, estimate)),
+                Move::StepAside(state, until) => self.calls.set_state(cx, id, state, Some(until)),
+                Move::TurnAwayForBudget(budget) => self.turn_away_for_budget(cx, id, budget),
+                Move::LoseUrgency(estimate) => self.enqueue(cx, id, &estimate),
+            }
+        };
+        self.blocked = blocked.in_order;
+        match &offered {
+            Some((id, estimate)) => self.offer(cx, traffic, *id, estimate),
+            None => {
+                self.causes.update(cx.now, &self.blocked, |account| self.calls.queue.has_account(account))
+            }
+        }
+        offered
+    }
+
+    /// Adds the heads that must wait to `blocked`.
+    fn first_move(
+        &self,
+        cx: &mut Context,
+        traffic: &Traffic,
+        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
+        blocked: &mut BlockedHeads,
+    ) -> Option<(CallId, Move)> {
+        for (flow, id) in self.calls.queue.heads(cx.now) {
+            if blocked.hold_up(&flow) {
                 continue;
             }
+            if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
+                return Some((id, Move::TurnAwayForBudget(budget)));
+            }
+            let call = &self.calls[id];
             let candidate = self.candidate(cx.now, id);
             let estimate = traffic.estimate(cx.now, &candidate);
+            if !call.can_wait() && call.urgent_at(cx.now, &estimate).is_none_or(|at| at > cx.now) {
+                return Some((id, Move::LoseUrgency(estimate)));
+            }
             if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
-                self.calls.set_state(cx, id, state, Some(until));
-                continue;
+                return Some((id, Move::StepAside(state, until)));
             }
             let of_tenant = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
             let of_pool = of_tenant.is_over().then(|| {
-                let first = precedence(&self.calls[id], self.own_precedence(cx.now, flow.sender.priority));
+                let first = precedence(call, self.own_precedence(cx.now, flow.sender.priority));
                 traffic.check(cx.now, cx.slots, &candidate, &estimate, &first)
             });
             let pool = (cx.organization, candidate.request.model.pool.clone());
@@ -350,15 +368,13 @@ impl Schedule {
                 cx.shared.tenants.end_turn(flow.account, contender);
             }
             if wait.is_over() {
-                self.offer(cx, traffic, id, &estimate);
-                return Some((id, estimate));
+                return Some((id, Move::Leave(estimate)));
             }
-            self.blocked.push(Blocked { id, flow, estimate, wait, since: cx.now, scope });
+            blocked.add(Blocked { id, flow, estimate, wait, since: cx.now, scope });
             if scope == Scope::Pool {
                 break;
             }
         }
-        self.causes.update(cx.now, &self.blocked, |account| self.calls.queue.has_account(account));
         None
     }
 
@@ -478,7 +494,8 @@ impl Schedule {
         let call = self.calls.get_mut(id);
         let pace = &traffic.estimator.pace;
         let mut silence = if call.request.streamed { pace.delay } else { traffic.reply_time(&estimate, 2.0) };
-        if let Some(patience) = call.caller.patience.filter(|_| !pace.is_learned()) {
+        // Other kinds' replies may be too short to show how long this one will take.
+        if let Some(patience) = call.caller.patience.filter(|_| !estimate.output.is_measured) {
             silence = silence.min(patience / 2);
         }
         call.latest_start = call.arrived + call.longest_wait(&cx.shared.policy, silence);
@@ -492,11 +509,8 @@ impl Schedule {
             self.passing_through.push(id);
             return self.calls.set_state(cx, id, State::Offered, None);
         }
-        // A call that has come back for the last time is lost if it is turned away again.
-        let last_try_ends = (call.has_returned() && call.caller.is_last_try).then_some(call.latest_start);
-        let lapses = estimate.lapses.filter(|&at| at > cx.now).into_iter().chain(last_try_ends).min();
-        let urgent_at = lapses.map(|lapses| lapses - LAPSE_WARNING);
-        call.place.can_wait &= urgent_at.is_none_or(|at| at > cx.now);
+        let urgent_at = call.urgent_at(cx.now, estimate);
+        call.place.can_wait = urgent_at.is_none_or(|at| at > cx.now);
         let expiry = call.latest_start.max(cx.now) + INSTANT;
         let timer = urgent_at.filter(|_| call.place.can_wait).map_or(expiry, |at| at.min(expiry));
         self.calls.set_state(cx, id, State::Queued, Some(timer));

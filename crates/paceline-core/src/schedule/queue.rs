@@ -66,10 +66,23 @@ struct Flow {
     /// Calls are numbered as they first come. All up to `reached` are taken to have left.
     arrivals: u64,
     reached: u64,
+    costs: Costs,
+}
+
+/// Of a flow's calls.
+#[derive(Debug, Default)]
+struct Costs {
     input: Average,
     output: Average,
     /// As estimated on arrival, which is the better guide until enough have finished.
     expected_input: Average,
+}
+
+impl Costs {
+    fn typical(&self) -> Amounts {
+        let input = if self.input.count >= TELLING_CALLS { &self.input } else { &self.expected_input };
+        Amounts { requests: 1.0, input: input.mean, output: self.output.mean }
+    }
 }
 
 type Turn = (bool, OrderedFloat<f64>, Place, FlowKey);
@@ -77,11 +90,6 @@ type Turn = (bool, OrderedFloat<f64>, Place, FlowKey);
 impl Flow {
     fn turn(&self, key: FlowKey) -> Option<Turn> {
         self.calls.first().map(|&first| (first.can_wait, OrderedFloat(self.served), first, key))
-    }
-
-    fn typical_cost(&self) -> Amounts {
-        let input = if self.input.count >= TELLING_CALLS { &self.input } else { &self.expected_input };
-        Amounts { requests: 1.0, input: input.mean, output: self.output.mean }
     }
 }
 
@@ -147,6 +155,10 @@ impl Queue {
     /// Numbers a call that is new to its flow.
     pub fn arrive(&mut self, now: Time, key: FlowKey) -> u64 {
         self.change(now, key, |flow| {
+            // With none waiting or away, this may be another job, whose calls are nothing like the last one's.
+            if flow.calls.is_empty() && flow.reached >= flow.arrivals {
+                flow.costs = Costs::default();
+            }
             flow.arrivals += 1;
             flow.arrivals
         })
@@ -193,21 +205,28 @@ impl Queue {
         }
     }
 
+    /// One of its calls has gone unsent, and will not be back.
+    pub fn write_off(&mut self, key: FlowKey) {
+        if let Some(flow) = self.flows.get_mut(&key) {
+            flow.reached = flow.arrivals.min(flow.reached + 1);
+        }
+    }
+
     pub fn learn_cost(&mut self, key: FlowKey, spent: Amounts) {
         if let Some(flow) = self.flows.get_mut(&key) {
-            flow.input.add(spent.input);
-            flow.output.add(spent.output);
+            flow.costs.input.add(spent.input);
+            flow.costs.output.add(spent.output);
         }
     }
 
     pub fn expect_input(&mut self, key: FlowKey, tokens: f64) {
         if let Some(flow) = self.flows.get_mut(&key) {
-            flow.expected_input.add(tokens);
+            flow.costs.expected_input.add(tokens);
         }
     }
 
     pub fn typical_cost(&self, key: FlowKey) -> Amounts {
-        self.flows.get(&key).map(Flow::typical_cost).unwrap_or_default()
+        self.flows.get(&key).map(|flow| flow.costs.typical()).unwrap_or_default()
     }
 
     pub fn len_of(&self, key: FlowKey) -> usize {
@@ -274,7 +293,7 @@ impl Queue {
             .take(FLOWS_COUNTED)
         {
             let flow = &self.flows[&other];
-            let mut work = flow.typical_cost().scaled(flow.calls.len() as f64);
+            let mut work = flow.costs.typical().scaled(flow.calls.len() as f64);
             if other.sender.priority == key.sender.priority {
                 let ratio = flow.weight / f64::from(self.siblings(other)) / own_share;
                 work = work.zip(own.scaled(ratio), f64::min);

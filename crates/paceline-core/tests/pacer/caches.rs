@@ -150,3 +150,43 @@ fn input_that_the_body_does_not_show_is_learned_from_like_calls() {
     assert!(rig.wait_of(plain) < 3.0);
     assert_between(rig.wait_of(searching), 18.0, 32.0);
 }
+
+#[test]
+fn people_who_write_a_prefix_together_do_not_stop_others_waiting_for_a_writer() {
+    let mut rig = Rig::new().warm(&ample());
+    let person = Caller { priority: Priority::Interactive, ..Caller::default() };
+    let other_document = |question: u64| conversation(&[10, 20_000, 100], 1, 200 + question);
+    let people: Vec<_> = (0..10).map(|question| rig.submit(person, other_document(question))).collect();
+    rig.pass(1.0);
+    people.into_iter().for_each(|id| rig.end(id, WROTE));
+    let calls = [0, 1, 2].map(|question| ask(&mut rig, question));
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 1);
+}
+
+#[test]
+fn a_call_that_does_not_wait_for_the_writer_pays_in_full() {
+    let mut rig = small_budget();
+    let person = Caller { priority: Priority::Interactive, ..Caller::default() };
+    let calls = [0, 1].map(|question| rig.submit(person, conversation(&[20_000, 100], 0, 100 + question)));
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 1);
+}
+
+#[test]
+fn a_burst_stops_going_first_once_its_cache_entry_is_renewed() {
+    let requests = head(Dimension::Requests, reading(60, 59));
+    let mut rig = Rig::new().warm(&requests);
+    let first = ask(&mut rig, 0);
+    rig.end(first, WROTE);
+    let other_key = Caller { key: Digest(7), ..Caller::default() };
+    let introduction = rig.submit(other_key, request(10));
+    rig.finish(introduction, &requests, uncached(10));
+    rig.pass(280.0);
+    rig.hear(&head(Dimension::Requests, reading(60, 0)));
+    let burst: Vec<_> = (1..100).map(|question| ask(&mut rig, question)).collect();
+    let other = rig.submit(other_key, request(10));
+    rig.leaves(burst[0]);
+    rig.end(burst[0], Tokens { cache_read: 20_000, cache_write: 0, ..WROTE });
+    assert!(rig.wait_of(other) < 5.0);
+}

@@ -177,3 +177,41 @@ fn a_call_that_leaves_out_of_turn_does_not_bring_the_others_back_early() {
     // About 165 calls are still ahead of the last.
     assert_between(told_to_wait(&rig, calls[199]).unwrap(), 130.0, 165.0);
 }
+
+#[test]
+fn a_new_job_is_not_judged_by_the_costs_of_the_last() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    for _ in 0..20 {
+        let id = rig.call(50_000);
+        rig.leaves(id);
+        rig.finish(id, &input_budget(60_000, 10_000), uncached(50_000));
+        rig.pass(60.0);
+    }
+    let calls = rig.calls(200, 1_000);
+    rig.pass(200.0);
+    assert_eq!(rig.sent(&calls), 200);
+}
+
+#[test]
+fn callers_that_have_left_do_not_make_others_come_back_late() {
+    let mut rig = slow(Policy::default());
+    for id in rig.calls(800, 10) {
+        rig.cancel(id);
+    }
+    rig.calls(20, 10);
+    let id = rig.submit(Caller { deadline: Some(Duration::ZERO), ..Caller::default() }, request(10));
+    assert_between(told_to_wait(&rig, id).unwrap(), 15.0, 25.0);
+}
+
+#[test]
+fn a_reply_of_one_token_does_not_cut_the_deadline_of_other_kinds() {
+    let mut rig = Rig::new();
+    let check = rig.call(10);
+    rig.pass(1.0);
+    rig.finish(check, &head(Dimension::Requests, reading(60, 0)), Tokens { output: 1, ..uncached(10) });
+    let sdk = Caller { patience: Some(seconds(600.0)), ..Caller::default() };
+    let essay = Request { kind: Digest(9), streamed: false, ..request(10) };
+    let calls: Vec<_> = (0..30).map(|_| rig.submit(sdk, essay.clone())).collect();
+    rig.pass(40.0);
+    assert_eq!(rig.sent(&calls), 30);
+}
