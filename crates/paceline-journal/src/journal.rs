@@ -38,6 +38,8 @@ pub(crate) enum Entry {
     Arrival(Arc<CallIdentity>),
     Success(Arc<CallIdentity>),
     Failure(Arc<CallIdentity>, Box<Failure>),
+    /// Of a prompt.
+    NoReturn(Digest),
     /// Dropped once all that came before it has been written or counted.
     Signal {
         _guard: Box<dyn Send>,
@@ -138,6 +140,11 @@ impl Journal {
         if !self.send(Entry::Failure(visit, Box::new(failure))) {
             self.shared.ledger().queued_body_bytes -= bytes;
         }
+    }
+
+    /// The calls with this prompt that were turned away are no longer expected back.
+    pub fn open_letters(&self, prompt: Digest) {
+        self.send(Entry::NoReturn(prompt));
     }
 
     /// Drops `guard`, such as a channel's sender, once all that came before is committed or counted as

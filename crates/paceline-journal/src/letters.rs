@@ -150,6 +150,12 @@ fn hex(digest: Digest) -> String {
     format!("{:016x}", digest.0)
 }
 
+pub(crate) fn open(connection: &Connection, prompt: Digest) -> Result<()> {
+    let mut statement =
+        connection.prepare_cached("UPDATE letters SET opens_ms = min(opens_ms, ?) WHERE prompt_hash = ?")?;
+    statement.execute([signed_now_ms(), signed(prompt.0)]).map(drop)
+}
+
 impl CallIdentity {
     /// Removes one letter of the same request that meets the condition. Gives whether it may have run,
     /// and its history.

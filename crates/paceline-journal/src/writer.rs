@@ -19,7 +19,7 @@ use crate::{
     clock::AgeClock,
     database::{self, signed_now_ms},
     journal::{Entry, Shared},
-    rows,
+    letters, rows,
     sums::NewSums,
 };
 
@@ -237,6 +237,7 @@ fn commit(connection: &mut Connection, batch: &[Entry]) -> rusqlite::Result<()> 
             Entry::Arrival(visit) => visit.arrive(&transaction)?,
             Entry::Success(visit) => visit.succeed(&transaction)?,
             Entry::Failure(visit, failure) => visit.fail(&transaction, failure)?,
+            Entry::NoReturn(prompt) => letters::open(&transaction, *prompt)?,
             Entry::Attempt(_) | Entry::Signal { .. } => {}
         }
     }

@@ -192,6 +192,17 @@ fn the_smallest_limits_are_enough_and_none_has_much_to_spare() {
 }
 
 #[test]
+fn no_output_limit_is_advised_that_a_burst_meets_only_by_a_deep_debt() {
+    let mut burst = setup(0, AMPLE, |world| workers(world, 60, [0.0, 0.02]));
+    burst.lanes[0].jobs.truncate(60);
+    let output: u64 = burst.lanes[0].jobs.iter().map(|job| job.output).sum();
+    let (traffic, policy) = (record(&burst), Policy::default());
+    let scenario = Scenario { traffic: &traffic, limits: [None; 3], nodes: 1, policy: &policy };
+    let [.., advised] = smallest_limits(scenario, 5.0).0.unwrap();
+    assert!(advised > output / 3, "{advised} for {output}");
+}
+
+#[test]
 fn a_neighbour_shows_in_a_run_of_a_minute_or_two() {
     for (seed, share) in (0..4).flat_map(|seed| [(seed, 0.0), (seed, 0.4)]) {
         let mut setup = setup(seed, INPUT_BOUND, |world| workers(world, 48, [0.0, 0.02]));

@@ -61,7 +61,7 @@ impl State {
     }
 
     fn folders(root: &Path, upstream: &Origin) -> (Self, Self) {
-        let name = &blake3::hash(upstream.to_string().as_bytes()).to_hex()[..16];
+        let name = &blake3::hash(upstream.name().as_bytes()).to_hex()[..16];
         (Self(root.join(name)), Self(root.join(format!("{name}-{}", host_id()))))
     }
 

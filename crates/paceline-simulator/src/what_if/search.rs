@@ -7,6 +7,8 @@ use crate::Sender;
 
 /// A search ends when its bounds are this close.
 const PRECISION: f64 = 1.02;
+/// In seconds of the limit.
+const DEEPEST_DEBT: f64 = 60.0;
 
 /// The smallest limit on requests, input or output, by `index`, if there were no other. `None` if none is enough.
 pub fn smallest_limit(scenario: Scenario, index: usize, p95_wait: f64) -> Option<u64> {
@@ -42,15 +44,18 @@ pub fn smallest_limits(scenario: Scenario, p95_wait: f64) -> (Option<[u64; 3]>, 
 }
 
 fn alone(scenario: Scenario, unlimited: &Outcome, index: usize, p95_wait: f64) -> u64 {
-    // A run takes seconds and a plain bucket none, so the bucket makes the first guess.
-    let fits_bucket = |limit| {
+    let fits_bucket = |limit, deepest: f64| {
         let draws = unlimited.sent.iter().map(|call| (call.at, call.cost[index]));
-        let late = depths(draws, limit as f64).filter(|&depth| depth > 60.0 + p95_wait);
-        late.count() <= unlimited.calls / 20
+        depths(draws, limit as f64).filter(|&depth| depth > deepest + p95_wait).count()
+            <= unlimited.calls / 20
     };
-    least(least(1, fits_bucket), |limit| {
+    // A run takes seconds and a plain bucket none, so the bucket makes the first guess.
+    let guess = least(1, |limit| fits_bucket(limit, 60.0));
+    least(guess, |limit| {
         let limits = std::array::from_fn(|other| (other == index).then_some(limit));
-        Scenario { limits, ..scenario }.run_within(p95_wait).is_some()
+        // A burst can leave under any output limit, and then stop all later calls with its debt.
+        fits_bucket(limit, 60.0 + DEEPEST_DEBT)
+            && Scenario { limits, ..scenario }.run_within(p95_wait).is_some()
     })
 }
 

@@ -64,7 +64,7 @@ enum Action {
     /// Remove letters, and overwrite what they held
     #[command(after_help = "Example:\n  paceline dead-letters purge 12 13")]
     Purge {
-        /// The letters to remove [default: all]
+        /// The letters to remove [default: all, with the calls that may still come back]
         ids: Vec<i64>,
     },
 }

@@ -54,7 +54,7 @@ impl Diagnose {
             say!("paceline: leave out --since, --until and --tenant to look at all that is kept.");
             if self.tenant.is_some() || self.journals.len() > 1 {
                 say!(
-                    "paceline: calls older than max_days are kept as sums, which are read only for one whole journal."
+                    "paceline: with --tenant or several journals, only the calls of the last max_days are read."
                 );
             }
             if self.tenant.is_some() {

@@ -26,14 +26,17 @@ pub struct Note {
     pub input_digest: String,
     pub requests: usize,
     pub emulated: bool,
+    /// The upstream was on this machine, as `paceline emulate` is.
+    #[serde(default)]
+    pub local: bool,
     /// Calls that were sent and have no result.
     pub in_flight: usize,
 }
 
 impl Note {
-    pub fn new(digest: u128, requests: usize, emulated: bool) -> Self {
+    pub fn new(digest: u128, requests: usize, emulated: bool, local: bool) -> Self {
         let input_digest = format!("{digest:032x}");
-        Self { paceline_batch_format: FORMAT, input_digest, requests, emulated, in_flight: 0 }
+        Self { paceline_batch_format: FORMAT, input_digest, requests, emulated, local, in_flight: 0 }
     }
 
     /// Keeps a copy among the results' own attributes, which follow them when they are moved, if the file system

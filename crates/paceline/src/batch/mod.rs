@@ -92,10 +92,10 @@ pub struct Batch {
     /// Also send again the requests whose result is an error
     #[arg(long)]
     retry_failed: bool,
-    /// Stop, resumably, once nothing has succeeded for so long. With 0, every failure is an error at once [default: 3600]
+    /// Stop, resumably, once nothing has succeeded for so long. With 0, a request that fails for 15 s is an error [default: 3600]
     #[arg(long, value_name = "SECONDS")]
     max_outage: Option<u64>,
-    /// Resume from results whose .paceline file is lost. Nothing can then check that they are this input's
+    /// Resume from results whose .paceline file is lost, or that came from an upstream on this machine
     #[arg(long)]
     trust_output: bool,
     #[command(flatten)]
@@ -158,6 +158,11 @@ impl Batch {
         })?;
         let (forecast, mut sharing) = forecast.finish();
         let Some(output) = output else {
+            if self.output.is_some() || self.max_cost.is_some() {
+                say!(
+                    "paceline: a dry run forecasts the whole file, whatever the output holds or --max-cost allows"
+                );
+            }
             let report = if self.json { serde_json::to_string(&forecast)? } else { forecast.to_string() };
             writeln!(io::stdout(), "{report}")?;
             return Ok(ExitCode::SUCCESS);
@@ -170,8 +175,13 @@ impl Batch {
         let began = Instant::now();
         let is_emulated = self.emulate.emulate.is_some();
         let headers = headers::of_calls(&self.headers, is_emulated)?;
-        let resuming =
-            Resuming { is_emulated, drops_errors: self.retry_failed, trusts_output: self.trust_output };
+        let is_local = is_emulated || self.joining().await?.upstream.is_loopback();
+        let resuming = Resuming {
+            is_emulated,
+            is_local,
+            drops_errors: self.retry_failed,
+            trusts_output: self.trust_output,
+        };
         let mut results = Results::open(output, &input, resuming)?;
         let mut summary = Summary::new(&input, &results);
         summary.earlier_cost_usd = results.cost(&models)?;
@@ -250,7 +260,7 @@ impl Batch {
             !status.is_observing,
             "the gateway only observes, so nothing would pace the batch; stop it or unset `observe`, or choose another --state-dir"
         );
-        let upstream_name = embedded.as_ref().map_or(upstream.to_string(), |_| EMBEDDED_EMULATOR.into());
+        let upstream_name = embedded.as_ref().map_or(upstream.name(), |_| EMBEDDED_EMULATOR.into());
         let mut ledger = Ledger::open(results.path(), context.input, &upstream_name)?;
         let route = self.route();
         let uses_batches = route.submits || route.cancels || !ledger.submissions.is_empty();
@@ -281,6 +291,10 @@ impl Batch {
         finished
     }
 
+    async fn joining(&self) -> Result<Joining<'_>> {
+        Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES[..1]).await
+    }
+
     async fn join(&self, config: &Config) -> Result<(Session, State, Origin, Option<TemporaryGateway>)> {
         let failure_patience = match self.max_outage {
             Some(0) => FailurePatience::ForAll(FAILURE_PATIENCE),
@@ -296,7 +310,7 @@ impl Batch {
             batch: Some(BatchSettings { file: absolute_name(&self.file).into(), failure_patience }),
         };
         let Some(settings) = &self.emulate.emulate else {
-            let joining = Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES[..1]).await?;
+            let joining = self.joining().await?;
             return Ok((joining.join(&terms).await?, joining.state(), joining.upstream, None));
         };
         let (_, upstream) = start_emulator(*settings.clone()).await?;

@@ -26,7 +26,7 @@ impl OutageClock {
         Self { patience, has_ever_answered, lasted: Duration::ZERO }
     }
 
-    /// Every failure is then an error at once.
+    /// A request that the gateway gives up on is then an error.
     pub fn is_off(&self) -> bool {
         self.patience == Some(Duration::ZERO)
     }
@@ -42,7 +42,7 @@ impl OutageClock {
         let failure = failure?;
         self.has_ever_answered |= !failure.is_unreachable;
         let patience = span(self.patience().as_secs_f64());
-        (self.lasted == WORTH_SAYING)
+        (self.lasted == WORTH_SAYING && !self.is_off())
             .then(|| format!("calls fail; trying for up to {patience}: {}", failure.message))
     }
 

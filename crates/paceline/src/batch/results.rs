@@ -52,6 +52,8 @@ pub struct Results {
 #[derive(Clone, Copy)]
 pub struct Resuming {
     pub is_emulated: bool,
+    /// The upstream is on this machine.
+    pub is_local: bool,
     pub drops_errors: bool,
     /// Results with no note of their input are taken for this one's.
     pub trusts_output: bool,
@@ -96,10 +98,17 @@ impl Results {
         );
         let (marker, earlier) = Marker::lock(&path)?;
         let earlier = earlier.or(attached);
-        let mut note = Note::new(input.digest, input.count(), resuming.is_emulated);
+        let mut note = Note::new(input.digest, input.count(), resuming.is_emulated, resuming.is_local);
         match &earlier {
             _ if is_empty() => {}
-            Some(earlier) => check_origin(earlier, &note, &name, input)?,
+            Some(earlier) => {
+                check_origin(earlier, &note, &name, input)?;
+                ensure!(
+                    !earlier.local || note.local || resuming.trusts_output,
+                    "{name} was begun with an upstream on this machine, such as the emulator; choose another output or, \
+                     if those results are real, add --trust-output"
+                );
+            }
             None => ensure!(resuming.trusts_output, unrelated()),
         }
         let earlier = earlier.filter(|earlier| check_origin(earlier, &note, &name, input).is_ok());
@@ -372,4 +381,29 @@ fn is_torn(line: &[u8]) -> bool {
     let is_ours = line.iter().zip(LINE_START.bytes()).all(|(&byte, ours)| byte == ours || byte == 0);
     // A request begins as a result does.
     is_ours && !line.ends_with(b"\n") && serde_json::from_slice::<&RawValue>(line).is_err()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::input::Demand, *};
+
+    #[test]
+    fn a_trials_results_are_not_taken_for_those_of_a_remote_upstream() {
+        let folder = tempfile::tempdir().unwrap();
+        let [requests, output] = ["requests", "output"].map(|name| folder.path().join(name));
+        fs::write(&requests, r#"{"model":"claude-sonnet-5","max_tokens":1,"messages":[]}"#).unwrap();
+        let demand = Demand { prompt: 0, counted_input: 0, max_tokens: 0, most_cost: 0.0 };
+        let input = Input::check(&requests, &Models::default(), false, &mut |_, _, _| demand).unwrap();
+        let open = |is_local, trusts_output| {
+            Results::open(
+                &output,
+                &input,
+                Resuming { is_emulated: false, is_local, drops_errors: false, trusts_output },
+            )
+        };
+        open(true, false).unwrap().add(0, "request-1", Ok("{}".into())).unwrap();
+        assert!(open(false, false).err().unwrap().to_string().contains("such as the emulator"));
+        assert_eq!(open(true, false).unwrap().left(), 0);
+        assert_eq!(open(false, true).unwrap().left(), 0);
+    }
 }

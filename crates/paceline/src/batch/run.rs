@@ -349,7 +349,7 @@ impl<'a> Run<'a> {
                 }
             }
             Event::Stopping => self.stop(Stop::gateway_gone()).await,
-            Event::Arrived { .. } | Event::Ended { .. } | Event::Unpaced(_) => {}
+            Event::Arrived { .. } | Event::Ended { .. } | Event::Unpaced(_) | Event::Declined(_) => {}
         }
     }
 

@@ -4,9 +4,10 @@ mod forwarder;
 mod summary;
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     io::ErrorKind,
     os::unix::process::ExitStatusExt,
+    path::Path,
     process::{ExitCode, ExitStatus},
     time::{Duration, Instant},
 };
@@ -85,7 +86,11 @@ impl Exec {
         let child = match command.spawn() {
             Ok(child) => child,
             Err(error) => {
-                say!("paceline: cannot run {:?}: {error}", self.command[0]);
+                let lacks_interpreter =
+                    error.kind() == ErrorKind::NotFound && is_script_path(&self.command[0]);
+                let hint =
+                    if lacks_interpreter { "; its #! line names no program, or ends in CRLF" } else { "" };
+                say!("paceline: cannot run {:?}: {error}{hint}", self.command[0]);
                 return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
             }
         };
@@ -118,6 +123,11 @@ impl Exec {
         }
         Ok(ExitCode::from(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8))
     }
+}
+
+/// A bare name is looked for on the `PATH`, and not here.
+fn is_script_path(program: &OsStr) -> bool {
+    program.as_encoded_bytes().contains(&b'/') && Path::new(program).is_file()
 }
 
 async fn supervise(mut child: Child, mut signals: SignalsInfo<WithOrigin>) -> Result<ExitStatus> {

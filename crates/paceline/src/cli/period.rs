@@ -52,7 +52,19 @@ impl PeriodFlags {
         let end = until.map(|until| until.end(now, named_start)).transpose()?;
         let ms = |moment: Timestamp| moment.as_millisecond().max(0) as u64;
         let period = Period { since_ms: start.map_or(0, ms), until_ms: end.map_or(Period::ALL.until_ms, ms) };
-        ensure!(period.since_ms < period.until_ms, "--until must be later than --since");
+        let shown = |moment: Option<Timestamp>| {
+            moment
+                .unwrap_or_default()
+                .to_zoned_datetime(now.time_zone().clone())
+                .strftime("%F %T")
+                .to_string()
+        };
+        ensure!(
+            period.since_ms < period.until_ms,
+            "--until must be later than --since, and they were read as {} and {}",
+            shown(end),
+            shown(start)
+        );
         Ok(period)
     }
 }
@@ -68,6 +80,10 @@ enum When {
 
 impl When {
     fn parse(text: &str, now: &ZonedDateTime) -> Option<Self> {
+        // It could be months or minutes.
+        if text.trim().strip_suffix('M').is_some_and(|number| number.parse::<u32>().is_ok()) {
+            return None;
+        }
         let text = text.trim().to_lowercase();
         if let Ok(moment) = text.parse() {
             return Some(Self::Moment(moment));
@@ -214,9 +230,9 @@ mod tests {
 
     #[test]
     fn what_is_no_time_or_could_be_two_is_refused() {
-        for since in ["5", "soon", "01/02/27", "01-03", "25:00", ""] {
+        for since in ["5", "soon", "01/02/27", "01-03", "25:00", "1M", ""] {
             assert!(period(since, "now").unwrap_err().to_string().contains("is not a time"), "{since}");
         }
-        assert!(period("1h", "2h").unwrap_err().to_string().contains("later than"));
+        assert!(period("1h", "2h").unwrap_err().to_string().contains("07:00:00 and 2027-01-02 08:00:00"));
     }
 }

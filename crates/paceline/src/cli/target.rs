@@ -1,6 +1,9 @@
 //! The flags that say which upstream, state and settings a command works with.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -27,13 +30,16 @@ impl Target {
         let mut config = Config::load(self.config.as_deref())?;
         config.upstream = self.upstream.clone().or(config.upstream);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
+        // A command reads its settings several times. A gateway's log has the warning again at each reload.
+        static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+        let has_warned = HAS_WARNED.swap(true, Ordering::Relaxed);
         for name in config.unknown_pools() {
             let warning = format!(
                 "[pools] names {name:?}, which is not in the model table; its ceilings apply only to calls that name it so"
             );
             if tracing::dispatcher::has_been_set() {
                 tracing::warn!("{warning}")
-            } else {
+            } else if !has_warned {
                 say!("paceline: {warning}")
             }
         }

@@ -6,7 +6,10 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
-use crate::{proxy::token_digest, state::random_bytes};
+use crate::{
+    proxy::{TOKEN_PREFIX, token_digest},
+    state::random_bytes,
+};
 
 #[derive(Args)]
 pub struct Token {
@@ -17,8 +20,7 @@ pub struct Token {
 
 impl Token {
     pub fn run(self) -> Result<()> {
-        // It starts as a key does, so that whatever hides keys hides it too.
-        let token = format!("sk-paceline-{}", hex::encode(&random_bytes()?[..24]));
+        let token = format!("{TOKEN_PREFIX}{}", hex::encode(&random_bytes()?[..24]));
         let digest = hex::encode(token_digest(token.as_bytes()));
         if self.json {
             return Ok(writeln!(stdout(), "{}", json!({ "token": token, "token_sha256": digest }))?);

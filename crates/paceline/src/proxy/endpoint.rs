@@ -32,6 +32,8 @@ pub enum Event {
     },
     /// A request of this kind was forwarded without pacing.
     Unpaced(String),
+    /// The gateway itself refused a request, for this reason.
+    Declined(String),
     /// A batch's call has left for the API.
     Sent(u64),
     /// It did not run, and may be in line again. `failure` is set unless a limit refused it.

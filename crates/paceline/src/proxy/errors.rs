@@ -31,6 +31,11 @@ pub fn unknown_token() -> OwnError {
     OwnError { status: StatusCode::UNAUTHORIZED, ..OwnError::invalid("unknown_token", message) }
 }
 
+pub fn token_without_key() -> OwnError {
+    let message = "that is a token for a team's gateway, and this one holds no key; start that gateway, or give its address";
+    OwnError { status: StatusCode::UNAUTHORIZED, ..OwnError::invalid("unknown_token", message) }
+}
+
 pub fn closed_path() -> OwnError {
     let message =
         "a token opens only Messages, token counting and the model list; other paths need a key of your own";

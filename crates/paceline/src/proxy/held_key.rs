@@ -16,7 +16,7 @@ use paceline_governor::OwnError;
 use ring::digest::{SHA256, digest};
 use tokio::time::timeout;
 
-use super::{Reply, errors, masking::Masked, own_body, paths};
+use super::{Origin, Reply, errors, masking::Masked, own_body, paths};
 use crate::redact::{could_be_secret, without_quotes};
 
 const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -26,10 +26,20 @@ const ERROR_WITHIN: Duration = Duration::from_secs(20);
 /// A shorter key is a stand-in, and may be an ordinary word of a reply.
 const SHORTEST_MASKED: usize = 20;
 
+/// A token starts as a key does, so that whatever hides keys hides it too.
+pub const TOKEN_PREFIX: &str = "sk-paceline-";
+
 pub type TokenDigest = [u8; 32];
 
 pub fn token_digest(token: &[u8]) -> TokenDigest {
     digest(&SHA256, token).as_ref().try_into().expect("SHA-256 has 32 bytes")
+}
+
+/// Whether a token would go to the API itself. Any other upstream may be the team's gateway.
+pub(super) fn would_reach_api(headers: &HeaderMap, upstream: &Origin) -> bool {
+    let mut secrets = [API_KEY, AUTHORIZATION].into_iter().filter_map(|name| headers.get(name));
+    secrets.any(|secret| memmem::find(secret.as_bytes(), TOKEN_PREFIX.as_bytes()).is_some())
+        && upstream.has_same_host(&Origin::anthropic())
 }
 
 /// Marks a request whose token has been accepted.
@@ -114,5 +124,24 @@ impl HeldKey {
         let hiding = |secrets: &HeaderMap| without_quotes(&error, secrets, b"{}");
         let clean = hiding(&HeaderMap::from_iter([(API_KEY, self.key.clone())]));
         Some(if clean == hiding(&HeaderMap::new()) { body.clone() } else { clean.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_token_is_kept_from_the_api_and_only_from_that() {
+        let team = Origin::parse("http://127.0.0.1:8429", "").unwrap();
+        for (name, secret, is_token) in [
+            (API_KEY, "sk-paceline-00", true),
+            (AUTHORIZATION, "Bearer sk-paceline-00", true),
+            (API_KEY, "sk-ant-00", false),
+        ] {
+            let headers = HeaderMap::from_iter([(name, HeaderValue::from_static(secret))]);
+            assert_eq!(would_reach_api(&headers, &Origin::anthropic()), is_token);
+            assert!(!would_reach_api(&headers, &team));
+        }
     }
 }

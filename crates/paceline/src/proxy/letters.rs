@@ -54,6 +54,11 @@ impl LetterRecorder {
         if self.is_in_fleet { self.hasher.digest(&digest.0.to_le_bytes()) } else { digest }
     }
 
+    /// Calls with these prompts were turned away, and their program has ended.
+    pub fn expect_no_return(&self, prompts: impl IntoIterator<Item = Digest>) {
+        prompts.into_iter().for_each(|prompt| self.journal.open_letters(self.blind(prompt)));
+    }
+
     /// Ends when all that the journal has been told is committed, unless its disk is stuck.
     pub async fn written(&self) {
         let (guard, done) = oneshot::channel::<()>();

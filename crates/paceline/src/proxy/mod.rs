@@ -36,7 +36,7 @@ use bytes::Bytes;
 pub use connections::{Connections, accept, bind, raise_descriptor_limit, resolve};
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
 use held_key::Admitted;
-pub use held_key::{HeldKey, TokenDigest, token_digest};
+pub use held_key::{HeldKey, TOKEN_PREFIX, TokenDigest, token_digest};
 use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
@@ -139,11 +139,15 @@ impl Gateway {
     async fn forward(&self, request: Request<Incoming>, endpoint: &Endpoint, rules: &Arc<Rules>) -> Reply {
         let (mut head, body) = request.into_parts();
         let tracked = TrackedCall::of(endpoint, &mut head.headers);
+        let declined = |error: OwnError| {
+            endpoint.tell(|| Event::Declined(error.message.clone()));
+            own(error)
+        };
         let mut controls = match self.check(&mut head, endpoint, rules) {
             Ok(controls) => controls,
             Err(error) => {
                 bodies::decline(&head, body);
-                return own(error);
+                return declined(error);
             }
         };
         if !paths::is_messages_call(&head.method, &head.uri) {
@@ -155,7 +159,7 @@ impl Gateway {
         }
         let body = match self.intake.receive(&head, body).await {
             Ok(body) => body,
-            Err(error) => return own(error),
+            Err(error) => return declined(error),
         };
         headers::prepare_request(&mut head.headers);
         self.via.sign(&mut head.headers, &controls.options, endpoint.events.is_some());
@@ -164,7 +168,7 @@ impl Gateway {
         let Some(mut call) = self.read(&head, &body, controls).await else {
             // The API might read what we cannot, and no budget would count it.
             if rules.held_key.is_some() {
-                return own(errors::unreadable_call());
+                return declined(errors::unreadable_call());
             }
             let body = Either::Right(Full::new(body));
             return self.pass_through(&head, body, Unpaced::UnreadableMessages, endpoint).await;
@@ -211,6 +215,8 @@ impl Gateway {
         let mut controls = endpoint.defaults.clone();
         if let Some(held_key) = &rules.held_key {
             controls.account = Some(held_key.admit(head).inspect_err(|error| self.count_denial(error))?);
+        } else if held_key::would_reach_api(&head.headers, &self.upstream.origin) {
+            return Err(errors::token_without_key());
         }
         via::take_options(&mut head.headers, &mut controls.options);
         controls.overridden_by(&mut head.headers)

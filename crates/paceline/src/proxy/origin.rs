@@ -51,6 +51,27 @@ impl Origin {
         })
     }
 
+    /// A base URL may end in the start of the API's paths, since clients differ in what they add to it.
+    fn base_path(&self) -> &str {
+        ["/v1/messages", "/v1"]
+            .into_iter()
+            .find_map(|start| self.path.strip_suffix(start))
+            .unwrap_or(&self.path)
+    }
+
+    /// The same for each way to write one upstream.
+    pub fn name(&self) -> String {
+        format!("{}://{}{}", self.scheme, self.authority, self.base_path())
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.ip().map_or(self.authority.host() == "localhost", |ip| ip.is_loopback())
+    }
+
+    fn ip(&self) -> Option<IpAddr> {
+        self.authority.host().trim_matches(['[', ']']).parse().ok()
+    }
+
     pub fn has_same_host(&self, other: &Self) -> bool {
         self.authority == other.authority
     }
@@ -66,24 +87,18 @@ impl Origin {
             return builder.path_and_query(tail.clone()).build();
         }
         let tail = target.path_and_query().map_or("/", |tail| tail.as_str());
-        // A base URL may end in the start of the path, since clients differ in what they add to it.
-        let overlap = ["/v1/messages", "/v1"].into_iter().find(|start| self.path.ends_with(start));
-        let base = match overlap {
-            Some(start) if tail.starts_with("/v1/") => self.path.trim_end_matches(start),
-            _ => &self.path,
-        };
+        let base = if tail.starts_with("/v1/") { self.base_path() } else { &self.path };
         builder.path_and_query(format!("{base}{tail}")).build()
     }
 
     /// Whether it plainly names a socket on this machine.
     pub fn is_at(&self, address: SocketAddr) -> bool {
-        let host = self.authority.host().trim_matches(['[', ']']);
         let is_local = |ip: IpAddr| ip.is_loopback() || ip.is_unspecified();
-        let is_host = match host.parse::<IpAddr>() {
-            Ok(ip) => {
+        let is_host = match self.ip() {
+            Some(ip) => {
                 ip == address.ip() || (is_local(ip) && address.ip().is_unspecified()) || ip.is_unspecified()
             }
-            Err(_) => host == "localhost" && is_local(address.ip()),
+            None => self.is_loopback() && is_local(address.ip()),
         };
         is_host
             && self.authority.port_u16().unwrap_or(if self.is_secure() { 443 } else { 80 }) == address.port()
@@ -102,8 +117,12 @@ mod tests {
 
     #[test]
     fn spellings_of_one_upstream_are_the_same() {
-        for url in ["https://api.anthropic.com/", " HTTPS://API.Anthropic.com:443\n"] {
-            assert_eq!(Origin::parse(url, "").unwrap().to_string(), Origin::anthropic().to_string());
+        for url in [
+            "https://api.anthropic.com/",
+            " HTTPS://API.Anthropic.com:443\n",
+            "https://api.anthropic.com/v1/",
+        ] {
+            assert_eq!(Origin::parse(url, "").unwrap().name(), "https://api.anthropic.com");
         }
     }
 

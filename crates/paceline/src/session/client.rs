@@ -60,7 +60,7 @@ impl Session {
     pub async fn open(state: &State, upstream: &Origin, terms: &Terms) -> Option<Self> {
         let (channel, welcome) =
             greet(state, Hello { join: Some(terms.clone()), ..Hello::default() }).await?;
-        let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.to_string())?;
+        let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.name())?;
         let Welcome { fleet, is_degraded, holds_key, version, .. } = welcome;
         Some(Self { channel, address, fleet, is_degraded, holds_key, is_same_version: version == VERSION })
     }

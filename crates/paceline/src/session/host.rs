@@ -1,8 +1,14 @@
 //! The gateway's side.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
+use paceline_core::Digest;
 use paceline_governor::{AutoCache, Controls, Options};
 use tokio::{
     sync::{mpsc, watch},
@@ -17,7 +23,7 @@ use super::protocol::{
 use crate::{
     admin::Monitor,
     fleet::FleetId,
-    proxy::{BatchTracker, Endpoint, Event, Gateway, Origin, accept, bind},
+    proxy::{BatchTracker, CallEnding, Endpoint, Event, Gateway, Origin, accept, bind},
     state::{Writer, random_bytes},
 };
 
@@ -110,7 +116,7 @@ impl Host {
     fn welcome(&self, addresses: Vec<SocketAddr>) -> Welcome {
         Welcome {
             token: self.contact.host_token,
-            upstream: self.upstream.to_string(),
+            upstream: self.upstream.name(),
             addresses,
             fleet: self.fleet.clone(),
             is_degraded: self.monitor.is_degraded(),
@@ -141,8 +147,13 @@ impl Host {
         });
         let serving = tokio::spawn(self.gateway.clone().serve(listener, endpoint.clone()));
         channel.send(&self.welcome(vec![address])).await;
-        self.converse(&mut channel, &endpoint, &mut events).await;
+        let mut turned_away = HashSet::new();
+        self.relay_events(&mut channel, &endpoint, &mut events, &mut turned_away).await;
         serving.abort();
+        // Unless it is the gateway that leaves, nobody is there to come back.
+        if !self.gateway.connections.closing.is_cancelled() {
+            self.gateway.letters.expect_no_return(turned_away);
+        }
         self.gateway.letters.written().await;
         while let Ok(event) = events.try_recv() {
             channel.send(&event).await;
@@ -152,11 +163,12 @@ impl Host {
     }
 
     /// Until the command leaves, or the gateway ends.
-    async fn converse(
+    async fn relay_events(
         &self,
         channel: &mut Channel,
         endpoint: &Endpoint,
         events: &mut mpsc::UnboundedReceiver<Event>,
+        turned_away: &mut HashSet<Digest>,
     ) -> Option<()> {
         let mut has_told_of_stop = false;
         loop {
@@ -170,7 +182,12 @@ impl Host {
                     let Withdrawal(calls) = withdrawal?;
                     endpoint.batch.as_ref()?.withdraw(calls);
                 }
-                Some(event) = events.recv() => channel.send(&event).await?,
+                Some(event) = events.recv() => {
+                    if let Event::Ended { request, ending: CallEnding::TurnedAway { .. }, .. } = event {
+                        turned_away.insert(request);
+                    }
+                    channel.send(&event).await?;
+                }
                 () = self.ending.cancelled() => return None,
             }
         }

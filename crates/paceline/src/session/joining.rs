@@ -78,7 +78,7 @@ impl<'a> Joining<'a> {
         while began.elapsed() < START_WITHIN {
             if let Some(session) = self.join_running(terms).await? {
                 if started.is_none() && self.target.config.is_some() {
-                    say!("paceline: joining a running gateway, whose own settings apply");
+                    say!("paceline: joining a running gateway, whose own settings apply to the calls");
                 }
                 return Ok(session);
             }

@@ -282,7 +282,7 @@ fn a_dry_run_names_the_lines_and_models_that_will_not_work() {
     };
     let limited = report(&["--itpm", "1000"]);
     assert_says(&limited, "Lines 2, 3, 4, 5, 6, 7, 8, 9, 10, 11 and 2 more: max_tokens is missing");
-    assert_says(&limited, "Line 14: the prompt is over a minute's input limit");
+    assert_says(&limited, "Line 14: the prompt seems to be over a minute's input limit");
     assert_says(&limited, "The batch needs 0.0 s");
     assert_says(
         &report(&["--tier", "start"]),

@@ -146,7 +146,7 @@ fn a_killed_gateway_is_replaced_and_whoever_has_its_port_is_not_believed() {
 fn a_running_gateway_is_joined_only_for_the_same_upstream() {
     let (home, api, other) = (Home::new(""), Api::start(), Api::start());
     let served = Gateway::start(&mut home.serve(&api.url()));
-    let mut joined = exec(&home, &other.url(), &["--upstream", &api.url()]);
+    let mut joined = exec(&home, &other.url(), &["--upstream", &format!("{}/v1", api.url())]);
     served.exchange(&api, &call(), &[success_with_limit(1, 0)]);
     assert_eq!(joined.exchange(&api, &call().with("paceline-deadline", 5), &[]).status(), 429);
     assert_says(&joined.process.finish().1, "joining a running gateway, whose own settings apply");
@@ -216,12 +216,18 @@ fn the_summary_names_lost_calls_and_unpaced_requests() {
         &Message { line: "POST /v1/chat/completions HTTP/1.1".into(), ..call() },
         &[success()],
     );
+    assert_eq!(command.exchange(&api, &call().with("paceline-priority", "high"), &[]).status(), 400);
     let (_, log) = command.process.finish();
-    for words in
-        ["2 calls: 1 succeeded, 1 lost;", "raise the client's retries", "1 request to /v1/chat/completions"]
-    {
+    for words in [
+        "2 calls: 1 succeeded, 1 lost;",
+        "raise the client's retries",
+        "1 request to /v1/chat/completions",
+        "refused 1 request: the paceline-priority header is invalid",
+    ] {
         assert_says(&log, words);
     }
+    let letters = home.command(&["dead-letters", "list", "--state-dir", "state"]).output().unwrap();
+    assert_says(&String::from_utf8_lossy(&letters.stdout), "deadline");
 }
 
 #[test]

@@ -144,7 +144,7 @@ pub fn read_prose(line: &str) -> Option<(Option<u16>, Body)> {
             (?<busy> (?:^\ *|API\ Error:\ |\b529\ )Overloaded\.?\ *$ )
             | (?<retrying> \b(?<stated>[45]\d\d):?\ [\w\ -]+ ) \)?\ ·\ Retrying
             | (?<unavailable> (?:ServiceUnavailable|ModelNotReady)Exception\b )
-            | ThrottlingException\b | Too\ many\ (?:tokens|requests),\ please\ wait | Quota\ exceeded\ for\ aiplatform
+            | ^\ *429:?\ Too\ Many\ Requests\.?$ | ThrottlingException\b | Too\ many\ (?:tokens|requests),\ please\ wait | Quota\ exceeded\ for\ aiplatform
             | You.ve\ hit\ your\ limit | Server\ is\ temporarily\ limiting\ requests | Budget\ has\ been\ exceeded
             | (?<spent> You\ have\ reached\ your\ [\w\ ]*API\ usage | Your\ credit\ balance\ is\ too\ low )
             | (?<connection> (?:\bAPI(?:Connection|Timeout|ConnectionTimeout)Error[:(]|API\ Error:\ )[\ "']*

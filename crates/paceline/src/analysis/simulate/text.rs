@@ -113,7 +113,11 @@ pub(super) fn smallest(found: &Smallest) -> String {
     let tier = found
         .tier
         .map_or("No published tier covers them.".into(), |tier| format!("The {tier} tier covers them."));
-    format!("The smallest limits for a p95 wait of {wanted}: {}. {tier}", limits(found.limits))
+    let longest = span(run.wait_seconds.map_or(0.0, |waits| waits.longest));
+    format!(
+        "The smallest limits for a p95 wait of {wanted}: {}. The longest wait is then {longest}. {tier}",
+        limits(found.limits)
+    )
 }
 
 /// What the result rests on, beyond the flags.

@@ -272,7 +272,7 @@ impl fmt::Display for Report {
             .warn(f, "max_tokens is missing or not a number, which the API rejects")?;
         self.warnings
             .over_input_limit
-            .warn(f, "the prompt is over a minute's input limit, so it can never run")?;
+            .warn(f, "the prompt seems to be over a minute's input limit, which the API refuses, so the cost and time leave it out")?;
         self.warnings
             .shared_inside_a_string
             .warn(f, "a long string starts as an earlier line's does, but only whole blocks can be cached")?;

@@ -41,6 +41,8 @@ pub struct Summary {
     seconds_waited: BTreeMap<Cause, f64>,
     /// Requests by kind.
     unpaced: BTreeMap<String, u64>,
+    /// Requests that the gateway itself refused, by its reason.
+    declined: BTreeMap<String, u64>,
     /// The longest that a lost call had waited and was asked to wait.
     seconds_needed: f64,
     #[serde(flatten)]
@@ -76,6 +78,7 @@ impl Tally {
             Event::Arrived { request, sdk_retries } => self.on_arrival(now, request, sdk_retries),
             Event::Ended { request, ending, effort } => self.on_end(now, request, ending, effort),
             Event::Unpaced(kind) => *self.summary.unpaced.entry(kind).or_default() += 1,
+            Event::Declined(reason) => *self.summary.declined.entry(reason).or_default() += 1,
             Event::Sent(_) | Event::NotRun { .. } | Event::Stopping => {}
         }
     }
@@ -187,7 +190,7 @@ impl Summary {
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.calls {
-            0 if self.unpaced.is_empty() => write!(
+            0 if self.unpaced.is_empty() && self.declined.is_empty() => write!(
                 f,
                 "0 calls were paced. If the command did call the API, it did not use ANTHROPIC_BASE_URL."
             )?,
@@ -198,6 +201,9 @@ impl fmt::Display for Summary {
             let warning =
                 if kind == Unpaced::ChatCompletions.name() { ", which spends the same quota" } else { "" };
             write!(f, "\npaceline: Forwarded unpaced: {} to {kind}{warning}.", count(requests, "request"))?;
+        }
+        for (reason, &requests) in &self.declined {
+            write!(f, "\npaceline: The gateway refused {}: {reason}.", count(requests, "request"))?;
         }
         Ok(())
     }
