@@ -182,6 +182,11 @@ fn two_nodes_do_not_put_off_each_others_probes_for_ever() {
 }
 
 #[test]
+fn a_second_key_sends_no_burst_into_an_outage() {
+    assert_seeds_met(Family::Outage, &[18_000_001, 18_000_102]);
+}
+
+#[test]
 fn calls_wait_out_an_outage() {
     assert_met(Family::Outage, Sender::Paceline, 30);
 }

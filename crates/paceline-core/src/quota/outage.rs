@@ -68,8 +68,15 @@ impl Outage {
     }
 
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
-        let holds = demand.waits_out_outages && self.age(now, demand.sender.key).is_some();
-        let Some(failing) = self.failing.as_ref().filter(|_| holds) else { return Wait::default() };
+        let Some(failing) = self.failing.as_ref().filter(|_| demand.waits_out_outages) else {
+            return Wait::default();
+        };
+        if !failing.covers(demand.sender.key) {
+            // Another key's first call goes alone, to show whether that key fails too.
+            let first = self.first_since(failing.since, demand.sender.key);
+            let shown_by = first.map_or(now, |first| first.stamp.at + ACCEPTED_AFTER.min(2 * failing.latency));
+            return Wait::new(shown_by.since(now), failing.cause, Reason::Outage);
+        }
         let tried_since = self
             .attempts
             .iter()
@@ -149,9 +156,13 @@ impl Outage {
                 latency: Duration::ZERO,
             });
         }
+        let is_first_of_other_key = self.failing.as_ref().is_some_and(|failing| {
+            let first = self.first_since(failing.since, failed.sender.key);
+            !failing.covers(failed.sender.key) && first.is_some_and(|first| first.call == failed.call)
+        });
         let Some(failing) = &mut self.failing else { return };
         // Only a server's error can be about one key.
-        if is_outage && (cause != Cause::ServerError || !is_one_key) {
+        if is_first_of_other_key || (is_outage && (cause != Cause::ServerError || !is_one_key)) {
             failing.only_key = None;
         }
         if failing.covers(failed.sender.key) {
@@ -177,6 +188,11 @@ impl Outage {
         if accepted.is_some() || now.since(failing.probe_at) > MINUTE {
             self.failing = None;
         }
+    }
+
+    fn first_since(&self, since: Time, key: Digest) -> Option<&Reservation> {
+        let mut reservations = self.attempts.iter().map(|attempt| &attempt.reservation);
+        reservations.find(|reservation| reservation.stamp.at >= since && reservation.sender.key == key)
     }
 
     fn position(&self, reservation: &Reservation) -> Option<usize> {
