@@ -1,12 +1,27 @@
-//! The time by which rows age. A wall clock that jumps ahead would erase them all, and it may well jump back.
+//! The wall clock, and the time by which rows age.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// Less may be a clock's correction, or a night's sleep.
 const JUMP_MS: i64 = 3 * 86_400_000;
 /// How long the program must have run on the new time before that is believed.
 const BELIEVED_AFTER: Duration = Duration::from_hours(24);
 
+pub(crate) fn since_1970() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Milliseconds since 1970.
+pub fn now_ms() -> u64 {
+    since_1970().as_millis() as u64
+}
+
+/// The same, as SQLite keeps it.
+pub(crate) fn signed_now_ms() -> i64 {
+    since_1970().as_millis() as i64
+}
+
+/// A wall clock that jumps ahead would erase all rows, and it may well jump back.
 pub(crate) struct AgeClock {
     /// The last time that was believed, and how long the program had run by then.
     believed: (i64, Duration),

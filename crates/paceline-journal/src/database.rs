@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, config::DbConfig};
@@ -183,18 +183,4 @@ pub(crate) fn checkpoint(connection: &Connection, wait: Duration) -> rusqlite::R
     let is_busy = connection.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
     connection.busy_timeout(LOCK_WAIT)?;
     Ok(!is_busy?)
-}
-
-pub(crate) fn since_1970() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
-/// Milliseconds since 1970.
-pub fn now_ms() -> u64 {
-    since_1970().as_millis() as u64
-}
-
-/// The same, as SQLite keeps it.
-pub(crate) fn signed_now_ms() -> i64 {
-    since_1970().as_millis() as i64
 }

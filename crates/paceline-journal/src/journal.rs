@@ -14,7 +14,7 @@ use std::{
 use paceline_core::{Digest, Record};
 use serde::{Deserialize, Serialize};
 
-use crate::{CallIdentity, Failure, Retention, database::since_1970, writer::Writer};
+use crate::{CallIdentity, Failure, Retention, clock::since_1970, writer::Writer};
 
 /// A second or more of the heaviest traffic.
 const QUEUED_ENTRIES: usize = 65_536;
@@ -48,7 +48,7 @@ pub(crate) enum Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct WriterState {
     pub health: Health,
     /// The prompts that have a letter, and for a moment some that no longer do.
     pub prompts: HashSet<Digest>,
@@ -58,17 +58,17 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 pub(crate) struct Shared {
     pub path: PathBuf,
-    ledger: Mutex<Ledger>,
+    state: Mutex<WriterState>,
 }
 
 impl Shared {
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn state(&self) -> MutexGuard<'_, WriterState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Logs it unless it is known.
     pub fn report(&self, problem: String) {
-        if self.ledger().health.problem.replace(problem.clone()).as_ref() != Some(&problem) {
+        if self.state().health.problem.replace(problem.clone()).as_ref() != Some(&problem) {
             tracing::warn!("{problem}. Traffic goes on, and the rows that are not written are counted");
         }
     }
@@ -110,7 +110,7 @@ impl Journal {
     }
 
     pub fn health(&self) -> Health {
-        self.shared.ledger().health.clone()
+        self.shared.state().health.clone()
     }
 
     pub fn record(&self, mut record: Record) {
@@ -118,27 +118,27 @@ impl Journal {
         self.send(Entry::Attempt(Box::new(record)));
     }
 
-    /// If not, a visit with this prompt need be reported only if it fails.
+    /// If not, an arrival with this prompt need be reported only if it fails.
     pub fn may_have_letter(&self, prompt: Digest) -> bool {
-        self.shared.ledger().prompts.contains(&prompt)
+        self.shared.state().prompts.contains(&prompt)
     }
 
-    pub fn on_arrival(&self, visit: Arc<CallIdentity>) {
-        self.send(Entry::Arrival(visit));
+    pub fn on_arrival(&self, identity: Arc<CallIdentity>) {
+        self.send(Entry::Arrival(identity));
     }
 
-    pub fn on_success(&self, visit: Arc<CallIdentity>) {
-        self.send(Entry::Success(visit));
+    pub fn on_success(&self, identity: Arc<CallIdentity>) {
+        self.send(Entry::Success(identity));
     }
 
-    pub fn on_failure(&self, visit: Arc<CallIdentity>, mut failure: Failure) {
-        let mut ledger = self.shared.ledger();
-        failure.body.take_if(|body| ledger.queued_body_bytes + body.len() > QUEUED_BODY_BYTES);
+    pub fn on_failure(&self, identity: Arc<CallIdentity>, mut failure: Failure) {
+        let mut state = self.shared.state();
+        failure.body.take_if(|body| state.queued_body_bytes + body.len() > QUEUED_BODY_BYTES);
         let bytes = failure.body.as_ref().map_or(0, String::len);
-        ledger.queued_body_bytes += bytes;
-        drop(ledger);
-        if !self.send(Entry::Failure(visit, Box::new(failure))) {
-            self.shared.ledger().queued_body_bytes -= bytes;
+        state.queued_body_bytes += bytes;
+        drop(state);
+        if !self.send(Entry::Failure(identity, Box::new(failure))) {
+            self.shared.state().queued_body_bytes -= bytes;
         }
     }
 
@@ -181,7 +181,7 @@ impl Journal {
         let Some(queue) = &self.queue else { return false };
         let is_queued = queue.try_send(entry).is_ok();
         if !is_queued {
-            let health = &mut self.shared.ledger().health;
+            let health = &mut self.shared.state().health;
             health.unwritten += 1;
             let is_news = health.problem.is_none();
             let problem = health.problem.get_or_insert_with(|| "the journal's disk does not keep up".into());

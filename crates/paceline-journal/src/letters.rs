@@ -13,7 +13,7 @@ use rusqlite::{Connection, OptionalExtension, Result, Row, named_params, params}
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    database::signed_now_ms,
+    clock::signed_now_ms,
     rows::{outcome_and_cause, signed},
     sums::from_json,
 };
@@ -50,7 +50,7 @@ pub struct CallIdentity {
     pub has_returned: AtomicBool,
 }
 
-/// How a visit ended badly.
+/// How an arrival ended badly.
 #[derive(Debug)]
 pub struct Failure {
     /// Its attempts, oldest first.
@@ -138,7 +138,7 @@ impl Letter {
     }
 }
 
-/// An earlier visit of this very call: its SDK has counted one more retry, or it was due back.
+/// An earlier arrival of this very call: its SDK has counted one more retry, or it was due back.
 const IS_EARLIER_VISIT: &str = "named_tenant IS :tenant
     AND ((NOT is_final AND sdk_retries = :sdk_retries - 1) OR returns_ms <= :arrived_ms)";
 
@@ -187,7 +187,7 @@ impl CallIdentity {
         statement.query_row(values, |row| Ok((row.get(0)?, from_json(row, 1)?))).optional()
     }
 
-    /// A letter that is already open, or that tells of attempts, stays until this visit has an outcome.
+    /// A letter that is already open, or that tells of attempts, stays until this arrival has an outcome.
     pub(crate) fn arrive(&self, connection: &Connection) -> Result<()> {
         let condition = format!("opens_ms > :arrived_ms AND NOT was_sent AND {IS_EARLIER_VISIT}");
         self.has_returned.store(self.take(connection, &condition)?.is_some(), Relaxed);

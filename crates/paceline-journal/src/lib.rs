@@ -14,7 +14,8 @@ pub mod sums;
 pub mod text;
 mod writer;
 
-pub use database::{Error, VERSION, now_ms};
+pub use clock::now_ms;
+pub use database::{Error, VERSION};
 pub use journal::{Health, Journal, LONGEST_WAIT};
 pub use letters::{CallIdentity, Failure, Letter, Source, Step};
 pub use period::Period;

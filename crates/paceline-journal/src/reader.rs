@@ -11,8 +11,8 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row, Transactio
 
 use crate::{
     Error, Letter, Period,
-    database::{self, signed_now_ms},
-    rows,
+    clock::signed_now_ms,
+    database, rows,
     sums::{Sum, Sums},
 };
 

@@ -16,8 +16,8 @@ use rusqlite::{Connection, TransactionBehavior};
 
 use crate::{
     Error, Retention,
-    clock::AgeClock,
-    database::{self, signed_now_ms},
+    clock::{AgeClock, signed_now_ms},
+    database,
     journal::{Entry, Shared},
     letters, rows,
     sums::NewSums,
@@ -67,12 +67,12 @@ impl Writer {
     }
 
     pub fn run(mut self, entries: &Receiver<Entry>) {
-        self.keep_up(false);
-        let mut kept_up = Instant::now();
+        self.maintain(false);
+        let mut maintained = Instant::now();
         let mut is_behind = false;
         let mut is_quiet = true;
         loop {
-            match entries.recv_timeout(UPKEEP_EVERY.saturating_sub(kept_up.elapsed())) {
+            match entries.recv_timeout(UPKEEP_EVERY.saturating_sub(maintained.elapsed())) {
                 Ok(first) => {
                     if matches!(first, Entry::Attempt(_)) && !is_behind {
                         thread::sleep(LINGER);
@@ -83,15 +83,15 @@ impl Writer {
                     is_quiet = false;
                     self.write(&batch);
                     if batch.iter().any(|entry| matches!(entry, Entry::Signal { checkpoint: true, .. })) {
-                        self.keep_up(true);
+                        self.maintain(true);
                     }
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            if kept_up.elapsed() >= UPKEEP_EVERY {
-                self.keep_up(is_quiet);
-                kept_up = Instant::now();
+            if maintained.elapsed() >= UPKEEP_EVERY {
+                self.maintain(is_quiet);
+                maintained = Instant::now();
                 is_quiet = true;
             }
         }
@@ -113,7 +113,7 @@ impl Writer {
         self.has_written_since_failure = false;
         if matches!(error, Error::Damaged { .. } | Error::Newer { .. }) {
             self.refused = Some(self.stamp());
-        } else if self.shared.ledger().health.problem.is_some() {
+        } else if self.shared.state().health.problem.is_some() {
             // One full disk fails in several ways.
             return;
         }
@@ -143,19 +143,19 @@ impl Writer {
         let changes = batch.iter().filter(|entry| !matches!(entry, Entry::Signal { .. })).count();
         let is_written = changes > 0 && self.attempt(|connection| commit(connection, batch)).is_some();
         self.has_written_since_failure |= is_written;
-        let mut ledger = self.shared.ledger();
+        let mut state = self.shared.state();
         if is_written {
-            ledger.health.written += rows as u64;
+            state.health.written += rows as u64;
         } else {
-            ledger.health.unwritten += changes as u64;
+            state.health.unwritten += changes as u64;
         }
         for entry in batch {
-            if let Entry::Failure(visit, failure) = entry {
-                ledger.queued_body_bytes -= failure.body.as_ref().map_or(0, String::len);
-                ledger.prompts.extend(is_written.then_some(visit.prompt));
+            if let Entry::Failure(identity, failure) = entry {
+                state.queued_body_bytes -= failure.body.as_ref().map_or(0, String::len);
+                state.prompts.extend(is_written.then_some(identity.prompt));
             }
         }
-        drop(ledger);
+        drop(state);
         if batch.iter().any(|entry| matches!(entry, Entry::Failure(..) | Entry::Success(_))) {
             self.count_letters();
         }
@@ -166,11 +166,11 @@ impl Writer {
         if let Some(open) =
             self.attempt(|connection| connection.query_row(query, [signed_now_ms()], |row| row.get(0)))
         {
-            self.shared.ledger().health.open_letters = i64::cast_unsigned(open);
+            self.shared.state().health.open_letters = i64::cast_unsigned(open);
         }
     }
 
-    fn keep_up(&mut self, checkpoint: bool) {
+    fn maintain(&mut self, checkpoint: bool) {
         self.connect();
         let retention = self.retention;
         let now_ms = self.clock.read(signed_now_ms(), self.started.elapsed());
@@ -191,7 +191,7 @@ impl Writer {
             statement.query_map([], |row| Ok(Digest(i64::cast_unsigned(row.get(0)?))))?.collect()
         });
         if let Some(prompts) = prompts {
-            self.shared.ledger().prompts = prompts;
+            self.shared.state().prompts = prompts;
         }
         self.count_letters();
         if checkpoint {
@@ -201,7 +201,7 @@ impl Writer {
 
     /// Notes the count in the file and, once none have been lost for a while, declares the trouble over.
     fn note_losses(&mut self) {
-        let unwritten = self.shared.ledger().health.unwritten;
+        let unwritten = self.shared.state().health.unwritten;
         let lost = rows::signed(unwritten - self.noted_losses);
         if lost > 0 {
             let note = "UPDATE losses SET unwritten = unwritten + ?";
@@ -212,7 +212,7 @@ impl Writer {
         } else if self.connection.is_some()
             && self.has_written_since_failure
             && self.failed_at.is_none_or(|failed_at| failed_at.elapsed() > RECOVERED_AFTER)
-            && self.shared.ledger().health.problem.take().is_some()
+            && self.shared.state().health.problem.take().is_some()
         {
             self.failed_at = None;
             tracing::info!(
@@ -234,9 +234,9 @@ fn commit(connection: &mut Connection, batch: &[Entry]) -> rusqlite::Result<()> 
     sums.store(&transaction)?;
     for entry in batch {
         match entry {
-            Entry::Arrival(visit) => visit.arrive(&transaction)?,
-            Entry::Success(visit) => visit.succeed(&transaction)?,
-            Entry::Failure(visit, failure) => visit.fail(&transaction, failure)?,
+            Entry::Arrival(identity) => identity.arrive(&transaction)?,
+            Entry::Success(identity) => identity.succeed(&transaction)?,
+            Entry::Failure(identity, failure) => identity.fail(&transaction, failure)?,
             Entry::NoReturn(prompt) => letters::open(&transaction, *prompt)?,
             Entry::Attempt(_) | Entry::Signal { .. } => {}
         }

@@ -42,7 +42,7 @@ fn turn_away(journal: &Journal, ended_ms: u64, body: Option<String>) {
     let mut record = sample(ended_ms);
     record.attempt =
         Attempt { number: 0, tokens: None, fate: Fate::TurnedAway(Shed::Deadline), ..record.attempt };
-    let visit = CallIdentity {
+    let identity = CallIdentity {
         key: Digest(1),
         prompt: Digest(2),
         body: Digest(ended_ms),
@@ -56,7 +56,7 @@ fn turn_away(journal: &Journal, ended_ms: u64, body: Option<String>) {
     let retry_after = Some(Duration::from_secs(600));
     let failure =
         Failure { history: vec![record], retry_after, is_final: false, continues_thread: false, body };
-    journal.on_failure(Arc::new(visit), failure);
+    journal.on_failure(Arc::new(identity), failure);
 }
 
 fn settle(journal: &Journal) {

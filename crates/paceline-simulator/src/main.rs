@@ -5,8 +5,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use comfy_table::{Table, presets};
-use paceline_core::Dimension;
-use paceline_simulator::{Fleet, Sender, Setup, scenarios, scorecard::Row, simulate};
+use paceline_simulator::{Fleet, Sender, Setup, scenarios};
 use serde_json::json;
 
 /// Prints the scorecard: Paceline beside three baselines, in virtual time. Fails if a target is missed.
@@ -29,18 +28,12 @@ struct Scorecard {
     /// Spread the calls over this many gateways, which share a store
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1_000))]
     nodes: Option<u16>,
-    /// Have `remaining` count down from what can be spent at once, and not from the minute's limit
-    #[arg(long)]
-    show_bursts: bool,
     /// Run Paceline alone
     #[arg(long)]
     no_baselines: bool,
     /// The folder with the Azure and Mooncake traces
     #[arg(long, default_value = "../shared/traces", value_name = "DIR")]
     traces: PathBuf,
-    /// In place of the table, print what Paceline would log in the first seed's run
-    #[arg(long)]
-    log: bool,
     /// Print one line of JSON for each row
     #[arg(long)]
     json: bool,
@@ -65,9 +58,7 @@ fn main() -> Result<ExitCode> {
     rows.retain(|row| row.name.to_lowercase().contains(&options.rows.to_lowercase()));
     ensure!(!rows.is_empty(), "no row's name contains {:?}", options.rows);
     let nodes = options.nodes;
-    let show_bursts = options.show_bursts;
     let vary = move |setup: &mut Setup| {
-        setup.api.show_bursts = show_bursts;
         if let Some(nodes) = nodes {
             setup.fleet = Fleet::even(nodes.into(), scenarios::ROUND_TRIP);
         }
@@ -75,10 +66,6 @@ fn main() -> Result<ExitCode> {
     let rows: Vec<_> = rows.into_iter().map(|row| row.varied(vary)).collect();
     let first = u64::from(options.first_seed);
     let minutes = f64::from(options.minutes);
-    if options.log {
-        rows.iter().for_each(|row| print_log(row, first, minutes));
-        return Ok(ExitCode::SUCCESS);
-    }
 
     let senders = &Sender::ALL[..if options.no_baselines { 1 } else { Sender::ALL.len() }];
     let names = &["Paceline", "SDK defaults", "100 retries", "90% pacer"][..senders.len()];
@@ -117,27 +104,4 @@ fn main() -> Result<ExitCode> {
         );
     }
     Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn print_log(row: &Row, seed: u64, minutes: f64) {
-    let setup = (row.setup)(seed, minutes);
-    let report = simulate(&setup, Sender::Paceline);
-    println!("{}\n{:?}", row.name, setup.api);
-    report.notices.iter().for_each(|(seconds, notice)| println!("{seconds:9.2} s  {notice}"));
-    for (index, limit) in [setup.api.rpm, setup.api.itpm, setup.api.otpm].into_iter().enumerate() {
-        let mut minutes = vec![0.0; report.admissions.last().map_or(0, |last| last.at as usize / 60 + 1)];
-        report
-            .admissions
-            .iter()
-            .for_each(|call| minutes[call.at as usize / 60] += 100.0 * call.cost[index] / limit as f64);
-        println!("% of the {} limit admitted in each minute: {minutes:.0?}", Dimension::ALL[index]);
-    }
-    println!(
-        "{} calls, {} turned away, {} round trips; {:?}\n{}",
-        report.calls,
-        report.turned_away,
-        report.round_trips,
-        report.api,
-        row.score(&setup, &report)
-    );
 }

@@ -73,3 +73,7 @@ impl Report {
         rate_refusals(self).filter(|refused| refused.sent_at >= COLD_START).count()
     }
 }
+
+pub(crate) fn percentile(sorted: &[f64], percent: usize) -> Option<f64> {
+    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied()
+}

@@ -1,17 +1,15 @@
 //! Measures runs against targets, and keeps the worst of many seeds.
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::fmt;
 
 use paceline_emulator::RefusalKind;
+use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::{
     Report, Sender, Setup, ideal,
     judge::{COLD_START, REFUSALS_A_MINUTE, rate_refusals},
-    report::RefusedAttempt,
+    report::{RefusedAttempt, percentile},
     simulate,
 };
 
@@ -69,12 +67,7 @@ impl Target {
                 let warm = of_lane(0).filter(|admission| admission.at - admission.waited > WARM_UP);
                 let mut waits: Vec<_> = warm.map(|admission| admission.waited).collect();
                 waits.sort_by(f64::total_cmp);
-                Self::InteractiveWait(
-                    waits
-                        .get((waits.len() * 99).div_ceil(100).saturating_sub(1))
-                        .copied()
-                        .unwrap_or(f64::INFINITY),
-                )
+                Self::InteractiveWait(percentile(&waits, 99).unwrap_or(f64::INFINITY))
             }
             Self::ShareError(_) => {
                 let until = first_done();
@@ -202,20 +195,10 @@ impl Row {
 
     /// Each figure's worst over the seeds, which are shared out among the machine's cores.
     pub fn worst(&self, sender: Sender, seeds: std::ops::Range<u64>, minutes: f64) -> Option<Score> {
-        let next = AtomicU64::new(seeds.start);
-        let work = || {
-            let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|&seed| seed < seeds.end);
-            let setups = seeds.map(|seed| (self.setup)(seed, minutes));
-            setups.map(|setup| self.score(&setup, &simulate(&setup, sender))).reduce(Score::worse)
+        let score = |seed| {
+            let setup = (self.setup)(seed, minutes);
+            self.score(&setup, &simulate(&setup, sender))
         };
-        std::thread::scope(|scope| {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-            workers
-                .into_iter()
-                .filter_map(|worker| worker.join().expect("a simulation panicked"))
-                .reduce(Score::worse)
-        })
+        seeds.into_par_iter().map(score).reduce_with(Score::worse)
     }
 }

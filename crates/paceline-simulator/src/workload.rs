@@ -3,7 +3,7 @@
 use std::{ops::Range, rc::Rc, time::Duration};
 
 use paceline_core::{Content, Policy, Priority};
-use paceline_emulator::{Limits, Settings};
+use paceline_emulator::Settings;
 
 /// One block of a prompt.
 #[derive(Clone, Copy, Debug)]
@@ -180,8 +180,6 @@ pub struct Setup {
     pub keeps_timeline: bool,
     /// On the API's clock, whose calendar minutes start at zero.
     pub start: Duration,
-    /// Seconds after the start, and the limits from then on.
-    pub limit_changes: Vec<(f64, Limits)>,
 }
 
 impl Setup {
@@ -200,7 +198,6 @@ impl Setup {
             keeps_attempts: false,
             keeps_timeline: false,
             start,
-            limit_changes: Vec::new(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{num::NonZeroU64, path::Path, time::Duration};
 
 use paceline_core::{Dimension, Notice, RampSetting};
-use paceline_emulator::{HeaderMode, Limits, RampWindow};
+use paceline_emulator::{HeaderMode, LimitChange, RampWindow};
 use paceline_simulator::{
     Lane, Report, Sender, Setup,
     scenarios::{self, INPUT_BOUND, World},
@@ -79,8 +79,8 @@ fn a_seed_fixes_the_whole_run() {
 #[test]
 fn limits_that_fall_and_rise_are_followed() {
     let report = run(15.0, |setup| {
-        let limits = |itpm| Limits { itpm, ..setup.api.limits() };
-        setup.limit_changes = vec![(180.0, limits(80_000)), (420.0, limits(400_000))];
+        setup.api.limit_change =
+            [(180.0, 0.4), (420.0, 2.0)].map(|(seconds, factor)| LimitChange { seconds, factor }).into();
     });
     assert!(report.api.rate_limited() <= 1);
     for (minute, limit) in [(2, 200_000.0), (5, 80_000.0), (8, 400_000.0)] {

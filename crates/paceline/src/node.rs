@@ -69,7 +69,7 @@ impl Node {
             tracing::info!("only observing: calls are recorded, but never held, retried or turned away");
         }
         let fleet = fleet.map(|fleet| fleet.id);
-        let host = Host::open(gateway.clone(), monitor.clone(), origin, fleet, address, &writer).await?;
+        let host = Host::open(gateway.clone(), monitor.clone(), origin, fleet, address, &writer)?;
         Ok(Self { gateway, monitor, host, hasher, writer })
     }
 

@@ -111,7 +111,7 @@ impl State {
                     state: self,
                     _lock: lock,
                     saved: Memory::default(),
-                    bears_full_disk: false,
+                    tolerates_full_disk: false,
                     fleet: None,
                 }))
             }
@@ -133,7 +133,7 @@ pub struct Writer {
     _lock: File,
     saved: Memory,
     /// Set for a gateway that callers reach by its address, and so can serve with no files.
-    pub bears_full_disk: bool,
+    pub tolerates_full_disk: bool,
     /// The mark of the fleet whose hashes the memory is in. Those of another would match no key.
     pub fleet: Option<Digest>,
 }
@@ -156,7 +156,7 @@ impl Writer {
             )
         };
         match self.write(name, bytes) {
-            Err(error) if self.bears_full_disk && is_full(&error) => {
+            Err(error) if self.tolerates_full_disk && is_full(&error) => {
                 tracing::warn!("the disk is full, so this run goes without the state file {name}");
                 Ok(())
             }

@@ -74,7 +74,8 @@ impl Outage {
         if !failing.covers(demand.sender.key) {
             // Another key's first call goes alone, to show whether that key fails too.
             let first = self.first_since(failing.since, demand.sender.key);
-            let shown_by = first.map_or(now, |first| first.stamp.at + ACCEPTED_AFTER.min(2 * failing.latency));
+            let shown_by =
+                first.map_or(now, |first| first.stamp.at + ACCEPTED_AFTER.min(2 * failing.latency));
             return Wait::new(shown_by.since(now), failing.cause, Reason::Outage);
         }
         let tried_since = self

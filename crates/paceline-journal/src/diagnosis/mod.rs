@@ -3,6 +3,7 @@
 
 mod callers;
 mod describe;
+mod gain;
 mod money;
 mod overlap;
 mod remedies;

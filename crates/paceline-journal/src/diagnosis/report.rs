@@ -52,7 +52,6 @@ pub struct Spell {
     pub cause: Option<Cause>,
     pub attempts: u64,
     pub verdict: String,
-    pub evidence: Vec<String>,
     /// The pool's verdict, evidence and remedies are this spell's.
     pub is_judged: bool,
 }

@@ -175,7 +175,6 @@ fn add_spell(pool: &mut PoolDiagnosis, period: Period, own: PoolDiagnosis, keeps
         cause: own.cause,
         attempts: own.attempts,
         verdict: own.verdict.clone(),
-        evidence: own.evidence.clone(),
         is_judged: !keeps_verdict,
     });
     if !keeps_verdict {

@@ -38,9 +38,6 @@ struct Engine<'a> {
 pub fn simulate(setup: &Setup, sender: Sender) -> Report {
     let mut world = World::new(setup);
     let mut callers = Callers::new(&setup.lanes, sender);
-    for &(after, limits) in &setup.limit_changes {
-        world.after_start(after, Event::ChangeLimits(limits));
-    }
     if let Some((node, after)) = setup.fleet.death {
         world.after_start(after, Event::Death(node));
     }
@@ -128,7 +125,7 @@ impl Engine<'_> {
             Event::EndLeaves(task, accepted) => upstream.send_end(world, task, accepted),
             Event::End(task, accepted) => self.on_end(task, accepted),
             Event::Refused(task, refused) => self.on_refusal(task, &refused),
-            Event::ChangeLimits(limits) => upstream.api.set_limits(world.now, limits).expect("valid limits"),
+
             Event::Death(node) => {
                 gateways.on_death(node).into_iter().for_each(|task| self.fail(task, None, false))
             }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use fastrand::Rng;
 use paceline_core::CallId;
-use paceline_emulator::{Accepted, Gauges, Limits, Refused};
+use paceline_emulator::{Accepted, Gauges, Refused};
 
 use crate::{
     Job, Lane, Setup,
@@ -50,7 +50,6 @@ pub(super) enum Event {
     EndLeaves(Task, Accepted),
     End(Task, Accepted),
     Refused(Task, Box<Refused>),
-    ChangeLimits(Limits),
     Death(usize),
 }
 
@@ -67,12 +66,9 @@ impl Event {
             | Self::EndLeaves(task, _)
             | Self::End(task, _)
             | Self::Refused(task, _) => Some(task),
-            Self::Attempt(_)
-            | Self::ServeLine
-            | Self::PoolTimeout(_)
-            | Self::Leave(_)
-            | Self::ChangeLimits(_)
-            | Self::Death(_) => None,
+            Self::Attempt(_) | Self::ServeLine | Self::PoolTimeout(_) | Self::Leave(_) | Self::Death(_) => {
+                None
+            }
         }
     }
 }

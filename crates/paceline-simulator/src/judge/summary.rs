@@ -6,10 +6,8 @@ use comfy_table::{Table, presets};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::{
-    Figure, Judgement, Target, Trial,
-    targets::{Bound, percentile},
-};
+use super::{Figure, Judgement, Target, Trial, targets::Bound};
+use crate::report::percentile;
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{DEADLINE, Draw, Family, Runs, is_judged};
 use crate::{
     Lane, Report,
-    report::{Fate, RefusedAttempt},
+    report::{Fate, RefusedAttempt, percentile},
 };
 
 /// The first seconds, whose refusals are counted apart.
@@ -204,10 +204,6 @@ fn lifetime(fate: &Fate) -> f64 {
 /// A call that never finishes waits for ever.
 fn wait(fate: &Fate) -> f64 {
     fate.admission.filter(|_| fate.is_finished).map_or(f64::INFINITY, |admission| admission.waited)
-}
-
-pub(super) fn percentile(sorted: &[f64], percent: usize) -> Option<f64> {
-    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied()
 }
 
 /// A caller is a worker that has made a call by then.

@@ -6,7 +6,7 @@ use paceline_core::Cause;
 use paceline_emulator::RefusalKind;
 use serde::Serialize;
 
-use crate::{Report, Sender};
+use crate::{Report, Sender, report::percentile};
 
 /// Shorter waits are the spacing of calls that came together, and show no limit.
 const LEAST_MEAN_HOLD: f64 = 0.01;
@@ -23,7 +23,7 @@ impl Waits {
     pub fn of(waits: impl Iterator<Item = f64>) -> Option<Self> {
         let mut waits: Vec<_> = waits.collect();
         waits.sort_by(f64::total_cmp);
-        let at = |percent: usize| Some(waits[(waits.len() * percent).div_ceil(100).checked_sub(1)?]);
+        let at = |percent| percentile(&waits, percent);
         Some(Self { p50: at(50)?, p95: at(95)?, longest: at(100)? })
     }
 }

@@ -13,7 +13,7 @@ use paceline_core::{Attempt, Cause, Digest, Fate, Priority, Record};
 use super::{
     Call, Outcome, Program, Traffic, Waits,
     outcome::binding,
-    workers::{self, Callers, Life},
+    workers::{self, Callers, Interval},
 };
 
 /// Seconds with nothing under way, after which a caller's calls count as a new run.
@@ -23,7 +23,7 @@ const SLACK: f64 = 0.1;
 
 /// A call, with all its attempts so far. Times are seconds since the journal's first row.
 struct Seen {
-    life: Life,
+    life: Interval,
     /// When its last attempt left.
     sent: f64,
     pool: Arc<str>,
@@ -79,7 +79,7 @@ impl Recording {
 
         let earlier = self.earlier(record, began);
         let seen = Seen {
-            life: Life { began: earlier.map_or(began, |index| self.calls[index].life.began), ended },
+            life: Interval { began: earlier.map_or(began, |index| self.calls[index].life.began), ended },
             sent,
             pool: attempt.pool.clone(),
             model: record.details.model.clone(),
@@ -211,10 +211,13 @@ fn programs(calls: &[Seen], start: f64) -> Vec<Program> {
     let program = |run: Vec<&Seen>| {
         let lives: Vec<_> = run
             .iter()
-            .map(|seen| Life { began: seen.life.began - start, ended: seen.life.ended - start })
+            .map(|seen| Interval { began: seen.life.began - start, ended: seen.life.ended - start })
             .collect();
-        let waits: Vec<_> =
-            run.iter().zip(&lives).map(|(seen, life)| Life { ended: seen.sent - start, ..*life }).collect();
+        let waits: Vec<_> = run
+            .iter()
+            .zip(&lives)
+            .map(|(seen, life)| Interval { ended: seen.sent - start, ..*life })
+            .collect();
         let calls = run.iter().zip(&lives).map(|(seen, life)| Call { at: life.began, ..seen.call }).collect();
         let (account, priority) = run[0].caller;
         let next = accounts.len() as u64;

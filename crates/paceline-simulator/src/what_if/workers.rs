@@ -40,13 +40,13 @@ pub(super) enum Callers {
 
 /// When a call was made, and when its caller was done with it.
 #[derive(Clone, Copy)]
-pub(super) struct Life {
+pub(super) struct Interval {
     pub began: f64,
     pub ended: f64,
 }
 
 /// Both are in order of beginning. `waits` end when their calls left for the API.
-pub(super) fn detect(lives: &[Life], waits: &[Life]) -> Callers {
+pub(super) fn detect(lives: &[Interval], waits: &[Interval]) -> Callers {
     // Workers that a limit holds have a steady line too, but their own number is as steady.
     let is_steadier = |line: &Plateau| plateau(lives).is_none_or(|open| STEADIER * line.wobble < open.wobble);
     match (plateau(waits).filter(|line| line.level >= SHORTEST_LINE), workers(lives)) {
@@ -65,7 +65,7 @@ struct Plateau {
 }
 
 /// There is one if the number climbs at once, and then neither grows nor drains until the last call is made.
-fn plateau(lives: &[Life]) -> Option<Plateau> {
+fn plateau(lives: &[Interval]) -> Option<Plateau> {
     let mut counts = under_way(lives);
     let peak = *counts.iter().max()?;
     let top = counts.iter().position(|&count| count == peak)?;
@@ -80,7 +80,7 @@ fn plateau(lives: &[Life]) -> Option<Plateau> {
     is_steady.then_some(Plateau { from: foot + peak, level, wobble })
 }
 
-fn workers(lives: &[Life]) -> Option<Callers> {
+fn workers(lives: &[Interval]) -> Option<Callers> {
     let workers = under_way(lives).into_iter().max()?;
     let rests = pauses(lives, workers);
     let is_linked = |&neighbours: &(usize, f64)| swapping_shows_link(lives, workers, neighbours);
@@ -88,7 +88,7 @@ fn workers(lives: &[Life]) -> Option<Callers> {
     is_closed.then(|| Callers::Workers(workers, rests.iter().map(|rest| rest.max(0.0)).collect()))
 }
 
-fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usize, f64)) -> bool {
+fn swapping_shows_link(lives: &[Interval], workers: usize, (neighbours, tail): (usize, f64)) -> bool {
     let mut random = Rng::with_seed(0);
     let mut overruns = 0;
     let mut occasions = 0;
@@ -96,7 +96,7 @@ fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usiz
     for _ in 0..SHUFFLES {
         let mut durations: Vec<_> = lives.iter().map(|life| life.ended - life.began).collect();
         durations.chunks_mut(neighbours).for_each(|chunk| random.shuffle(chunk));
-        let swap = |(life, duration): (&Life, f64)| Life { ended: life.began + duration, ..*life };
+        let swap = |(life, duration): (&Interval, f64)| Interval { ended: life.began + duration, ..*life };
         let swapped: Vec<_> = lives.iter().zip(durations).map(swap).collect();
         let is_over: Vec<_> = under_way(&swapped).into_iter().map(|count| count > workers).collect();
         overruns += is_over.iter().filter(|&&is_over| is_over).count();
@@ -110,10 +110,10 @@ fn swapping_shows_link(lives: &[Life], workers: usize, (neighbours, tail): (usiz
 }
 
 /// As each call began, itself included.
-fn under_way(lives: &[Life]) -> Vec<usize> {
+fn under_way(lives: &[Interval]) -> Vec<usize> {
     let mut ends = BinaryHeap::new();
     let micros = |seconds: f64| (seconds * 1e6) as u64;
-    let count = |life: &Life| {
+    let count = |life: &Interval| {
         while ends.peek().is_some_and(|&Reverse(end)| end <= micros(life.began + SLACK)) {
             ends.pop();
         }
@@ -124,7 +124,7 @@ fn under_way(lives: &[Life]) -> Vec<usize> {
 }
 
 /// From each end to the beginning of the call that its worker would have taken next.
-fn pauses(lives: &[Life], workers: usize) -> Vec<f64> {
+fn pauses(lives: &[Interval], workers: usize) -> Vec<f64> {
     let mut ends: Vec<_> = lives.iter().map(|life| life.ended).collect();
     ends.sort_by(f64::total_cmp);
     lives[workers..].iter().zip(ends).map(|(life, end)| life.began - end).collect()

@@ -37,7 +37,7 @@ impl Monitor {
         monitor.gateway.governor.record_with(Arc::new(move |mut record| {
             let Gateway { rules, letters, recent, .. } = &*observer.gateway;
             rules.load().name_tenant(&mut record);
-            record.attempt.fingerprint = letters.blind(record.attempt.fingerprint);
+            record.attempt.fingerprint = letters.with_local_secret(record.attempt.fingerprint);
             recent.add(&record);
             observer.metrics.add(&record);
             letters.journal.record(record);

@@ -23,7 +23,7 @@ use super::{
     page,
 };
 use crate::{
-    proxy::accept,
+    net::accept,
     tls::{self, Certificate},
 };
 

@@ -1,5 +1,8 @@
 //! The calls that ran out of attempts or time: look at them, run them again, or forget them.
 
+mod export;
+mod text;
+
 use std::{
     collections::BTreeMap,
     io::{self, BufWriter, Write},
@@ -8,19 +11,15 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
-use comfy_table::{Table, presets::NOTHING};
-use jiff::Timestamp;
-use paceline_journal::{
-    Error, Letter, Reader, purge_letters,
-    text::{count, printable},
-};
-use serde::Serialize;
-use serde_json::value::RawValue;
+use export::{export, is_export};
+use paceline_journal::{Error, Letter, Reader, purge_letters, text::count};
+use text::{list, show};
 
 use crate::{
     admin::{AdminClient, AdminFlags, LetterQuestion},
     cli::Target,
     files::OutputFile,
+    print::write_json,
 };
 
 /// Letters that are read at once, and listed under one heading.
@@ -140,7 +139,7 @@ impl DeadLetters {
             Action::Purge { ids } => {
                 let purged = reader.map_or(Ok(0), |_| purge_letters(&path, &ids))?;
                 if self.json {
-                    write_json(out, &BTreeMap::from([("purged", purged)]))?;
+                    write_json(&mut *out, &BTreeMap::from([("purged", purged)]))?;
                 } else {
                     writeln!(out, "Purged {}.", count(purged as u64, "letter"))?;
                 }
@@ -172,170 +171,4 @@ fn open_letters(reader: Option<&Reader>) -> Result<impl Iterator<Item = Result<L
     Ok(pages.flat_map(|page| {
         page.map_or_else(|error| vec![Err(error)], |letters| letters.into_iter().map(Ok).collect())
     }))
-}
-
-/// A page at a time, so that memory does not grow with their number.
-fn list(
-    out: &mut impl Write,
-    letters: impl Iterator<Item = Result<Letter, Error>>,
-    json: bool,
-) -> Result<()> {
-    let mut letters = letters.peekable();
-    if json {
-        write!(out, "[")?;
-        for (index, letter) in letters.enumerate() {
-            write!(
-                out,
-                "{}{}",
-                if index == 0 { "" } else { "," },
-                printable(&serde_json::to_string(&letter?)?)
-            )?;
-        }
-        writeln!(out, "]")?;
-        return Ok(out.flush()?);
-    }
-    if letters.peek().is_none() {
-        writeln!(out, "No dead letters.")?;
-    }
-    let row = |letter: Letter| {
-        [
-            letter.id.to_string(),
-            time(letter.ended_ms),
-            letter.cause.clone(),
-            letter.model.clone(),
-            letter.tenant.clone().unwrap_or_default(),
-            letter.history.iter().filter(|step| step.attempt > 0).count().to_string(),
-            obstacle(&letter).unwrap_or("yes").to_owned(),
-            source(&letter).unwrap_or_default(),
-        ]
-    };
-    while letters.peek().is_some() {
-        let page: Vec<_> = letters.by_ref().take(PAGE).collect::<Result<_, _>>()?;
-        let header = ["id", "time", "cause", "model", "tenant", "attempts", "exportable", "input"];
-        write_table(out, header, page.into_iter().map(row))?;
-    }
-    Ok(out.flush()?)
-}
-
-fn show(out: &mut impl Write, letter: &Letter, body: Option<String>, json: bool) -> Result<()> {
-    #[derive(Serialize)]
-    struct Whole<'a> {
-        #[serde(flatten)]
-        letter: &'a Letter,
-        body: Option<Box<RawValue>>,
-    }
-    let body = body.map(|body| body.replace(['\n', '\r', '\t'], " "));
-    if json {
-        return write_json(
-            out,
-            &Whole { letter, body: body.and_then(|body| RawValue::from_string(body).ok()) },
-        );
-    }
-    let facts = [
-        ("letter", letter.id.to_string()),
-        ("state", if letter.is_open { "open" } else { "expected back" }.to_owned()),
-        ("time", time(letter.ended_ms)),
-        ("cause", letter.cause.clone()),
-        ("model", letter.model.clone()),
-        ("tenant", letter.tenant.clone().unwrap_or_else(|| "none".into())),
-        ("input", source(letter).unwrap_or_else(|| "none".into())),
-        ("body hash", letter.body_hash.clone()),
-        ("exportable", obstacle(letter).unwrap_or("yes").to_owned()),
-    ];
-    facts.iter().try_for_each(|(name, value)| writeln!(out, "{name:<12}{}", printable(value)))?;
-    let rows = letter.history.iter().map(|step| {
-        [
-            time(step.ended_ms),
-            if step.attempt == 0 { "not sent".into() } else { step.attempt.to_string() },
-            step.sdk_retries.to_string(),
-            step.status.map(|status| status.to_string()).unwrap_or_default(),
-            step.cause.clone().unwrap_or_default(),
-            step.request_id.clone().unwrap_or_default(),
-            step.message.clone().unwrap_or_default(),
-        ]
-    });
-    writeln!(out)?;
-    write_table(out, ["time", "attempt", "SDK retries", "status", "cause", "request id", "message"], rows)?;
-    Ok(body.map_or(Ok(()), |body| writeln!(out, "\n{}", printable(&body)))?)
-}
-
-fn source(letter: &Letter) -> Option<String> {
-    letter.source.as_ref().map(|source| format!("{}:{}", source.file, source.line))
-}
-
-/// Why it cannot simply be run again.
-fn obstacle(letter: &Letter) -> Option<&'static str> {
-    let obstacles = [
-        // Only that updates its results, and to do both would pay twice.
-        (letter.source.is_some(), "use `batch --retry-failed`"),
-        (letter.may_have_run, "it may have run"),
-        (letter.continues_thread, "it continues a thread"),
-        (!letter.has_body, "no body was kept"),
-    ];
-    obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
-}
-
-fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
-    #[derive(Serialize)]
-    struct Line<'a> {
-        custom_id: String,
-        /// Left as written, since the model sees the order of a tool's keys.
-        params: BTreeMap<String, &'a RawValue>,
-    }
-    let mut exported = 0;
-    let mut left_out = BTreeMap::new();
-    let ids: Vec<_> =
-        open_letters(reader)?.map(|letter| letter.map(|letter| letter.id)).collect::<Result<_, _>>()?;
-    for &id in ids.iter().rev() {
-        // One at a time, as bodies may be large. One that has closed meanwhile is gone.
-        let Some((letter, body)) = reader.map(|reader| reader.letter(id)).transpose()?.flatten() else {
-            continue;
-        };
-        // In JSON these can only be spacing.
-        let body = body.unwrap_or_default().replace(['\n', '\r', '\t'], " ");
-        match (obstacle(&letter), serde_json::from_str(&body)) {
-            (None, Ok(params)) => {
-                let custom_id = format!("letter-{}-{}", letter.id, letter.body_hash);
-                let mut line = Line { custom_id, params };
-                line.params.remove("stream");
-                write_json(out, &line)?;
-                exported += 1;
-            }
-            (reason, _) => *left_out.entry(reason.unwrap_or("its body is not valid JSON")).or_default() += 1,
-        }
-    }
-    out.flush()?;
-    say!("paceline: exported {}", count(exported, "letter"));
-    for (reason, letters) in left_out {
-        let hint =
-            if reason.contains("kept") { "; to keep them, set keep_bodies under [journal]" } else { "" };
-        say!("paceline: left out {}: {reason}{hint}", count(letters, "letter"));
-    }
-    Ok(())
-}
-
-/// The results of running one have the same ids.
-fn is_export(start: &str) -> bool {
-    let after_id = start.strip_prefix(r#"{"custom_id":"letter-"#).and_then(|rest| rest.split_once('"'));
-    after_id.is_some_and(|(_, rest)| rest.starts_with(r#","params":"#))
-}
-
-/// One line. JSON allows some characters that steer a terminal to stand as they are, so those are escaped.
-fn write_json(out: &mut impl Write, value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(out, "{}", printable(&serde_json::to_string(value)?))?)
-}
-
-fn write_table<const N: usize>(
-    out: &mut impl Write,
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> io::Result<()> {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    writeln!(out, "{}", table.trim_fmt())
-}
-
-fn time(ms: u64) -> String {
-    Timestamp::from_second((ms / 1_000) as i64).unwrap_or_default().to_string()
 }

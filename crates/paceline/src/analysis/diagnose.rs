@@ -11,7 +11,6 @@ use anyhow::Result;
 use clap::Args;
 use jiff::tz::TimeZone;
 use paceline_journal::diagnosis::Diagnosis;
-use paceline_journal::text::printable;
 pub use question::Question;
 
 use super::{journals, simulate::parse_seconds};
@@ -19,6 +18,7 @@ use crate::{
     admin::{self, AdminFlags},
     cli::{Target, period::PeriodFlags},
     files::OutputFile,
+    print::write_json,
 };
 
 #[derive(Args)]
@@ -65,7 +65,7 @@ impl Diagnose {
             page.write_page(&admin::report(&diagnosis)?)?;
         }
         match self.json {
-            true => writeln!(stdout(), "{}", printable(&serde_json::to_string(&diagnosis)?))?,
+            true => write_json(stdout(), &diagnosis)?,
             false => write!(stdout(), "{diagnosis}")?,
         }
         Ok(())

@@ -16,7 +16,7 @@ use serde_json::json;
 use crate::{
     config::Config,
     files::lines::{Lines, input_tokens},
-    table::table,
+    print::{table, write_json},
 };
 
 #[derive(Args)]
@@ -81,7 +81,7 @@ impl Estimate {
                     "input_cost_usd": one.input_cost,
                     "most_cost_usd": one.most_cost,
                 });
-                writeln!(io::stdout(), "{}", printable(&result.to_string()))?;
+                write_json(io::stdout(), &result)?;
             } else {
                 by_model.entry(line.model).or_insert(Total::ZERO).add(one);
             }

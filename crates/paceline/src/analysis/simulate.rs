@@ -25,6 +25,7 @@ use serde_json::json;
 use crate::{
     cli::{Target, limits::LimitFlags},
     files::OutputFile,
+    print::write_json,
 };
 
 const WHAT_IF: &str = "What if";
@@ -172,11 +173,7 @@ impl Simulate {
         }
         left_out.iter().for_each(|reason| say!("paceline: leaving out a pool, since {reason}"));
         match self.json {
-            true => writeln!(
-                stdout(),
-                "{}",
-                printable(&json!({ "source": source, "pools": findings }).to_string())
-            )?,
+            true => write_json(stdout(), &json!({ "source": source, "pools": findings }))?,
             false => {
                 writeln!(stdout(), "{}", Vec::from_iter(findings.iter().map(text::describe)).join("\n\n"))?
             }

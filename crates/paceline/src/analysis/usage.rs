@@ -10,7 +10,6 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use comfy_table::{CellAlignment, Table, presets::NOTHING};
 use csv::{QuoteStyle, WriterBuilder};
 use jiff::{Timestamp, tz::TimeZone};
 use paceline_journal::{
@@ -25,6 +24,7 @@ use super::journals;
 use crate::{
     admin::{AdminFlags, Snapshot},
     cli::{Target, period::PeriodFlags},
+    print,
 };
 
 #[derive(Args)]
@@ -124,7 +124,7 @@ fn write_json(report: &Report) -> Result<()> {
         "rows",
         serde_json::to_value(Vec::from_iter(report.rows.iter().map(|row| report.describe(row))))?,
     );
-    Ok(writeln!(stdout(), "{}", printable(&serde_json::to_string(&all)?))?)
+    print::write_json(stdout(), &all)
 }
 
 fn write_csv(report: &Report) -> Result<()> {
@@ -165,8 +165,8 @@ fn write_table(report: &Report) -> Result<()> {
         "failed",
         "unsent",
     ];
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(report.by.iter().map(|by| by.name()).chain(figures));
+    let heads = report.by.iter().map(|by| by.name()).chain(figures);
+    let mut rows = Vec::new();
     let mut total = Row { names: vec![String::new(); report.by.len()], ..report.total() };
     total.names[0] = "Total".into();
     for row in report.rows.iter().chain([&total]) {
@@ -177,7 +177,7 @@ fn write_table(report: &Report) -> Result<()> {
             _ if used.priced_cost_usd > 0.0 => format!("over {}", dollars(used.priced_cost_usd)),
             _ => "unknown".into(),
         };
-        table.add_row(
+        rows.push(
             [
                 row.names.iter().map(|name| printable(name)).collect(),
                 counts(&[
@@ -198,10 +198,10 @@ fn write_table(report: &Report) -> Result<()> {
             .concat(),
         );
     }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table
-        .column_iter_mut()
-        .skip(report.by.len())
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    Ok(writeln!(stdout(), "From {}:\n\n{}", in_words(report.period), table.trim_fmt())?)
+    Ok(writeln!(
+        stdout(),
+        "From {}:\n\n{}",
+        in_words(report.period),
+        print::table(heads, rows, report.by.len())
+    )?)
 }

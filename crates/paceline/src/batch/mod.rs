@@ -30,7 +30,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use paceline_claude::BASE_URL_VARIABLES;
 use paceline_core::{FailurePatience, Priority};
@@ -48,7 +48,7 @@ use self::{
     remote::{
         Api, Remote, Route,
         deadline::{Direct, parse_time},
-        ledger::{EMBEDDED_EMULATOR, Ledger},
+        submission_file::{EMBEDDED_EMULATOR, SubmissionFile},
     },
     results::{Results, Resuming},
     run::Run,
@@ -58,13 +58,13 @@ use crate::{
     cli::{
         Target,
         auto_cache::AutoCacheFlag,
-        emulation::{EmulateFlag, TemporaryGateway, start_emulator},
+        emulation::{EmulateFlag, TemporaryGateway},
         limits::LimitFlags,
     },
     config::Config,
     fleet::RedisSettings,
     proxy::{BatchSettings, Origin, Upstream},
-    session::{Joining, Session, Terms, ask_status},
+    session::{Joining, Session, SessionOptions, ask_status},
     state::State,
 };
 
@@ -74,7 +74,7 @@ const DEADLINE: Duration = Duration::from_hours(24);
 const FAILURE_PATIENCE: Duration = Duration::from_secs(15);
 
 /// Results from Message Batches that wait to be written.
-const MOST_NEWS: usize = 64;
+const MOST_REMOTE_EVENTS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Via {
@@ -187,7 +187,7 @@ impl Batch {
         summary.earlier_cost_usd = results.cost(&models)?;
         // With --by, the route and so the price are not known yet.
         summary.announce(&results, forecast.cost().filter(|_| self.by.is_none() && !self.cancel));
-        if results.left() > 0 || Ledger::path(results.path()).exists() {
+        if results.left() > 0 || SubmissionFile::path(results.path()).exists() {
             let mut rows: Vec<_> =
                 (0..input.count() as u32).filter(|&row| !results.has_result(row as usize)).collect();
             sharing.arrange(&mut rows);
@@ -261,9 +261,9 @@ impl Batch {
             "the gateway only observes, so nothing would pace the batch; stop it or unset `observe`, or choose another --state-dir"
         );
         let upstream_name = embedded.as_ref().map_or(upstream.name(), |_| EMBEDDED_EMULATOR.into());
-        let mut ledger = Ledger::open(results.path(), context.input, &upstream_name)?;
+        let mut file = SubmissionFile::open(results.path(), context.input, &upstream_name)?;
         let route = self.route();
-        let uses_batches = route.submits || route.cancels || !ledger.submissions.is_empty();
+        let uses_batches = route.submits || route.cancels || !file.submissions.is_empty();
         // Message Batches are asked directly, which would show the API a tenant's token.
         ensure!(
             !(uses_batches && status.holds_key),
@@ -274,20 +274,20 @@ impl Batch {
             results.left() < context.input.count() || status.pools.iter().any(|pool| pool.headroom.is_some());
         let outage = OutageClock::new(self.max_outage.map(Duration::from_secs), has_answered);
         let mut run = Run::new(context, results, summary, caller, session, outage)?;
-        let (sender, news) = mpsc::channel(MOST_NEWS);
+        let (sender, remote_events) = mpsc::channel(MOST_REMOTE_EVENTS);
         if !uses_batches {
             drop(sender);
             run.add(rows);
-            return run.finish(state, news).await;
+            return run.finish(state, remote_events).await;
         }
         let api = Api { upstream: Upstream::new(upstream)?, headers };
         let stopping = run.stopping.clone();
-        let remote = Remote::new(context, route, (&api, &mut ledger), state.clone(), sender, &rows);
+        let remote = Remote::new(context, route, (&api, &mut file), state.clone(), sender, &rows);
         let finished = tokio::select! {
-            finished = run.finish(state, news) => finished,
+            finished = run.finish(state, remote_events) => finished,
             () = async { remote.finish(stopping).await; pending().await } => Ok(()),
         };
-        summary.at_batches = ledger.submissions.iter().map(|submission| submission.ranks.len()).sum();
+        summary.at_batches = file.submissions.iter().map(|submission| submission.ranks.len()).sum();
         finished
     }
 
@@ -300,7 +300,7 @@ impl Batch {
             Some(0) => FailurePatience::ForAll(FAILURE_PATIENCE),
             _ => FailurePatience::ForServerErrors(FAILURE_PATIENCE),
         };
-        let terms = Terms {
+        let terms = SessionOptions {
             priority: Some(self.priority),
             tenant: self.tenant.clone(),
             deadline: Some(DEADLINE),
@@ -313,15 +313,8 @@ impl Batch {
             let joining = self.joining().await?;
             return Ok((joining.join(&terms).await?, joining.state(), joining.upstream, None));
         };
-        let (_, upstream) = start_emulator(*settings.clone()).await?;
-        let gateway = TemporaryGateway::start(config, &upstream).await?;
-        let session = Session::open(&gateway.state, &upstream, &terms).await;
-        Ok((
-            session.context("the emulator's gateway does not answer")?,
-            gateway.state.clone(),
-            upstream,
-            Some(gateway),
-        ))
+        let gateway = TemporaryGateway::emulated(config, *settings.clone()).await?;
+        Ok((gateway.join(&terms).await?, gateway.state.clone(), gateway.upstream.clone(), Some(gateway)))
     }
 }
 

@@ -254,7 +254,7 @@ impl Results {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        // Another program has written to it, so the lines wait for `keep`.
+        // Another program has written to it, so the lines wait for `sync`.
         if self.file.metadata()?.len() != self.length {
             return Ok(());
         }
@@ -269,7 +269,7 @@ impl Results {
     }
 
     /// Syncs against a power cut. If another program has changed the file, it mends that and gives an error.
-    pub fn keep(&mut self, input: &Input) -> io::Result<()> {
+    pub fn sync(&mut self, input: &Input) -> io::Result<()> {
         let ours = self.file.metadata()?;
         let is_ours = |found: fs::Metadata| identity(&found) == identity(&ours) && found.len() == self.length;
         if fs::metadata(&self.path).is_ok_and(is_ours) {

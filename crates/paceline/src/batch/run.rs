@@ -27,13 +27,14 @@ use super::{
     outage::OutageClock,
     progress::{Progress, message_of},
     reader::Reader,
-    remote::News,
+    remote::RemoteEvent,
     results::Results,
     summary::{Stop, Summary},
 };
 use crate::{
     cli::stop_signals,
-    proxy::{Event, LARGEST_BODY, SendFailure, raise_descriptor_limit},
+    net::raise_descriptor_limit,
+    proxy::{Event, LARGEST_BODY, SendFailure},
     session::Session,
     state::State,
 };
@@ -124,15 +125,19 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Goes on for as long as there can be `news` from Message Batches.
-    pub async fn finish(mut self, state: State, mut news: mpsc::Receiver<News>) -> Result<()> {
+    /// Goes on for as long as there can be `remote_events` from Message Batches.
+    pub async fn finish(
+        mut self,
+        state: State,
+        mut remote_events: mpsc::Receiver<RemoteEvent>,
+    ) -> Result<()> {
         let mut signal = stop_signals()?;
         let mut signals = 0;
         let mut second = interval(Duration::from_secs(1));
         let mut is_linked = true;
         second.set_missed_tick_behavior(MissedTickBehavior::Delay);
         self.progress.watch(state, self.context.input.pools.clone()).await;
-        while signals < 2 && (self.has_work() || !(news.is_closed() && news.is_empty())) {
+        while signals < 2 && (self.has_work() || !(remote_events.is_closed() && remote_events.is_empty())) {
             let has_room = self.lane_with_room().is_some();
             tokio::select! {
                 biased;
@@ -149,9 +154,9 @@ impl<'a> Run<'a> {
                     let (id, ending) = ended?;
                     self.on_end(id, ending).await;
                 }
-                next = news.recv(), if !(news.is_closed() && news.is_empty()) => {
+                next = remote_events.recv(), if !(remote_events.is_closed() && remote_events.is_empty()) => {
                     if let Some(next) = next {
-                        self.on_news(next).await;
+                        self.on_remote_event(next).await;
                     }
                 }
                 () = ready(()), if has_room => self.feed().await,
@@ -168,7 +173,7 @@ impl<'a> Run<'a> {
             );
             self.summary.stopped.get_or_insert(Stop::new("outage", &message));
         }
-        let kept = self.results.keep(self.context.input);
+        let kept = self.results.sync(self.context.input);
         self.on_write(kept).await;
         self.summary.to_send_again =
             self.in_flight() + self.dropped + self.results.unwritten() + self.results.vanished;
@@ -313,7 +318,7 @@ impl<'a> Run<'a> {
     }
 
     async fn on_tick(&mut self) {
-        let kept = self.results.keep(self.context.input);
+        let kept = self.results.sync(self.context.input);
         self.on_write(kept).await;
         self.progress.show(
             self.results,
@@ -322,8 +327,8 @@ impl<'a> Run<'a> {
             self.summary,
         );
         let failure = self.standing_failure();
-        if let Some(news) = self.outage.tick(failure.as_ref()) {
-            self.progress.say(&news);
+        if let Some(text) = self.outage.tick(failure.as_ref()) {
+            self.progress.say(&text);
         }
         // A long reply may yet show that the upstream works.
         let is_hopeless = self.calls.values().all(|call| !call.is_in_flight || call.failure.is_some());
@@ -415,11 +420,15 @@ impl<'a> Run<'a> {
         }
     }
 
-    async fn on_news(&mut self, news: News) {
-        let written = match news {
+    async fn on_remote_event(&mut self, event: RemoteEvent) {
+        let written = match event {
             // An earlier run has written it, and was killed before it could note that.
-            News::Succeeded { row, .. } | News::Errored { row, .. } if self.results.has_result(row) => return,
-            News::Succeeded { row, id, message, tokens, bill, is_marked } => {
+            RemoteEvent::Succeeded { row, .. } | RemoteEvent::Errored { row, .. }
+                if self.results.has_result(row) =>
+            {
+                return;
+            }
+            RemoteEvent::Succeeded { row, id, message, tokens, bill, is_marked } => {
                 self.context
                     .limit
                     .spend(bill.map_or(self.context.most_batch_cost(row as u32), |bill| bill.cost));
@@ -427,19 +436,19 @@ impl<'a> Run<'a> {
                 self.summary.via_batches += 1;
                 self.results.add(row, &id, Ok(message))
             }
-            News::Errored { row, id, error } => {
+            RemoteEvent::Errored { row, id, error } => {
                 self.progress.report_error(self.context.input.line_of(row), &id, &error);
                 self.results.add(row, &id, Err(error))
             }
-            News::Keep(answer) => {
-                let kept = self.results.keep(self.context.input);
+            RemoteEvent::Keep(answer) => {
+                let kept = self.results.sync(self.context.input);
                 _ = answer.send(kept.is_ok() && self.results.unwritten() == 0);
                 kept
             }
-            News::SendDirectly(rows) => return self.add(rows),
-            News::Submitted(requests) => return self.summary.at_batches = requests,
-            News::Say(text) => return self.progress.say(&text),
-            News::Stop(stop) => return self.stop(stop).await,
+            RemoteEvent::SendDirectly(rows) => return self.add(rows),
+            RemoteEvent::Submitted(requests) => return self.summary.at_batches = requests,
+            RemoteEvent::Say(text) => return self.progress.say(&text),
+            RemoteEvent::Stop(stop) => return self.stop(stop).await,
         };
         self.on_write(written).await;
     }

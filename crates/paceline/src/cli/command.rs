@@ -7,7 +7,7 @@ use clap::Subcommand;
 use signal_hook::consts::SIGXFSZ;
 use tokio::runtime::Builder;
 
-use super::{completions, demo, emulate, exec, logs::Logs, serve, status, token};
+use super::{background, completions, demo, emulate, exec, logs::Logs, serve, status, token};
 use crate::{
     analysis::{dead_letters, diagnose, estimate, explain, simulate, usage},
     batch, probe,
@@ -80,7 +80,7 @@ pub enum Command {
     Completions(completions::Completions),
     /// The gateway that `exec` starts, which stays until its last user ends
     #[command(hide = true)]
-    Background(serve::Background),
+    Background(background::Background),
 }
 
 impl Command {

@@ -27,15 +27,15 @@ use paceline_journal::{Journal, Period, Reader, Retention, diagnosis::Diagnosis,
 use serde::Serialize;
 use serde_json::json;
 use tempfile::TempDir;
-use tokio::net::TcpListener;
 
-use super::stop_signals;
+use super::{emulation::start_emulator, stop_signals};
 use crate::{
     admin::{self, Access, Monitor},
     analysis::diagnose::Question,
     config::Config,
-    proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream, bind},
-    table::table,
+    net::bind_loopback,
+    print::table,
+    proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream},
 };
 
 const MODEL: &str = "claude-sonnet-5";
@@ -82,9 +82,10 @@ impl Demo {
     }
 
     async fn show(self) -> Result<()> {
-        let (direct_api, direct_address) = start_emulator().await?;
-        let (paced_api, paced_address) = start_emulator().await?;
-        let (caching_api, caching_address) = start_emulator().await?;
+        let settings = Settings { itpm: INPUT_TOKENS_PER_MINUTE, reply_tokens: 40, ..Settings::default() };
+        let (direct_api, direct_address) = start_emulator(settings.clone())?;
+        let (paced_api, paced_address) = start_emulator(settings.clone())?;
+        let (caching_api, caching_address) = start_emulator(settings.clone())?;
         let paced_gateway = DemoGateway::start(paced_address, false).await?;
         let caching_gateway = DemoGateway::start(caching_address, true).await?;
         let (batch, tokens) = batch();
@@ -160,20 +161,6 @@ fn batch() -> (Vec<Call>, u64) {
     (calls, tokens)
 }
 
-async fn start_emulator() -> Result<(Emulator, SocketAddr)> {
-    let emulator =
-        Emulator::new(Settings { itpm: INPUT_TOKENS_PER_MINUTE, reply_tokens: 40, ..Settings::default() })?;
-    let (listener, address) = free_port().await?;
-    tokio::spawn(emulator.clone().serve(listener));
-    Ok((emulator, address))
-}
-
-async fn free_port() -> Result<(TcpListener, SocketAddr)> {
-    let listener = bind("127.0.0.1:0", "the demo's address").await?;
-    let address = listener.local_addr()?;
-    Ok((listener, address))
-}
-
 /// A gateway with its dashboard, and a journal that goes when it does.
 struct DemoGateway {
     gateway: Arc<Gateway>,
@@ -192,8 +179,8 @@ impl DemoGateway {
         let gateway =
             Gateway::new(governor, upstream, &Config::default(), LetterRecorder::temporary(journal.clone()));
         let monitor = Monitor::start(gateway.clone());
-        let (listener, address) = free_port().await?;
-        let (admin, dashboard) = free_port().await?;
+        let (listener, address) = bind_loopback()?;
+        let (admin, dashboard) = bind_loopback()?;
         tokio::spawn(gateway.clone().serve(listener, Arc::new(Endpoint::default())));
         tokio::spawn(admin::serve(admin, monitor, Access::default(), None, format!("http://{address}")));
         Ok(Self { gateway, journal, address, dashboard, _state: state })

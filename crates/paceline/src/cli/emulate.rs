@@ -4,7 +4,7 @@ use paceline_emulator::{Emulator, Settings};
 
 use crate::{
     cli::logs::Logs,
-    proxy::{bind, raise_descriptor_limit},
+    net::{bind, raise_descriptor_limit},
 };
 
 #[derive(Args)]

@@ -1,5 +1,7 @@
 //! `--emulate`: a command runs against the embedded emulator, with no key and no lasting state.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result};
 use clap::{Args, Command, FromArgMatches};
 use paceline_emulator::{Emulator, Settings};
@@ -7,8 +9,10 @@ use tempfile::TempDir;
 
 use crate::{
     config::Config,
+    net::bind_loopback,
     node::Node,
-    proxy::{Origin, bind},
+    proxy::Origin,
+    session::{Session, SessionOptions},
     state::State,
 };
 
@@ -38,18 +42,17 @@ fn parse_settings(text: &str) -> Result<Box<Settings>, String> {
 }
 
 /// An emulator on a free loopback port, for as long as the process lives.
-pub async fn start_emulator(settings: Settings) -> Result<(Emulator, Origin)> {
+pub fn start_emulator(settings: Settings) -> Result<(Emulator, SocketAddr)> {
     let emulator = Emulator::new(settings)?;
-    let listener = bind("127.0.0.1:0", "the emulator's address").await?;
-    let origin = Origin::at(listener.local_addr()?);
+    let (listener, address) = bind_loopback()?;
     tokio::spawn(emulator.clone().serve(listener));
-    Ok((emulator, origin))
+    Ok((emulator, address))
 }
 
 /// A gateway in this process that is in no fleet, and whose state goes when it does.
 pub struct TemporaryGateway {
-    /// For `Session::open` and `ask_status`.
     pub state: State,
+    pub upstream: Origin,
     _node: Node,
     _root: TempDir,
 }
@@ -60,6 +63,18 @@ impl TemporaryGateway {
         let state = State::of(root.path(), upstream);
         let writer = state.clone().claim()?.context("cannot lock the temporary state")?;
         let node = Node::start(config, None, upstream.clone(), writer, None).await?;
-        Ok(Self { state, _node: node, _root: root })
+        Ok(Self { state, upstream: upstream.clone(), _node: node, _root: root })
+    }
+
+    /// Before an emulator of its own.
+    pub async fn emulated(config: &Config, settings: Settings) -> Result<Self> {
+        let (_, address) = start_emulator(settings)?;
+        Self::start(config, &Origin::at(address)).await
+    }
+
+    pub async fn join(&self, options: &SessionOptions) -> Result<Session> {
+        Session::open(&self.state, &self.upstream, options)
+            .await
+            .context("the temporary gateway does not answer")
     }
 }

@@ -33,8 +33,8 @@ use self::{forwarder::Forwarder, summary::Tally};
 use super::{Target, auto_cache::AutoCacheFlag};
 use crate::{
     fleet::RedisSettings,
-    proxy::{bind, raise_descriptor_limit},
-    session::{Joining, Terms, point_at},
+    net::{bind_loopback, raise_descriptor_limit},
+    session::{Joining, SessionOptions, point_at},
 };
 
 #[derive(Args)]
@@ -65,10 +65,9 @@ pub struct Exec {
 impl Exec {
     pub async fn run(self) -> Result<ExitCode> {
         let joining = Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES).await?;
-        let listener = bind("127.0.0.1:0", "the command's address").await?;
-        let address = listener.local_addr()?;
+        let (listener, address) = bind_loopback()?;
         let Self { priority, deadline, .. } = self;
-        let terms = Terms {
+        let terms = SessionOptions {
             priority,
             tenant: self.tenant.clone(),
             deadline,

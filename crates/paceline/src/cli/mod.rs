@@ -1,6 +1,7 @@
 //! The command line, and the commands that only start or show other parts.
 
 pub mod auto_cache;
+mod background;
 mod command;
 mod completions;
 mod demo;

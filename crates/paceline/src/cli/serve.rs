@@ -1,10 +1,10 @@
-//! The two commands that are a gateway: `serve`, and the one that `exec` starts.
+//! A gateway that stays.
 
 use std::{
     io::{Write, stdout},
     net::SocketAddr,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::Arc,
     time::Duration,
 };
 
@@ -24,14 +24,14 @@ use super::{
     logs::Logs,
     reload::{Reloader, Settings},
     signals::stop_signals_but_hang_up,
-    stop_signals,
 };
 use crate::{
     admin::{self, Access},
     config::Config,
     fleet::RedisSettings,
+    net::{bind, resolve},
     node::Node,
-    proxy::{Endpoint, Origin, bind, resolve},
+    proxy::{Endpoint, Origin},
     session,
     state::{State, Writer},
     telemetry::Telemetry,
@@ -43,7 +43,7 @@ const PORTS_KEPT_FOR: Duration = Duration::from_secs(30);
 const CLAIM_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
-struct Mode {
+pub(super) struct Mode {
     /// Record and diagnose only: no call is held, retried or turned away
     #[arg(long, env = "PACELINE_OBSERVE", value_name = "BOOL", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -51,7 +51,7 @@ struct Mode {
 }
 
 impl Mode {
-    fn apply(&self, mut config: Config) -> Config {
+    pub fn apply(&self, mut config: Config) -> Config {
         config.observe = self.observe.unwrap_or(config.observe);
         config
     }
@@ -148,7 +148,7 @@ impl Serve {
                 "another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir"
             );
         };
-        writer.bears_full_disk = true;
+        writer.tolerates_full_disk = true;
         let node = Node::start(&config, fleet, origin.clone(), writer, Some(address)).await?;
         if let Some(telemetry) = telemetry {
             node.gateway.telemetry.get_or_init(|| telemetry);
@@ -201,35 +201,5 @@ async fn claim(state: State) -> Result<Option<Writer>> {
             return Ok(writer);
         }
         sleep(Duration::from_millis(10)).await;
-    }
-}
-
-#[derive(Args)]
-pub struct Background {
-    #[command(flatten)]
-    mode: Mode,
-    #[command(flatten)]
-    redis: RedisSettings,
-    #[command(flatten)]
-    target: Target,
-}
-
-impl Background {
-    pub async fn run(self) -> Result<()> {
-        let config = self.mode.apply(self.target.config()?);
-        let fleet = self.redis.fleet(&config.redis)?;
-        let origin = Origin::parse(config.upstream.as_deref().unwrap_or_default(), "--upstream")?;
-        // Several commands may each start one at the same moment. All join the one that wins.
-        let state = State::for_gateway(&State::root(config.state_dir.as_deref())?, &origin);
-        let Some(writer) = state.claim()? else {
-            return Ok(());
-        };
-        // Standard error only tells the command that started it why it could not.
-        Logs::default().start(Mutex::new(writer.open_log()?));
-        std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-        let node = Node::start(&config, fleet, origin, writer, None).await?;
-        let host = node.host.clone();
-        node.until(host.until_unused(), stop_signals()?).await;
-        Ok(())
     }
 }

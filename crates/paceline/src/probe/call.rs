@@ -2,14 +2,12 @@
 
 use std::{cell::Cell, collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
-use http_body_util::{BodyExt, Either, Full};
 use paceline_claude::{Hasher, Models, ReplyReader, read_error_message, read_head, read_refusal};
 use paceline_core::{Cause, Dimension, Model, Reading, Refusal, Tokens};
 use paceline_emulator::ORGANIZATION_ID;
-use paceline_governor::Failure;
 use paceline_journal::text::printable;
 use serde_json::Value;
 
@@ -46,14 +44,10 @@ impl Http {
 
     pub async fn exchange(&self, request: http::request::Builder, body: Bytes) -> Result<Response<Bytes>> {
         let request = request.header("x-api-key", &self.key).header("anthropic-version", "2023-06-01");
-        let (sent, ()) = request.header(CONTENT_TYPE, "application/json").body(())?.into_parts();
-        let reply = self.gateway.send(&sent, Either::Right(Full::new(body.clone()))).await;
-        let reply =
-            reply.map_err(|(Failure::Unreachable(error) | Failure::Interrupted(error))| anyhow!(error))?;
-        let (head, answer) = reply.into_parts();
-        let mut answer = answer.collect().await?.to_bytes();
+        let sent = request.header(CONTENT_TYPE, "application/json").body(body)?;
+        let (head, mut answer) = self.gateway.fetch(sent.clone()).await?.into_parts();
         if !head.status.is_success() {
-            answer = without_quotes(&String::from_utf8_lossy(&answer), &sent.headers, &body).into();
+            answer = without_quotes(&String::from_utf8_lossy(&answer), sent.headers(), sent.body()).into();
         }
         Ok(Response::from_parts(head, answer))
     }

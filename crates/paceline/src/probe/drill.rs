@@ -1,8 +1,8 @@
 //! The retry drill. Its 429s come from a mock that stands where the API would, so no gateway needs a
 //! way to be told to pause, and nothing is spent.
 
-mod crew;
 mod mock;
+mod workers;
 
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
@@ -16,11 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::mock::{Log, Mock, ORGANIZATION, RETRY_AFTER};
 use super::call::Http;
-use crate::{
-    config::Config,
-    fleet::RedisSettings,
-    proxy::{Origin, bind},
-};
+use crate::{config::Config, fleet::RedisSettings, net::bind, proxy::Origin};
 
 /// A call that arrives within this many seconds of the 429 was already on its way.
 const GRACE: f64 = 0.5;
@@ -82,7 +78,7 @@ impl<'a> Setup<'a> {
         let listener = bind(flags.mock.as_deref().unwrap_or("127.0.0.1:0"), "--mock").await?;
         let origin = Origin::parse(&format!("http://{}", listener.local_addr()?), "--mock")?;
         let mock = Mock::start().await?;
-        let key = crew::made_up_key();
+        let key = workers::made_up_key();
         tokio::spawn(mock.clone().serve(listener));
         for gateway in &given {
             // Listing models is free, wherever it turns out to lead.
@@ -109,24 +105,27 @@ impl<'a> Setup<'a> {
             endpoints = vec![self.origin.clone()];
             route = "of your own".into();
         } else if endpoints.is_empty() {
-            let redis = crew::own_fleet(redis, &config.redis)?;
+            let redis = workers::own_fleet(redis, &config.redis)?;
             let is_fleet = redis.fleet(&RedisSettings::default())?.is_some();
             route = if is_fleet { "on 2 gateways that share your Redis" } else { "on 1 gateway" }.into();
             for _ in 0..=usize::from(is_fleet) {
-                let (governor, endpoint) = crew::start_gateway(config, &redis, &self.origin).await?;
+                let (governor, endpoint) = workers::start_gateway(config, &redis, &self.origin).await?;
                 governors.push(governor);
                 endpoints.push(endpoint);
             }
         }
         let workers = workers.max(endpoints.len());
-        let crew = endpoints.iter().cycle().take(workers).enumerate().map(async |(index, endpoint)| {
+        let running = endpoints.iter().cycle().take(workers).enumerate().map(async |(index, endpoint)| {
             match command[..] {
-                [] => crew::impatient_worker(endpoint, &self.key, model).await,
-                _ => crew::own_worker(endpoint, &self.key, command, (index == 0).then_some(&self.mock)).await,
+                [] => workers::impatient_worker(endpoint, &self.key, model).await,
+                _ => {
+                    workers::own_worker(endpoint, &self.key, command, (index == 0).then_some(&self.mock))
+                        .await
+                }
             }
         });
         let rounds = tokio::select! {
-            Err(error) = try_join_all(crew) => Err(error),
+            Err(error) = try_join_all(running) => Err(error),
             rounds = self.rounds(workers) => rounds,
         };
         for governor in governors {

@@ -9,7 +9,7 @@ use super::{
     call::{Call, Fate, Transport},
     ceilings::{Factor, Profile, SAFE_SHARE},
     limits::{self, Limit, Source, peak_in_flight, used_by},
-    steps::{Course, Ending, Step, is_lasting},
+    steps::{Ending, ProbeRun, Step, is_lasting},
 };
 
 #[derive(Serialize)]
@@ -27,9 +27,9 @@ pub struct Findings {
     pub busiest_minute: BusiestMinute,
     pub factors: Vec<Outcome>,
     pub steps: Vec<Row>,
-    pub baseline: Vec<Kept>,
+    pub baseline: Vec<SavedRefusal>,
     /// The first of each cause.
-    pub refusals: Vec<Kept>,
+    pub refusals: Vec<SavedRefusal>,
 }
 
 #[derive(Serialize)]
@@ -71,7 +71,7 @@ pub struct Row {
 }
 
 #[derive(Serialize)]
-pub struct Kept {
+pub struct SavedRefusal {
     pub status: Option<u16>,
     pub cause: Option<Cause>,
     pub message: Option<String>,
@@ -80,7 +80,7 @@ pub struct Kept {
 }
 
 impl Findings {
-    pub fn of<T: Transport>(course: &Course<T>) -> Self {
+    pub fn of<T: Transport>(course: &ProbeRun<T>) -> Self {
         let calls = &course.sender.calls;
         let mut limits = limits::find(calls);
         let sample = Profile::of_sample(calls);
@@ -112,7 +112,7 @@ impl Findings {
                 is_extrapolated: first.is_some_and(|(cause, _)| Some(cause) != stopper),
             }
         });
-        let mut refusals: Vec<Kept> =
+        let mut refusals: Vec<SavedRefusal> =
             calls.iter().filter(|call| call.refusal().is_some()).map(keep).collect();
         refusals.sort_by_key(|kept| kept.cause);
         refusals.dedup_by_key(|kept| kept.cause);
@@ -182,7 +182,7 @@ fn last_clean(factor: Factor, steps: &[Row]) -> Option<f64> {
     rows.take_while(|row| row.refused + row.held == 0).last().map(|row| row.setting)
 }
 
-fn row<T>(course: &Course<T>, step: usize, limits: &[Limit]) -> Option<Row> {
+fn row<T>(course: &ProbeRun<T>, step: usize, limits: &[Limit]) -> Option<Row> {
     let all = &course.sender.calls;
     let calls = || all.iter().filter(|call| call.step == step);
     let count = |is_counted: fn(&Fate) -> bool| calls().filter(|call| is_counted(&call.fate)).count();
@@ -224,8 +224,8 @@ fn busiest_minute(calls: &[Call], dimension: Dimension) -> f64 {
     minutes.fold(0.0, f64::max).round()
 }
 
-fn keep(call: &Call) -> Kept {
+fn keep(call: &Call) -> SavedRefusal {
     let cause = call.refusal().map(|refusal| refusal.cause);
     let message = call.message.clone().filter(|_| cause.is_some());
-    Kept { status: call.status, cause, message, headers: call.headers.clone(), tokens: call.tokens }
+    SavedRefusal { status: call.status, cause, message, headers: call.headers.clone(), tokens: call.tokens }
 }

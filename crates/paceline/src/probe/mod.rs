@@ -35,19 +35,19 @@ use self::{
     report::figure,
     sample::{Sample, Shape},
     sender::Sender,
-    steps::{Course, Plan},
+    steps::{Plan, ProbeRun},
 };
 use crate::{
     cli::{
         Target,
-        emulation::{EmulateFlag, TemporaryGateway, start_emulator},
+        emulation::{EmulateFlag, TemporaryGateway},
         stop_signals,
     },
     config::Config,
     files::OutputFile,
     fleet::RedisSettings,
     proxy::Origin,
-    session::{Joining, Session, Terms},
+    session::{Joining, Session, SessionOptions},
 };
 
 const DRILL_FAILED: u8 = 3;
@@ -139,7 +139,7 @@ impl Probe {
             let (session, _gateway) = self.open(joining.as_ref(), &config).await?;
             let http = Http::new(Origin::at(session.address), key)?;
             let sender = Sender::new(&http, sample, config.models());
-            let mut course = Course::new(&plan, sender, |news| say!("{news}"));
+            let mut course = ProbeRun::new(&plan, sender, |news| say!("{news}"));
             tokio::select! {
                 result = course.run() => result?,
                 () = stop() => is_interrupted = true,
@@ -230,20 +230,19 @@ impl Probe {
         joining: Option<&Joining<'_>>,
         config: &Config,
     ) -> Result<(Session, Option<TemporaryGateway>)> {
-        let terms = Terms {
+        let terms = SessionOptions {
             priority: Some(Priority::Background),
             tenant: Some("probe".into()),
             deadline: Some(DEADLINE),
             // It measures what its own requests cost.
             auto_cache: Some(false),
-            ..Terms::default()
+            ..SessionOptions::default()
         };
         if let Some(joining) = joining {
             return Ok((joining.join(&terms).await?, None));
         }
-        let (_, upstream) = start_emulator(*self.emulation.emulate.clone().unwrap_or_default()).await?;
-        let gateway = TemporaryGateway::start(config, &upstream).await?;
-        let session = Session::open(&gateway.state, &upstream, &terms).await;
-        Ok((session.context("the temporary gateway does not answer")?, Some(gateway)))
+        let gateway =
+            TemporaryGateway::emulated(config, *self.emulation.emulate.clone().unwrap_or_default()).await?;
+        Ok((gateway.join(&terms).await?, Some(gateway)))
     }
 }

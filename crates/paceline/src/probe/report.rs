@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     admin::sheet::{Block, Plot, Series, Sheet, Unit},
-    table::table,
+    print::table,
 };
 
 const LIMITS: [(Cause, &str); 6] = [

@@ -69,7 +69,7 @@ pub struct Step {
     pub per_minute: f64,
 }
 
-pub struct Course<'a, T> {
+pub struct ProbeRun<'a, T> {
     pub plan: &'a Plan,
     pub sender: Sender<'a, T>,
     pub steps: Vec<Step>,
@@ -79,7 +79,7 @@ pub struct Course<'a, T> {
     pub progress: fn(&str),
 }
 
-impl<'a, T: Transport> Course<'a, T> {
+impl<'a, T: Transport> ProbeRun<'a, T> {
     pub fn new(plan: &'a Plan, sender: Sender<'a, T>, progress: fn(&str)) -> Self {
         Self { plan, sender, steps: Vec::new(), endings: Vec::new(), progress }
     }

@@ -22,7 +22,7 @@ use super::{
     report,
     sample::Sample,
     sender::Sender,
-    steps::{Course, Ending, Plan},
+    steps::{Ending, Plan, ProbeRun},
 };
 
 const CAP: u64 = 500_000;
@@ -130,7 +130,7 @@ impl World {
         let start = self.random.borrow_mut().u64(0..60_000);
         sleep(Duration::from_millis(start)).await;
         let plan = Plan { factors: Factor::ALL.into(), token_cap, step_seconds: 4.0 };
-        let mut course = Course::new(&plan, Sender::new(self, sample, Models::default()), |_| {});
+        let mut course = ProbeRun::new(&plan, Sender::new(self, sample, Models::default()), |_| {});
         _ = course.run().await;
         let stats = self.api.borrow().stats();
         (Findings::of(&course), stats.charged_input() + stats.cache_read_tokens + stats.output_tokens)

@@ -27,7 +27,7 @@ const ROOM_WITHIN: Duration = Duration::from_secs(10);
 const LEAST_PACE: (usize, Duration) = (256 << 10, Duration::from_secs(1));
 const DISCARD_FOR: Duration = Duration::from_secs(20);
 
-pub struct Intake {
+pub struct BodyReceiver {
     room: Arc<Semaphore>,
     largest_body: usize,
     /// Has a receiver for each upload that waits for room.
@@ -46,7 +46,7 @@ impl AsRef<[u8]> for Counted {
     }
 }
 
-impl Intake {
+impl BodyReceiver {
     /// A full queue leaves as much again for bodies that are arriving or at the API.
     pub fn new(queued_bytes: u64) -> Self {
         let least = memory::for_queue().min(LARGEST_BODY as u64);

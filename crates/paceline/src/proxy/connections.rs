@@ -3,8 +3,6 @@
 
 use std::{
     convert::Infallible,
-    io::ErrorKind,
-    net::SocketAddr,
     pin::{Pin, pin},
     sync::{
         Arc,
@@ -13,7 +11,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
 use http::{HeaderValue, Request, Version, header};
 use hyper::{
     body::Incoming,
@@ -24,9 +21,8 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     server::graceful::GracefulConnection,
 };
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    net::{TcpListener, TcpStream},
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
@@ -34,10 +30,11 @@ use tokio_io_timeout::TimeoutStream;
 use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 
 use super::{Endpoint, Gateway, Reply};
-use crate::tls;
+use crate::{
+    net::{accept, raise_descriptor_limit},
+    tls,
+};
 
-/// The kernel cuts this to its own limit.
-const BACKLOG: u32 = 65_535;
 /// For the admin port, the state, name lookups and connections that are closing.
 const SPARE_DESCRIPTORS: u64 = 96;
 /// Also the most that is read at once. A connection keeps its largest buffer for as long as it lasts.
@@ -54,45 +51,7 @@ const MOST_STREAMS: u32 = 2_000;
 const CONNECTION_WINDOW: u32 = 16 << 20;
 const STREAM_WINDOW: u32 = 512 << 10;
 /// For calls that are cut off before their reply to be told so.
-const LAST_WORDS: Duration = Duration::from_millis(500);
-
-pub async fn resolve(address: &str, flag: &str) -> Result<SocketAddr> {
-    let mut found = tokio::net::lookup_host(address).await.into_iter().flatten();
-    found.next().with_context(|| format!("{flag} must be an address such as 127.0.0.1:8429, not {address:?}"))
-}
-
-pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
-    let address = resolve(address, flag).await?;
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address).and_then(|()| socket.listen(BACKLOG)).map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => anyhow!(
-            "{address} is already in use; stop what listens there, or choose another port with {flag}"
-        ),
-        _ => anyhow!("cannot listen on {address} ({error}); choose another address with {flag}"),
-    })
-}
-
-pub async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                _ = stream.set_nodelay(true);
-                return stream;
-            }
-            // Out of descriptors or memory, which passes.
-            Err(_) => sleep(Duration::from_millis(20)).await,
-        }
-    }
-}
-
-/// Returns the limit now in force.
-pub fn raise_descriptor_limit() -> u64 {
-    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    // macOS states no hard limit, yet refuses more than 10,240.
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
-}
+const CUT_OFF_GRACE: Duration = Duration::from_millis(500);
 
 pub struct Connections {
     room: Arc<Semaphore>,
@@ -139,19 +98,19 @@ pub(super) async fn serve(gateway: Arc<Gateway>, listener: TcpListener, endpoint
     loop {
         let stream = accept(&listener).await;
         let Some(room) = gateway.connections.make_room().await else { return };
-        gateway.connections.open.spawn(converse(gateway.clone(), stream, endpoint.clone(), room));
+        gateway.connections.open.spawn(serve_connection(gateway.clone(), stream, endpoint.clone(), room));
     }
 }
 
 /// What a connection's requests have in common.
-struct Conversation {
+struct Connection {
     gateway: Arc<Gateway>,
     endpoint: Arc<Endpoint>,
     has_asked: AtomicBool,
     lacks_chunks: AtomicBool,
 }
 
-impl Conversation {
+impl Connection {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Reply, Infallible> {
         let version = request.version();
         self.has_asked.store(true, Ordering::Relaxed);
@@ -166,7 +125,7 @@ impl Conversation {
     }
 
     /// Ends when the gateway stops, or others wait to connect.
-    async fn unwelcome(&self) {
+    async fn should_close(&self) {
         let connections = &self.gateway.connections;
         tokio::select! {
             () = connections.closing.cancelled() => {}
@@ -180,22 +139,22 @@ impl Conversation {
 
     /// Gives whether it ended in good order.
     async fn run(&self, mut connection: Pin<&mut impl GracefulConnection>) -> bool {
-        let conversation = async {
+        let serving = async {
             tokio::select! {
                 biased;
                 ending = &mut connection => return ending.is_ok(),
-                () = self.unwelcome() => {}
+                () = self.should_close() => {}
             }
             connection.as_mut().graceful_shutdown();
             connection.await.is_ok()
         };
         let cut_off = async {
             self.gateway.connections.cut_off.cancelled().await;
-            sleep(LAST_WORDS).await;
+            sleep(CUT_OFF_GRACE).await;
         };
         tokio::select! {
             biased;
-            is_whole = conversation => is_whole,
+            is_whole = serving => is_whole,
             () = cut_off => false,
         }
     }
@@ -211,29 +170,29 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Stream
     }
 }
 
-async fn converse(
+async fn serve_connection(
     gateway: Arc<Gateway>,
     stream: TcpStream,
     endpoint: Arc<Endpoint>,
     _room: OwnedSemaphorePermit,
 ) {
-    let conversation =
-        Arc::new(Conversation { gateway, endpoint, has_asked: false.into(), lacks_chunks: false.into() });
-    let opening = timeout(IDLE_FOR, Box::pin(tls::open(stream, conversation.endpoint.certificate.as_ref())));
+    let shared =
+        Arc::new(Connection { gateway, endpoint, has_asked: false.into(), lacks_chunks: false.into() });
+    let opening = timeout(IDLE_FOR, Box::pin(tls::open(stream, shared.endpoint.certificate.as_ref())));
     let opened = tokio::select! {
         biased;
         opened = opening => opened,
-        () = conversation.unwelcome() => return,
+        () = shared.should_close() => return,
     };
     let Ok(Ok((stream, is_http2))) = opened else { return };
     let mut stream = TimeoutStream::new(stream);
     // A batch that is suspended will want its paid replies.
-    stream.set_write_timeout(conversation.endpoint.batch.is_none().then_some(LONGEST_STALL));
+    stream.set_write_timeout(shared.endpoint.batch.is_none().then_some(LONGEST_STALL));
     let io = TokioIo::new(Box::pin(stream));
-    let shared = conversation.clone();
-    let service = service_fn(move |request| Box::pin(shared.clone().answer(request)));
+    let for_service = shared.clone();
+    let service = service_fn(move |request| Box::pin(for_service.clone().answer(request)));
     if is_http2 {
-        let mut builder = http2::Builder::new(Streams(conversation.gateway.connections.open.clone()));
+        let mut builder = http2::Builder::new(Streams(shared.gateway.connections.open.clone()));
         builder
             .timer(TokioTimer::new())
             .keep_alive_interval(IDLE_FOR)
@@ -241,17 +200,17 @@ async fn converse(
             .auto_date_header(false);
         builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(LARGEST_HEAD as u32);
         builder.initial_connection_window_size(CONNECTION_WINDOW).initial_stream_window_size(STREAM_WINDOW);
-        conversation.run(Box::pin(builder.serve_connection(io, service)).as_mut()).await;
+        shared.run(Box::pin(builder.serve_connection(io, service)).as_mut()).await;
         return;
     }
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_FOR).auto_date_header(false);
     builder.max_header_size(LARGEST_HEAD).max_buf_size(LARGEST_HEAD);
     let mut connection = builder.serve_connection(io, service);
-    let is_whole = conversation.run(Pin::new(&mut connection)).await;
+    let is_whole = shared.run(Pin::new(&mut connection)).await;
     // In HTTP/1.0, which reverse proxies still speak, only a reset tells a cut stream from a whole one.
     if !is_whole
-        && conversation.lacks_chunks.load(Ordering::Relaxed)
+        && shared.lacks_chunks.load(Ordering::Relaxed)
         && let Either::Left(socket) = connection.into_parts().io.inner().get_ref()
     {
         _ = socket.set_zero_linger();

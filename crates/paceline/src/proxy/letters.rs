@@ -40,7 +40,7 @@ pub(super) struct PendingCall {
     body: Bytes,
     encoding: Option<HeaderValue>,
     lane: Option<ParseLane>,
-    visit: Option<Arc<CallIdentity>>,
+    identity: Option<Arc<CallIdentity>>,
 }
 
 impl LetterRecorder {
@@ -50,13 +50,13 @@ impl LetterRecorder {
     }
 
     /// A fleet's hashes may have no secret, and in a copied journal would confirm a guessed prompt.
-    pub fn blind(&self, digest: Digest) -> Digest {
+    pub fn with_local_secret(&self, digest: Digest) -> Digest {
         if self.is_in_fleet { self.hasher.digest(&digest.0.to_le_bytes()) } else { digest }
     }
 
     /// Calls with these prompts were turned away, and their program has ended.
     pub fn expect_no_return(&self, prompts: impl IntoIterator<Item = Digest>) {
-        prompts.into_iter().for_each(|prompt| self.journal.open_letters(self.blind(prompt)));
+        prompts.into_iter().for_each(|prompt| self.journal.open_letters(self.with_local_secret(prompt)));
     }
 
     /// Ends when all that the journal has been told is committed, unless its disk is stuck.
@@ -81,26 +81,26 @@ impl LetterRecorder {
         let pending = PendingCall {
             letters: self.clone(),
             rules: rules.clone(),
-            key: self.blind(call.caller().key),
-            prompt: self.blind(call.prompt_digest()),
+            key: self.with_local_secret(call.caller().key),
+            prompt: self.with_local_secret(call.prompt_digest()),
             tenant: call.tenant(),
             source,
             sdk_retries: call.caller().retry_count,
             arrived_ms: now_ms(),
-            settings: self.blind(call.settings_digest()),
+            settings: self.with_local_secret(call.settings_digest()),
             continues_thread: call.request().prompt.continues.is_some(),
             body: body.clone(),
             encoding: head.headers.get(CONTENT_ENCODING).cloned(),
             lane: ParseLane::of(&head.headers, body),
-            visit: None,
+            identity: None,
         };
         if !self.journal.may_have_letter(pending.prompt) {
             return Some(pending);
         }
         let arrive = |pending: PendingCall| {
-            let visit = pending.visit(&pending.decoded());
-            pending.letters.journal.on_arrival(visit.clone());
-            PendingCall { visit: Some(visit), ..pending }
+            let identity = pending.identity(&pending.decoded());
+            pending.letters.journal.on_arrival(identity.clone());
+            PendingCall { identity: Some(identity), ..pending }
         };
         pending.work(arrive).await
     }
@@ -146,8 +146,8 @@ impl PendingCall {
     fn on_reply_end(self, mut history: Vec<Record>, record: &Record, filing: Option<oneshot::Sender<()>>) {
         match record.attempt.fate {
             Fate::Finished => {
-                if let Some(visit) = self.visit {
-                    self.letters.journal.on_success(visit);
+                if let Some(identity) = self.identity {
+                    self.letters.journal.on_success(identity);
                 }
             }
             Fate::Failed(_) => {
@@ -171,12 +171,12 @@ impl PendingCall {
 
     fn file(self, mut history: Vec<Record>, retry_after: Option<Duration>, is_final: bool) {
         let decoded = self.decoded();
-        let visit = self.visit.clone().unwrap_or_else(|| self.visit(&decoded));
+        let identity = self.identity.clone().unwrap_or_else(|| self.identity(&decoded));
         let body = self.rules.keeps_bodies.then(|| String::from_utf8(decoded.into_owned()).ok()).flatten();
         history.iter_mut().for_each(|record| self.rules.name_tenant(record));
         let failure =
             Failure { history, retry_after, is_final, continues_thread: self.continues_thread, body };
-        self.letters.journal.on_failure(visit, failure);
+        self.letters.journal.on_failure(identity, failure);
     }
 
     fn decoded(&self) -> Cow<'_, [u8]> {
@@ -184,7 +184,7 @@ impl PendingCall {
         decode_request(&self.body, &headers).unwrap_or(Cow::Borrowed(&self.body))
     }
 
-    fn visit(&self, decoded: &[u8]) -> Arc<CallIdentity> {
+    fn identity(&self, decoded: &[u8]) -> Arc<CallIdentity> {
         Arc::new(CallIdentity {
             key: self.key,
             prompt: self.prompt,

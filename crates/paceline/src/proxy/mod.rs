@@ -30,10 +30,10 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use bodies::Intake;
+use bodies::BodyReceiver;
 pub use bodies::LARGEST_BODY;
 use bytes::Bytes;
-pub use connections::{Connections, accept, bind, raise_descriptor_limit, resolve};
+pub use connections::Connections;
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
 use held_key::Admitted;
 pub use held_key::{HeldKey, TOKEN_PREFIX, TokenDigest, token_digest};
@@ -77,7 +77,7 @@ pub struct Gateway {
     pub telemetry: OnceLock<Telemetry>,
     via: Via,
     pub upstream: Upstream,
-    intake: Intake,
+    bodies: BodyReceiver,
 }
 
 impl Gateway {
@@ -94,7 +94,7 @@ impl Gateway {
             unpaced: UnpacedCounts::default(),
             via: Via::new(&upstream.origin),
             upstream,
-            intake: Intake::new(config.max_queued_bytes()),
+            bodies: BodyReceiver::new(config.max_queued_bytes()),
             rules: ArcSwap::default(),
             recent: Recent::default(),
             unknown_tokens: AtomicU64::new(0),
@@ -157,7 +157,7 @@ impl Gateway {
                 .pass_through(&head, Either::Left(body), Unpaced::of(head.uri.path()), endpoint)
                 .await;
         }
-        let body = match self.intake.receive(&head, body).await {
+        let body = match self.bodies.receive(&head, body).await {
             Ok(body) => body,
             Err(error) => return declined(error),
         };

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::Path};
 use tokio::{net::TcpStream, time::timeout};
 
 use super::protocol::{
-    ANSWER_WITHIN, Channel, Contact, Hello, LONGEST_GREETING, LONGEST_LINE, Terms, VERSION, Welcome,
+    ANSWER_WITHIN, Channel, Contact, Hello, LONGEST_GREETING, LONGEST_LINE, SessionOptions, VERSION, Welcome,
     Withdrawal, is_same,
 };
 use crate::{
@@ -57,7 +57,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(state: &State, upstream: &Origin, terms: &Terms) -> Option<Self> {
+    pub async fn open(state: &State, upstream: &Origin, terms: &SessionOptions) -> Option<Self> {
         let (channel, welcome) =
             greet(state, Hello { join: Some(terms.clone()), ..Hello::default() }).await?;
         let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.name())?;

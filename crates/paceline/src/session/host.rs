@@ -17,13 +17,14 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::protocol::{
-    ANSWER_WITHIN, Channel, Contact, Hello, LONGEST_GREETING, LONGEST_LINE, Terms, VERSION, Welcome,
+    ANSWER_WITHIN, Channel, Contact, Hello, LONGEST_GREETING, LONGEST_LINE, SessionOptions, VERSION, Welcome,
     Withdrawal, is_same,
 };
 use crate::{
     admin::Monitor,
     fleet::FleetId,
-    proxy::{BatchTracker, CallEnding, Endpoint, Event, Gateway, Origin, accept, bind},
+    net::{accept, bind_loopback},
+    proxy::{BatchTracker, CallEnding, Endpoint, Event, Gateway, Origin},
     state::{Writer, random_bytes},
 };
 
@@ -45,7 +46,7 @@ pub struct Host {
 
 impl Host {
     /// A background gateway has no `address`.
-    pub async fn open(
+    pub fn open(
         gateway: Arc<Gateway>,
         monitor: Arc<Monitor>,
         upstream: Origin,
@@ -53,12 +54,8 @@ impl Host {
         address: Option<SocketAddr>,
         writer: &Writer,
     ) -> Result<Arc<Self>> {
-        let listener = bind("127.0.0.1:0", "the control address").await?;
-        let contact = Contact {
-            control: listener.local_addr()?,
-            visitor_token: random_bytes()?,
-            host_token: random_bytes()?,
-        };
+        let (listener, control) = bind_loopback()?;
+        let contact = Contact { control, visitor_token: random_bytes()?, host_token: random_bytes()? };
         writer.publish(&contact)?;
         let host = Arc::new(Self {
             gateway,
@@ -126,10 +123,9 @@ impl Host {
         }
     }
 
-    async fn serve_command(&self, mut channel: Channel, terms: Terms) -> Option<()> {
-        let listener = bind("127.0.0.1:0", "a command's address").await.ok()?;
-        let address = listener.local_addr().ok()?;
-        let Terms { priority, tenant, deadline, auto_cache, alias, batch } = terms;
+    async fn serve_command(&self, mut channel: Channel, terms: SessionOptions) -> Option<()> {
+        let (listener, address) = bind_loopback().ok()?;
+        let SessionOptions { priority, tenant, deadline, auto_cache, alias, batch } = terms;
         if self.gateway.connections.closing.is_cancelled() || self.addresses.borrow().is_none() {
             return None;
         }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use paceline_claude::Hasher;
 use tokio::process::{Child, Command};
 
-use super::{Session, Terms, upstream_behind};
+use super::{Session, SessionOptions, upstream_behind};
 use crate::{
     cli::{Target, inherited_base_url},
     fleet::{FleetId, RedisSettings},
@@ -60,7 +60,7 @@ impl<'a> Joining<'a> {
     }
 
     /// `None` if no gateway answers.
-    pub async fn join_running(&self, terms: &Terms) -> Result<Option<Session>> {
+    pub async fn join_running(&self, terms: &SessionOptions) -> Result<Option<Session>> {
         let Some(session) = Session::open(&self.state(), &self.upstream, terms).await else {
             return Ok(None);
         };
@@ -72,7 +72,7 @@ impl<'a> Joining<'a> {
         Ok(Some(session))
     }
 
-    pub async fn join(&self, terms: &Terms) -> Result<Session> {
+    pub async fn join(&self, terms: &SessionOptions) -> Result<Session> {
         let began = Instant::now();
         let mut started: Option<Child> = None;
         while began.elapsed() < START_WITHIN {

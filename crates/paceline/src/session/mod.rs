@@ -12,4 +12,4 @@ pub use client::{Session, ask_status, ask_to_yield, upstream_behind};
 pub use environment::point_at;
 pub use host::Host;
 pub use joining::Joining;
-pub use protocol::Terms;
+pub use protocol::SessionOptions;

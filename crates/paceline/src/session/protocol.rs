@@ -28,7 +28,7 @@ pub struct Contact {
 
 /// How a command's calls are to be treated.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Terms {
+pub struct SessionOptions {
     /// These four are for the calls that do not set their own.
     pub priority: Option<Priority>,
     pub tenant: Option<String>,
@@ -44,7 +44,7 @@ pub struct Terms {
 pub struct Hello {
     pub token: [u8; 32],
     /// `None` only asks who is there.
-    pub join: Option<Terms>,
+    pub join: Option<SessionOptions>,
     /// For a snapshot after the welcome.
     pub wants_status: bool,
     /// Asks a background gateway to make way for `serve`.

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{
     advice::{Advice, Facts, advise},
     clues::{Pattern, pattern},
-    scanner::Sighting,
+    scanner::FoundError,
 };
 use crate::redact::without_secrets;
 
@@ -60,10 +60,10 @@ pub struct Budget {
 
 impl Finding {
     /// `None` for a reply that shows neither an error nor a budget, such as a proxy's preamble.
-    pub fn of(sighting: &Sighting) -> Option<Self> {
-        let Sighting { headers, body, .. } = sighting;
+    pub fn of(found: &FoundError) -> Option<Self> {
+        let FoundError { headers, body, .. } = found;
         let message = body.message.as_deref().unwrap_or_default();
-        let status = status(sighting);
+        let status = status(found);
         let headroom = headroom(headers);
         let is_error = body.message.is_some() || status.is_some_and(|status| status >= 400);
         if !is_error && headroom.is_empty() {
@@ -75,13 +75,13 @@ impl Finding {
             read_refusal(StatusCode::from_u16(status).ok()?, headers, envelope.to_string().as_bytes())
         };
         let mut refusal = status.and_then(judge);
-        let own = own_code(sighting);
+        let own = own_code(found);
         if let Some(code) = own {
             let retry_after = refusal.and_then(|refusal| refusal.retry_after);
             refusal = own_cause(code, message).map(|cause| Refusal { retry_after, ..cause.into() });
-        } else if sighting.is_connection_failure {
+        } else if found.is_connection_failure {
             refusal =
-                Some(if sighting.never_connected { Cause::Unreachable } else { Cause::Interrupted }.into());
+                Some(if found.never_connected { Cause::Unreachable } else { Cause::Interrupted }.into());
         }
         let cause = refusal.as_ref().map(|refusal| refusal.cause);
         let refusal = refusal.unwrap_or(Cause::Unknown.into());
@@ -99,7 +99,7 @@ impl Finding {
             shows_input_budget: headroom.keys().any(|name| name.ends_with("input_tokens")),
         };
         Some(Self {
-            line: sighting.line,
+            line: found.line,
             is_error,
             cause,
             status,
@@ -116,17 +116,16 @@ impl Finding {
 }
 
 /// An error inside a stream comes under a 200, and is judged by its type.
-fn status(sighting: &Sighting) -> Option<u16> {
-    let usual = sighting.body.kind.as_deref().and_then(status_of_error_type);
-    let stated = sighting.status.filter(|&status| status >= 400 || sighting.body.message.is_none());
-    let likely =
-        sighting.likely_status.filter(|&likely| usual.is_none_or(|usual| usual == 500 && likely > 500));
+fn status(found: &FoundError) -> Option<u16> {
+    let usual = found.body.kind.as_deref().and_then(status_of_error_type);
+    let stated = found.status.filter(|&status| status >= 400 || found.body.message.is_none());
+    let likely = found.likely_status.filter(|&likely| usual.is_none_or(|usual| usual == 500 && likely > 500));
     stated.or(likely).or(usual)
 }
 
-fn own_code(sighting: &Sighting) -> Option<&'static str> {
-    let code = sighting.body.code.as_deref().and_then(|code| code.strip_prefix("paceline_"));
-    let message = sighting.body.message.as_deref().filter(|message| message.starts_with("Paceline: "));
+fn own_code(found: &FoundError) -> Option<&'static str> {
+    let code = found.body.code.as_deref().and_then(|code| code.strip_prefix("paceline_"));
+    let message = found.body.message.as_deref().filter(|message| message.starts_with("Paceline: "));
     let is_it = |&(name, words): &(&str, &str)| {
         code == Some(name) || message.is_some_and(|text| text.contains(words))
     };

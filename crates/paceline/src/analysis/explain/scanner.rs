@@ -48,7 +48,7 @@ fn is_noise(line: &str) -> bool {
 
 /// An error, or the headers of a reply that shows none.
 #[derive(Default)]
-pub struct Sighting {
+pub struct FoundError {
     pub line: u64,
     pub status: Option<u16>,
     /// From a `status` field or implied by the words, so the error's type may overrule it.
@@ -63,7 +63,7 @@ pub struct Sighting {
 
 /// Fields that may belong to an error, or just to the log's own record.
 #[derive(Default)]
-struct Loose {
+struct PendingFields {
     kind: Option<(usize, String)>,
     message: Option<(usize, String)>,
     code: Option<String>,
@@ -72,9 +72,9 @@ struct Loose {
 
 #[derive(Default)]
 pub struct Scanner {
-    finished: Vec<Sighting>,
-    open: Sighting,
-    loose: Loose,
+    finished: Vec<FoundError>,
+    open: FoundError,
+    pending: PendingFields,
     line: u64,
     last_clue_line: u64,
     /// Braces still open.
@@ -87,7 +87,7 @@ pub struct Scanner {
 
 impl Scanner {
     /// Gives the errors that this line shows to be complete.
-    pub fn read_line(&mut self, number: u64, line: &str) -> Vec<Sighting> {
+    pub fn read_line(&mut self, number: u64, line: &str) -> Vec<FoundError> {
         self.line = number;
         let line = COLOUR.replace_all(line, "");
         let line = line.trim_end();
@@ -129,12 +129,12 @@ impl Scanner {
             self.depth = 0;
         }
         if self.depth == 0 {
-            self.loose = Loose::default();
+            self.pending = PendingFields::default();
         }
         mem::take(&mut self.finished)
     }
 
-    pub fn finish(mut self) -> Vec<Sighting> {
+    pub fn finish(mut self) -> Vec<FoundError> {
         self.close();
         self.finished
     }
@@ -150,7 +150,7 @@ impl Scanner {
                 Clue::Reply(_) if text.contains("HTTP Request: ") && !text.contains("/v1/messages") => return,
                 Clue::Reply(status) => {
                     self.close();
-                    self.sighting().status = Some(status);
+                    self.found().status = Some(status);
                 }
                 Clue::Headline(status, message) => {
                     let starts_anew = quoting == 0 && self.depth > 0 && !text.contains("cause");
@@ -160,9 +160,9 @@ impl Scanner {
                     }
                     match message {
                         Some(message) => self.state(read_message(message)),
-                        None => self.loose.status = Some(status),
+                        None => self.pending.status = Some(status),
                     }
-                    self.sighting().status = Some(status);
+                    self.found().status = Some(status);
                     // Python's `repr` of an older error has the whole body, escaped, inside its quotes.
                     if quoting == 0 && message.is_none() && rest.starts_with(r"{\") {
                         return self.read_text(&rest.replace(r"\'", "'").replace(r#"\""#, "\""), 1);
@@ -178,13 +178,13 @@ impl Scanner {
                 }
                 Clue::Close { has_comma } => {
                     // A type whose message was left out is still an error.
-                    if let Some((_, kind)) = self.loose.kind.take_if(|(depth, _)| *depth >= self.depth)
+                    if let Some((_, kind)) = self.pending.kind.take_if(|(depth, _)| *depth >= self.depth)
                         && status_of_error_type(&kind).is_some()
                         && self.open.body.message.is_none()
                     {
                         self.state(Body { kind: Some(kind), ..Body::default() });
                     }
-                    self.loose.message.take_if(|(depth, _)| *depth >= self.depth);
+                    self.pending.message.take_if(|(depth, _)| *depth >= self.depth);
                     self.depth = self.depth.saturating_sub(1);
                     self.follows_element = has_comma;
                 }
@@ -206,26 +206,26 @@ impl Scanner {
         let is_here = |field: &mut (usize, String)| field.0 == self.depth;
         match name {
             "status" | "status_code" | "statusCode" => {
-                self.loose.status = value.parse().ok().filter(|status| (400..600).contains(status));
+                self.pending.status = value.parse().ok().filter(|status| (400..600).contains(status));
                 self.open.likely_status =
-                    self.open.likely_status.or(self.loose.status.filter(|_| self.open.line > 0));
+                    self.open.likely_status.or(self.pending.status.filter(|_| self.open.line > 0));
             }
             "error_code" | "errorCode" if self.open.body.message.is_some() => {
                 self.open.body.code = Some(value)
             }
-            "error_code" | "errorCode" => self.loose.code = Some(value),
+            "error_code" | "errorCode" => self.pending.code = Some(value),
             "type" if value.ends_with("_error") || status_of_error_type(&value).is_some() => {
-                if let Some((_, message)) = self.loose.message.take_if(is_here) {
+                if let Some((_, message)) = self.pending.message.take_if(is_here) {
                     self.state(Body { kind: Some(value), code: None, message: Some(message) });
                 } else {
                     if self.open.body.message.is_some() {
                         self.open.body.kind.get_or_insert_with(|| value.clone());
                     }
-                    self.loose.kind = Some((self.depth, value));
+                    self.pending.kind = Some((self.depth, value));
                 }
             }
-            "message" if self.loose.kind.as_mut().is_some_and(is_here) => {
-                let kind = self.loose.kind.take().map(|(_, kind)| kind);
+            "message" if self.pending.kind.as_mut().is_some_and(is_here) => {
+                let kind = self.pending.kind.take().map(|(_, kind)| kind);
                 self.state(Body { kind, ..read_message(&value) });
             }
             // A log's own records have dates too.
@@ -241,7 +241,7 @@ impl Scanner {
                     self.depth = depth;
                 }
                 if name == "message" && self.messages_seen == messages_before {
-                    self.loose.message = Some((depth, value));
+                    self.pending.message = Some((depth, value));
                 }
             }
         }
@@ -254,19 +254,19 @@ impl Scanner {
         if self.open.headers.contains_key(&name) && self.open.body.message.is_none() {
             self.close();
         }
-        let status = self.loose.status;
-        let sighting = self.sighting();
-        sighting.likely_status = sighting.likely_status.or(status);
-        if sighting.headers.len() < MOST_HEADERS {
-            sighting.headers.insert(name, value);
+        let status = self.pending.status;
+        let found = self.found();
+        found.likely_status = found.likely_status.or(status);
+        if found.headers.len() < MOST_HEADERS {
+            found.headers.insert(name, value);
         }
     }
 
     /// Takes an error's message: the open error's own, an echo of it, or the start of the next.
     fn state(&mut self, body: Body) {
         let message = body.message.unwrap_or_default();
-        let status = self.loose.status.take();
-        let code = self.loose.code.take();
+        let status = self.pending.status.take();
+        let code = self.pending.code.take();
         let is_another = match &self.open.body.message {
             Some(open) => !open.contains(message.trim_end_matches(['.', '…'])) && !message.contains(open),
             None => match (self.open.status, body.kind.as_deref().and_then(status_of_error_type)) {
@@ -279,7 +279,7 @@ impl Scanner {
             self.close();
         }
         let in_traceback = self.in_traceback;
-        self.sighting().ends_traceback |= in_traceback;
+        self.found().ends_traceback |= in_traceback;
         let open = &mut self.open;
         open.never_connected |= mem::take(&mut self.traceback_never_connected);
         open.likely_status = open.likely_status.or(status);
@@ -291,7 +291,7 @@ impl Scanner {
         self.messages_seen += 1;
     }
 
-    fn sighting(&mut self) -> &mut Sighting {
+    fn found(&mut self) -> &mut FoundError {
         if self.open.line == 0 {
             self.open.line = self.line;
         }
@@ -299,9 +299,9 @@ impl Scanner {
     }
 
     fn close(&mut self) {
-        let sighting = mem::take(&mut self.open);
-        if sighting.line > 0 {
-            self.finished.push(sighting);
+        let found = mem::take(&mut self.open);
+        if found.line > 0 {
+            self.finished.push(found);
         }
     }
 }

@@ -8,7 +8,7 @@ use paceline_journal::{
 use paceline_simulator::what_if::{Limits, Outcome, Traffic, Waits};
 
 use super::{Finding, Smallest};
-use crate::table::table;
+use crate::print::table;
 
 pub(super) fn describe(finding: &Finding) -> String {
     let (heads, rows) = figures(finding);

@@ -9,7 +9,7 @@ use paceline_journal::{
 };
 use serde::Serialize;
 
-use crate::table::table;
+use crate::print::table;
 
 const MOST_LINES: usize = 10;
 

@@ -25,7 +25,7 @@ const LARGEST_ANSWER: usize = 4 << 20;
 const PAGE: usize = 100;
 const LONGEST_MESSAGE: usize = 300;
 
-pub enum Trouble {
+pub enum RemoteError {
     /// Nothing was done, and it may work later.
     Later {
         message: String,
@@ -40,7 +40,7 @@ pub enum Trouble {
     Final(Stop),
 }
 
-impl Trouble {
+impl RemoteError {
     pub fn asked_wait(&self) -> Option<Duration> {
         if let Self::Later { wait, .. } = self { *wait } else { None }
     }
@@ -70,7 +70,7 @@ impl Batch {
 
 /// A batch by which to tell those that came later.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Landmark {
+pub struct KnownBatch {
     id: String,
     created_at: String,
 }
@@ -87,34 +87,34 @@ pub struct Api {
 }
 
 impl Api {
-    pub async fn create(&self, body: Bytes) -> Result<Batch, Trouble> {
+    pub async fn create(&self, body: Bytes) -> Result<Batch, RemoteError> {
         read_json(self.send(Method::POST, "", body).await?).await
     }
 
-    pub async fn get(&self, id: &str) -> Result<Batch, Trouble> {
+    pub async fn get(&self, id: &str) -> Result<Batch, RemoteError> {
         self.ask(Method::GET, &format!("/{}", escaped(id))).await
     }
 
-    pub async fn cancel(&self, id: &str) -> Result<Batch, Trouble> {
+    pub async fn cancel(&self, id: &str) -> Result<Batch, RemoteError> {
         self.ask(Method::POST, &format!("/{}/cancel", escaped(id))).await
     }
 
     /// From the upstream, and never from the address that a reply names, which the key must not follow.
-    pub async fn results(&self, id: &str) -> Result<ResultLines, Trouble> {
+    pub async fn results(&self, id: &str) -> Result<ResultLines, RemoteError> {
         let body = self.send(Method::GET, &format!("/{}/results", escaped(id)), Bytes::new()).await?;
         Ok(ResultLines { body, unread: BytesMut::new(), searched: 0 })
     }
 
-    pub async fn newest(&self) -> Result<Option<Landmark>, Trouble> {
+    pub async fn newest(&self) -> Result<Option<KnownBatch>, RemoteError> {
         let page: Page = self.ask(Method::GET, "?limit=1").await?;
-        Ok(page.data.into_iter().next().map(|Batch { id, created_at, .. }| Landmark { id, created_at }))
+        Ok(page.data.into_iter().next().map(|Batch { id, created_at, .. }| KnownBatch { id, created_at }))
     }
 
-    pub async fn created_after(&self, landmark: Option<&Landmark>) -> Result<Vec<Batch>, Trouble> {
+    pub async fn created_after(&self, newest_before: Option<&KnownBatch>) -> Result<Vec<Batch>, RemoteError> {
         let time = |text: &str| text.parse::<Timestamp>().ok();
-        // The landmark itself may have been deleted.
+        // That batch itself may have been deleted.
         let is_later = |batch: &Batch| {
-            landmark
+            newest_before
                 .is_none_or(|mark| batch.id != mark.id && time(&batch.created_at) >= time(&mark.created_at))
         };
         let mut found: Vec<Batch> = Vec::new();
@@ -130,11 +130,11 @@ impl Api {
         }
     }
 
-    async fn ask<T: DeserializeOwned>(&self, method: Method, rest: &str) -> Result<T, Trouble> {
+    async fn ask<T: DeserializeOwned>(&self, method: Method, rest: &str) -> Result<T, RemoteError> {
         read_json(self.send(method, rest, Bytes::new()).await?).await
     }
 
-    async fn send(&self, method: Method, rest: &str, body: Bytes) -> Result<Download, Trouble> {
+    async fn send(&self, method: Method, rest: &str, body: Bytes) -> Result<Download, RemoteError> {
         let request = Request::builder().method(method).uri(format!("{PATH}{rest}")).body(());
         let (head, ()) = request.expect("its path is escaped").into_parts();
         let patience = if body.is_empty() { ANSWER_WITHIN } else { UPLOAD_WITHIN };
@@ -143,10 +143,10 @@ impl Api {
         let (reply, answer) = match timeout(patience, sending).await {
             Ok(Ok(reply)) => reply.into_parts(),
             Ok(Err(Failure::Unreachable(message))) => {
-                return Err(Trouble::Later { message, wait: None, is_limit: false });
+                return Err(RemoteError::Later { message, wait: None, is_limit: false });
             }
-            Ok(Err(Failure::Interrupted(message))) => return Err(Trouble::Unanswered(message)),
-            Err(_) => return Err(Trouble::Unanswered("there was no answer".into())),
+            Ok(Err(Failure::Interrupted(message))) => return Err(RemoteError::Unanswered(message)),
+            Err(_) => return Err(RemoteError::Unanswered("there was no answer".into())),
         };
         if reply.status.is_success() {
             return Ok(answer);
@@ -162,15 +162,15 @@ impl Api {
             without_quotes(&words[..words.floor_char_boundary(LONGEST_MESSAGE)], &self.headers, b"");
         let wait = retry_after(&reply.headers);
         Err(match (read_fault(reply.status, &reply.headers, &error), reply.status) {
-            (_, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => Trouble::NotFound,
-            (Fault::Account(cause), _) => Trouble::Final(Stop::new(cause, &message)),
-            (Fault::RequestOrAccount, _) => Trouble::Forbidden(message),
-            (_, StatusCode::TOO_MANY_REQUESTS) => Trouble::Later { message, wait, is_limit: true },
-            (Fault::Request, _) => Trouble::Rejected(message),
+            (_, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED) => RemoteError::NotFound,
+            (Fault::Account(cause), _) => RemoteError::Final(Stop::new(cause, &message)),
+            (Fault::RequestOrAccount, _) => RemoteError::Forbidden(message),
+            (_, StatusCode::TOO_MANY_REQUESTS) => RemoteError::Later { message, wait, is_limit: true },
+            (Fault::Request, _) => RemoteError::Rejected(message),
             (Fault::Postponed(_) | Fault::Upstream(Cause::Overloaded | Cause::Unreachable), _) => {
-                Trouble::Later { message, wait, is_limit: false }
+                RemoteError::Later { message, wait, is_limit: false }
             }
-            (Fault::Upstream(_) | Fault::Interrupted, _) => Trouble::Unanswered(message),
+            (Fault::Upstream(_) | Fault::Interrupted, _) => RemoteError::Unanswered(message),
         })
     }
 }
@@ -183,9 +183,9 @@ async fn read_whole(body: Download) -> Option<Bytes> {
     Some(timeout(ANSWER_WITHIN, Limited::new(body, LARGEST_ANSWER).collect()).await.ok()?.ok()?.to_bytes())
 }
 
-async fn read_json<T: DeserializeOwned>(body: Download) -> Result<T, Trouble> {
+async fn read_json<T: DeserializeOwned>(body: Download) -> Result<T, RemoteError> {
     let json = read_whole(body).await.and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    json.ok_or_else(|| Trouble::Unanswered("the answer was cut short, or is not the API's".into()))
+    json.ok_or_else(|| RemoteError::Unanswered("the answer was cut short, or is not the API's".into()))
 }
 
 pub struct ResultLines {
@@ -196,7 +196,7 @@ pub struct ResultLines {
 }
 
 impl ResultLines {
-    pub async fn next(&mut self) -> Result<Option<Bytes>, Trouble> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>, RemoteError> {
         loop {
             if let Some(at) = self.unread[self.searched..].iter().position(|&byte| byte == b'\n') {
                 return Ok(Some(self.unread.split_to(std::mem::take(&mut self.searched) + at + 1).freeze()));
@@ -210,7 +210,7 @@ impl ResultLines {
                     self.searched = 0;
                     return Ok(Some(self.unread.split().freeze()).filter(|last| !last.is_empty()));
                 }
-                _ => return Err(Trouble::Unanswered("the results broke off".into())),
+                _ => return Err(RemoteError::Unanswered("the results broke off".into())),
             }
         }
     }

@@ -6,8 +6,8 @@ use http::{HeaderMap, StatusCode};
 use paceline_claude::{Fault, read_bill, read_fault, status_of_error_type};
 
 use super::{
-    News, Sender,
-    api::{Api, Trouble},
+    RemoteEvent, Sender,
+    api::{Api, RemoteError},
     submission::Submission,
 };
 use crate::{
@@ -42,7 +42,7 @@ pub async fn collect(
     submission: &Submission,
     context: Context<'_>,
     run: &Sender,
-) -> Result<Collected, Trouble> {
+) -> Result<Collected, RemoteError> {
     let mut awaited: HashSet<_> = submission.rows(context.input).collect();
     let mut lines = api.results(id).await?;
     let mut collected = Collected::default();
@@ -58,7 +58,7 @@ pub async fn collect(
                 let is_marked = submission.has_markers && !context.sharing.places(row).is_empty();
                 collected.saved_by_cache += bill.map_or(0.0, |bill| bill.saved_by_cache);
                 let message = message.get().to_owned();
-                _ = run.send(News::Succeeded { row, id, message, tokens, bill, is_marked }).await;
+                _ = run.send(RemoteEvent::Succeeded { row, id, message, tokens, bill, is_marked }).await;
                 continue;
             }
             ("errored", _) => {
@@ -74,16 +74,16 @@ pub async fn collect(
             ("expired", _) => Unfinished::Expired,
             ("canceled", _) => Unfinished::Cancelled,
             // It may have been billed, so it must not be sent again.
-            _ => return Err(Trouble::Unanswered("a result is of an unknown kind".into())),
+            _ => return Err(RemoteError::Unanswered("a result is of an unknown kind".into())),
         };
         collected.unfinished.push((row as u32, unfinished));
     }
     if !awaited.is_empty() {
-        return Err(Trouble::Unanswered(format!("the results lack {} of the requests", awaited.len())));
+        return Err(RemoteError::Unanswered(format!("the results lack {} of the requests", awaited.len())));
     }
     hide_quotes(&mut collected.unfinished, api, context)
         .await
-        .map_err(|error| Trouble::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
+        .map_err(|error| RemoteError::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
     collected.stop = collected.unfinished.iter().find_map(|(_, unfinished)| match unfinished {
         Unfinished::Errored { fault: Fault::Account(cause), error, .. } => {
             Some(Stop::new(cause, &message_of(error)))
@@ -115,7 +115,7 @@ async fn hide_quotes(
 }
 
 /// Whether an ended batch is this submission.
-pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<bool, Trouble> {
+pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<bool, RemoteError> {
     let mut lines = api.results(id).await?;
     let mut read = 0;
     while let Some(line) = lines.next().await? {
@@ -127,6 +127,6 @@ pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<
     }
     match read == submission.ranks.len() {
         true => Ok(false),
-        false => Err(Trouble::Unanswered("the results broke off".into())),
+        false => Err(RemoteError::Unanswered("the results broke off".into())),
     }
 }

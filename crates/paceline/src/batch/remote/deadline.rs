@@ -133,7 +133,7 @@ impl Direct {
 }
 
 /// How things stand at one moment. All in seconds.
-pub struct Outlook<'a> {
+pub struct TimeEstimate<'a> {
     direct: &'a Direct,
     /// For each of the input's pools, if the gateway knows it.
     pools: Vec<Option<&'a PoolView>>,
@@ -143,7 +143,7 @@ pub struct Outlook<'a> {
     pub margin: f64,
 }
 
-impl<'a> Outlook<'a> {
+impl<'a> TimeEstimate<'a> {
     /// `whole` is the time that there was at the start.
     pub fn new(
         left: Duration,

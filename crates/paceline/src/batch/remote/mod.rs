@@ -1,14 +1,14 @@
 //! Runs requests through Message Batches, beside the run of direct calls, to which it hands results and requests.
 //!
-//! A request is in one place at a time: the queue here, one submission of the ledger, or the direct run.
+//! A request is in one place at a time: the queue here, one submission, or the direct run.
 
 mod api;
 mod collecting;
 pub mod deadline;
-pub mod ledger;
 mod pauses;
 mod steering;
 mod submission;
+pub mod submission_file;
 mod submitting;
 
 use std::{
@@ -17,15 +17,15 @@ use std::{
 };
 
 pub use api::Api;
-use api::Trouble;
+use api::RemoteError;
 use collecting::{Collected, Unfinished, collect, is_made_of};
-use deadline::{Outlook, Work};
-use ledger::Ledger;
+use deadline::{TimeEstimate, Work};
 use paceline_claude::{Bill, Fault};
 use paceline_core::Tokens;
 use paceline_journal::text::{count, span};
 use pauses::Pauses;
 use steering::Steering;
+use submission_file::SubmissionFile;
 use submitting::Submitter;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -46,7 +46,7 @@ const SAMPLE_PART: usize = 50;
 const LARGEST_SAMPLE: usize = 8;
 
 /// What the direct run is told.
-pub enum News {
+pub enum RemoteEvent {
     Succeeded {
         row: usize,
         id: String,
@@ -69,11 +69,11 @@ pub enum News {
     Stop(Stop),
 }
 
-type Sender = mpsc::Sender<News>;
+type Sender = mpsc::Sender<RemoteEvent>;
 
 #[derive(Clone, Copy)]
 pub struct Route {
-    /// If not, it only sees the ledger's batches to their end.
+    /// If not, it only sees earlier submissions to their end.
     pub submits: bool,
     pub by: Option<SystemTime>,
     pub try_first: usize,
@@ -85,7 +85,7 @@ pub struct Remote<'a> {
     context: Context<'a>,
     route: Route,
     api: &'a Api,
-    ledger: &'a mut Ledger,
+    file: &'a mut SubmissionFile,
     gateway: State,
     run: Sender,
     queue: VecDeque<u32>,
@@ -108,19 +108,19 @@ impl<'a> Remote<'a> {
     pub fn new(
         context: Context<'a>,
         route: Route,
-        (api, ledger): (&'a Api, &'a mut Ledger),
+        (api, file): (&'a Api, &'a mut SubmissionFile),
         gateway: State,
         run: Sender,
         rows: &[u32],
     ) -> Self {
-        let submitted: HashSet<_> = ledger.submissions.iter().flat_map(|it| it.rows(context.input)).collect();
+        let submitted: HashSet<_> = file.submissions.iter().flat_map(|it| it.rows(context.input)).collect();
         let wanted: HashSet<_> = rows.iter().copied().collect();
         submitted.intersection(&wanted).for_each(|&row| context.limit.reserve(context.most_batch_cost(row)));
         Self {
             context,
             route,
             api,
-            ledger,
+            file,
             gateway,
             run,
             queue: rows.iter().copied().filter(|row| !submitted.contains(row)).collect(),
@@ -139,21 +139,21 @@ impl<'a> Remote<'a> {
     /// Leaves its batches running when `stopping`.
     pub async fn finish(mut self, stopping: CancellationToken) {
         if let Err(stop) = self.work(&stopping).await {
-            _ = self.run.send(News::Stop(stop)).await;
+            _ = self.run.send(RemoteEvent::Stop(stop)).await;
         }
     }
 
     async fn work(&mut self, stopping: &CancellationToken) -> Result<(), Stop> {
-        for id in self.ledger.submissions.iter().filter_map(|submission| submission.id.as_ref()) {
+        for id in self.file.submissions.iter().filter_map(|submission| submission.id.as_ref()) {
             self.say(format!("going on with {id}, from an earlier run")).await;
         }
         stopping.run_until_cancelled(self.try_some_directly()).await.transpose()?;
         while !stopping.is_cancelled() && self.has_work() {
-            if let Err(trouble) = self.take_turn(stopping).await {
-                self.on_trouble(trouble).await?;
+            if let Err(error) = self.take_turn(stopping).await {
+                self.on_error(error).await?;
             }
-            let submitted = self.ledger.submissions.iter().map(|submission| submission.ranks.len()).sum();
-            _ = self.run.send(News::Submitted(submitted)).await;
+            let submitted = self.file.submissions.iter().map(|submission| submission.ranks.len()).sum();
+            _ = self.run.send(RemoteEvent::Submitted(submitted)).await;
             stopping.run_until_cancelled(sleep(TURN)).await;
         }
         match self.route.cancels {
@@ -163,10 +163,10 @@ impl<'a> Remote<'a> {
     }
 
     fn has_work(&self) -> bool {
-        !self.ledger.submissions.is_empty() || !(self.queue.is_empty() || self.route.cancels)
+        !self.file.submissions.is_empty() || !(self.queue.is_empty() || self.route.cancels)
     }
 
-    async fn take_turn(&mut self, stopping: &CancellationToken) -> Result<(), Trouble> {
+    async fn take_turn(&mut self, stopping: &CancellationToken) -> Result<(), RemoteError> {
         let (cancel, submit) = self.steer().await;
         // Not cut short by a stop, so that its answer is not lost.
         if submit > 0 && self.submitter.pauses.is_over() {
@@ -213,12 +213,12 @@ impl<'a> Remote<'a> {
         let pools = self.pools().await;
         let warning = {
             let direct = self.context.direct.borrow();
-            let outlook = Outlook::new(steering.left(), steering.whole, &direct, input, &pools);
-            let submitted = self.ledger.submissions.iter().flat_map(|submission| submission.rows(input));
-            let needed = outlook.least_time(&Work::of(input, submitted.chain(self.queue.iter().copied())));
+            let estimate = TimeEstimate::new(steering.left(), steering.whole, &direct, input, &pools);
+            let submitted = self.file.submissions.iter().flat_map(|submission| submission.rows(input));
+            let needed = estimate.least_time(&Work::of(input, submitted.chain(self.queue.iter().copied())));
             let time = span(needed);
             let left = span(steering.left().as_secs_f64());
-            match needed > outlook.left {
+            match needed > estimate.left {
                 true => format!(
                     "the time cannot be met at your limits: direct calls need {time}, and {left} is left. It can be met \
                      only if Message Batches is quick, so both are used"
@@ -252,14 +252,14 @@ impl<'a> Remote<'a> {
                 let input = self.context.input;
                 let pools = self.pools().await;
                 let direct = self.context.direct.borrow();
-                let outlook = Outlook::new(steering.left(), steering.whole, &direct, input, &pools);
-                let newest_first = self.ledger.submissions.iter().rev();
+                let estimate = TimeEstimate::new(steering.left(), steering.whole, &direct, input, &pools);
+                let newest_first = self.file.submissions.iter().rev();
                 let submitted: Vec<_> =
                     newest_first.map(|submission| Work::of(input, submission.rows(input))).collect();
-                let orders = steering.decide(&outlook, input, &direct.backlog, &self.queue, &submitted);
+                let plan = steering.decide(&estimate, input, &direct.backlog, &self.queue, &submitted);
                 match self.route.submits {
-                    true => (orders.cancel, orders.send_directly, orders.submit),
-                    false => (orders.cancel, self.queue.len(), 0),
+                    true => (plan.cancel, plan.send_directly, plan.submit),
+                    false => (plan.cancel, self.queue.len(), 0),
                 }
             }
         };
@@ -272,22 +272,22 @@ impl<'a> Remote<'a> {
         if !rows.is_empty() {
             let work = Work::of(self.context.input, rows.iter().copied());
             self.context.direct.borrow_mut().backlog.extend(&work);
-            _ = self.run.send(News::SendDirectly(rows)).await;
+            _ = self.run.send(RemoteEvent::SendDirectly(rows)).await;
         }
     }
 
     /// Up to `most` from the queue's end, so that the direct calls keep its start.
-    async fn submit(&mut self, most: usize) -> Result<(), Trouble> {
+    async fn submit(&mut self, most: usize) -> Result<(), RemoteError> {
         let from = self.queue.len() - most;
         let mut direct = Vec::new();
         let has_failed = |row| self.failures.contains_key(&row);
         let sources = (&mut self.queue, from, &mut direct);
-        let made = self.submitter.submit(self.context, self.api, self.ledger, sources, has_failed).await;
+        let made = self.submitter.submit(self.context, self.api, self.file, sources, has_failed).await;
         self.send_directly(direct).await;
         if let Some(obstacle) = self.submitter.obstacle.take() {
             self.say_once(obstacle.into()).await;
         }
-        if matches!(made, Ok(Some(_)) | Err(Trouble::Unanswered(_))) {
+        if matches!(made, Ok(Some(_)) | Err(RemoteError::Unanswered(_))) {
             self.submitted_at = Instant::now();
             self.polls = Pauses::new();
         }
@@ -297,35 +297,35 @@ impl<'a> Remote<'a> {
                 self.say(format!("submitted {} as {id}", count(requests as u64, "request"))).await
             }
             Ok(None) => {}
-            Err(Trouble::NotFound | Trouble::Forbidden(_)) if self.steering.is_some() => {
+            Err(RemoteError::NotFound | RemoteError::Forbidden(_)) if self.steering.is_some() => {
                 self.say("Message Batches cannot be used here, so the rest goes directly".into()).await;
                 self.route.submits = false;
             }
-            Err(Trouble::NotFound) => {
-                return Err(Trouble::Final(Stop::new(
+            Err(RemoteError::NotFound) => {
+                return Err(RemoteError::Final(Stop::new(
                     "bad_upstream",
                     "it cannot list or make Message Batches; leave out --via",
                 )));
             }
-            Err(trouble) => return Err(trouble),
+            Err(error) => return Err(error),
         }
         Ok(())
     }
 
-    async fn cancel_newest(&mut self, most: usize) -> Result<(), Trouble> {
+    async fn cancel_newest(&mut self, most: usize) -> Result<(), RemoteError> {
         let may_ask = self.failing_since.is_none() || self.polls.is_over();
-        for index in (0..self.ledger.submissions.len()).rev().take(most).filter(|_| may_ask) {
-            let submission = &mut self.ledger.submissions[index];
+        for index in (0..self.file.submissions.len()).rev().take(most).filter(|_| may_ask) {
+            let submission = &mut self.file.submissions[index];
             let Some(id) = submission.id.clone().filter(|_| !submission.is_cancelled) else { continue };
             // Noted first, or after a kill the cancellation would look like someone else's.
             submission.is_cancelled = true;
-            submitting::save(self.ledger)?;
+            submitting::save(self.file)?;
             match self.api.cancel(&id).await {
                 // It is rejected if the batch has just ended. The next poll deals with one that is missing.
-                Ok(_) | Err(Trouble::Rejected(_) | Trouble::NotFound) => {}
-                Err(trouble) => {
-                    self.ledger.submissions[index].is_cancelled = false;
-                    return Err(trouble);
+                Ok(_) | Err(RemoteError::Rejected(_) | RemoteError::NotFound) => {}
+                Err(error) => {
+                    self.file.submissions[index].is_cancelled = false;
+                    return Err(error);
                 }
             }
             self.say(format!("cancelling {id}; what it has finished is kept")).await;
@@ -334,22 +334,22 @@ impl<'a> Remote<'a> {
         Ok(())
     }
 
-    async fn poll(&mut self) -> Result<(), Trouble> {
-        if !self.polls.is_over() || self.ledger.submissions.is_empty() {
+    async fn poll(&mut self) -> Result<(), RemoteError> {
+        if !self.polls.is_over() || self.file.submissions.is_empty() {
             return Ok(());
         }
         self.polls.begin(None);
         // While submissions fail, a list that has none of them does not end the outage.
         let mut has_seen_batch = false;
         let mut missing = Vec::new();
-        for index in (0..self.ledger.submissions.len()).rev() {
-            let submission = &self.ledger.submissions[index];
+        for index in (0..self.file.submissions.len()).rev() {
+            let submission = &self.file.submissions[index];
             let Some(id) = submission.id.clone() else {
                 has_seen_batch |= self.find(index).await?;
                 continue;
             };
             let batch = match self.api.get(&id).await {
-                Err(Trouble::NotFound) => {
+                Err(RemoteError::NotFound) => {
                     missing.push(id);
                     continue;
                 }
@@ -361,34 +361,33 @@ impl<'a> Remote<'a> {
                 self.close(index, collected).await?;
             } else if submission.is_cancelled && !batch.is_cancelling() {
                 // A kill came between the note and the request.
-                self.ledger.submissions[index].is_cancelled = false;
+                self.file.submissions[index].is_cancelled = false;
             }
         }
         self.failing_since.take_if(|_| has_seen_batch);
-        // The others are collected first, so that giving up the ledger pays for none of them twice.
-        if !missing.is_empty() && missing.len() == self.ledger.submissions.len() {
+        // The others are collected first, so that deleting the file pays for none of them twice.
+        if !missing.is_empty() && missing.len() == self.file.submissions.len() {
             self.say(format!("cannot find {}", missing.join(" or "))).await;
-            return Err(Trouble::NotFound);
+            return Err(RemoteError::NotFound);
         }
         Ok(())
     }
 
     /// Looks for a submission whose answer was lost. The API's list shows only sizes and times, so a batch that
     /// matches is taken for ours once its results prove it. Gives whether any matches.
-    async fn find(&mut self, index: usize) -> Result<bool, Trouble> {
+    async fn find(&mut self, index: usize) -> Result<bool, RemoteError> {
         let is_listed_by_now = self.submitted_at.elapsed() >= LISTED_WITHIN;
-        let submission = &self.ledger.submissions[index];
-        let mut candidates = self.api.created_after(submission.landmark.as_ref()).await?;
-        let is_known =
-            |id: &String| self.ledger.submissions.iter().any(|other| other.id.as_ref() == Some(id));
+        let submission = &self.file.submissions[index];
+        let mut candidates = self.api.created_after(submission.newest_before.as_ref()).await?;
+        let is_known = |id: &String| self.file.submissions.iter().any(|other| other.id.as_ref() == Some(id));
         candidates.retain(|it| {
             it.requests() == submission.ranks.len() && !is_known(&it.id) && !self.foreign.contains(&it.id)
         });
         for candidate in candidates.iter().filter(|candidate| candidate.has_ended()) {
             if is_made_of(self.api, &candidate.id, submission).await? {
-                self.ledger.submissions[index].id = Some(candidate.id.clone());
+                self.file.submissions[index].id = Some(candidate.id.clone());
                 self.say(format!("found {} again", candidate.id)).await;
-                return submitting::save(self.ledger).map(|()| true);
+                return submitting::save(self.file).map(|()| true);
             }
             self.foreign.insert(candidate.id.clone());
         }
@@ -400,27 +399,27 @@ impl<'a> Remote<'a> {
                  it is neither cancelled nor sent again. If you know that it is yours, you can cancel it in the Console",
                 running.join(" or ")
             );
-            if self.route.cancels && self.ledger.submissions.iter().all(|it| it.id.is_none()) {
-                return Err(Trouble::Final(Stop::new("unproven_batch", &doubt)));
+            if self.route.cancels && self.file.submissions.iter().all(|it| it.id.is_none()) {
+                return Err(RemoteError::Final(Stop::new("unproven_batch", &doubt)));
             }
             self.say_once(doubt).await;
         }
-        let submission = &self.ledger.submissions[index];
+        let submission = &self.file.submissions[index];
         if candidates.is_empty() && is_listed_by_now {
             // There may be no time to wait for another such.
             self.route.submits &= self.steering.as_ref().is_none_or(|it| it.left() > 4 * LISTED_WITHIN);
             let rows: Vec<_> = submission.rows(self.context.input).collect();
-            self.ledger.submissions.remove(index);
+            self.file.submissions.remove(index);
             rows.iter().for_each(|&row| self.context.limit.release(self.context.most_batch_cost(row)));
             self.queue.extend(rows);
-            submitting::save(self.ledger)?;
+            submitting::save(self.file)?;
         }
         Ok(!candidates.is_empty())
     }
 
-    async fn close(&mut self, index: usize, collected: Collected) -> Result<(), Trouble> {
+    async fn close(&mut self, index: usize, collected: Collected) -> Result<(), RemoteError> {
         let Collected { unfinished, saved_by_cache, mut stop } = collected;
-        let submission = &self.ledger.submissions[index];
+        let submission = &self.file.submissions[index];
         let was_cancelled = submission.is_cancelled;
         let has_markers = submission.has_markers;
         self.submitter.adds_markers &= saved_by_cache >= 0.0 || !has_markers;
@@ -443,7 +442,7 @@ impl<'a> Remote<'a> {
                 Unfinished::Errored { id, error, fault }
                     if is_last || (fault == Fault::Request && !was_marked) =>
                 {
-                    _ = self.run.send(News::Errored { row: row as usize, id, error }).await;
+                    _ = self.run.send(RemoteEvent::Errored { row: row as usize, id, error }).await;
                     continue;
                 }
                 Unfinished::Expired if is_last => {
@@ -457,39 +456,39 @@ impl<'a> Remote<'a> {
             again.push(row);
         }
         let (answer, is_kept) = oneshot::channel();
-        _ = self.run.send(News::Keep(answer)).await;
+        _ = self.run.send(RemoteEvent::Keep(answer)).await;
         if is_kept.await != Ok(true) {
-            return Err(Trouble::Final(Stop::new("cannot_write", "")));
+            return Err(RemoteError::Final(Stop::new("cannot_write", "")));
         }
-        let closed = self.ledger.submissions.remove(index);
+        let closed = self.file.submissions.remove(index);
         let rows = closed.rows(self.context.input).filter(|row| self.wanted.contains(row));
         rows.for_each(|row| self.context.limit.release(self.context.most_batch_cost(row)));
         // The results came in any order.
         again.sort_by_cached_key(|&row| self.context.sharing.order_of(row));
         self.queue.extend(again);
         self.submitter.pauses = Pauses::new();
-        submitting::save(self.ledger)?;
-        stop.map_or(Ok(()), |stop| Err(Trouble::Final(stop)))
+        submitting::save(self.file)?;
+        stop.map_or(Ok(()), |stop| Err(RemoteError::Final(stop)))
     }
 
-    async fn on_trouble(&mut self, trouble: Trouble) -> Result<(), Stop> {
-        let (message, wait) = match trouble {
-            Trouble::Final(stop) => return Err(stop),
-            Trouble::Forbidden(message) => return Err(Stop::new("bad_key", &message)),
-            Trouble::NotFound => {
+    async fn on_error(&mut self, error: RemoteError) -> Result<(), Stop> {
+        let (message, wait) = match error {
+            RemoteError::Final(stop) => return Err(stop),
+            RemoteError::Forbidden(message) => return Err(Stop::new("bad_key", &message)),
+            RemoteError::NotFound => {
                 let advice = "use the key of the workspace that made it. Results are kept for 29 days; to send its \
                               requests again, delete";
-                return Err(Stop::new("batch_not_found", &format!("{advice} {}", self.ledger.name())));
+                return Err(Stop::new("batch_not_found", &format!("{advice} {}", self.file.name())));
             }
-            Trouble::Later { message, wait, .. } => (message, wait),
-            Trouble::Unanswered(message) | Trouble::Rejected(message) => (message, None),
+            RemoteError::Later { message, wait, .. } => (message, wait),
+            RemoteError::Unanswered(message) | RemoteError::Rejected(message) => (message, None),
         };
         self.polls.begin(wait);
         if self.failing_since.is_none() {
             self.say(format!("Message Batches does not answer as it should; trying again: {message}")).await;
         }
         let lasted = self.failing_since.get_or_insert_with(Instant::now).elapsed();
-        let patience = match self.submitter.has_had_answer || !self.ledger.submissions.is_empty() {
+        let patience = match self.submitter.has_had_answer || !self.file.submissions.is_empty() {
             true => self.route.longest_outage,
             false => self.route.longest_outage.min(UNKNOWN_UPSTREAM_PATIENCE),
         };
@@ -507,6 +506,6 @@ impl<'a> Remote<'a> {
     }
 
     async fn say(&self, text: String) {
-        _ = self.run.send(News::Say(text)).await;
+        _ = self.run.send(RemoteEvent::Say(text)).await;
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use super::deadline::{Outlook, Work};
+use super::deadline::{TimeEstimate, Work};
 use crate::batch::input::Input;
 
 pub struct Steering {
@@ -16,7 +16,7 @@ pub struct Steering {
 }
 
 #[derive(Default)]
-pub struct Orders {
+pub struct Plan {
     /// So many of the newest submissions.
     pub cancel: usize,
     /// So many from the queue's front go directly, and so many of the rest may be submitted.
@@ -44,20 +44,20 @@ impl Steering {
     /// `submitted` is newest first, and `backlog` is what the direct calls have yet to do.
     pub fn decide(
         &self,
-        outlook: &Outlook,
+        estimate: &TimeEstimate,
         input: &Input,
         backlog: &Work,
         queue: &VecDeque<u32>,
         submitted: &[Work],
-    ) -> Orders {
+    ) -> Plan {
         let mut local = Work::of(input, queue.iter().copied());
         local.extend(backlog);
         let mut all = local.clone();
         submitted.iter().for_each(|work| all.extend(work));
-        let is_tight = outlook.safe_time(&all) + outlook.margin >= outlook.left;
-        let is_last_moment = outlook.left <= outlook.margin;
+        let is_tight = estimate.safe_time(&all) + estimate.margin >= estimate.left;
+        let is_last_moment = estimate.left <= estimate.margin;
         if !is_tight || (Instant::now() < self.trusted_until && !is_last_moment) {
-            return Orders { submit: queue.len(), ..Orders::default() };
+            return Plan { submit: queue.len(), ..Plan::default() };
         }
         let rows_until = |is_enough: &dyn Fn(&Work) -> bool| {
             let mut work = backlog.clone();
@@ -69,19 +69,20 @@ impl Steering {
             queue.iter().take_while(is_wanted).count()
         };
         // What cannot be done directly in time has a chance only at Message Batches.
-        let has_surplus = outlook.least_time(&local) > outlook.left && outlook.left > 2.0 * outlook.margin;
+        let has_surplus =
+            estimate.least_time(&local) > estimate.left && estimate.left > 2.0 * estimate.margin;
         let kept = if has_surplus {
-            rows_until(&|work| outlook.safe_time(work) >= outlook.left)
+            rows_until(&|work| estimate.safe_time(work) >= estimate.left)
         } else {
             queue.len()
         };
         let can_be_done = |work: &&Work| {
             local.extend(work);
-            is_last_moment || outlook.least_time(&local) <= outlook.left
+            is_last_moment || estimate.least_time(&local) <= estimate.left
         };
-        Orders {
+        Plan {
             cancel: submitted.iter().take_while(can_be_done).count(),
-            send_directly: rows_until(&|work| outlook.is_kept_busy_by(work)).min(kept),
+            send_directly: rows_until(&|work| estimate.is_kept_busy_by(work)).min(kept),
             submit: queue.len() - kept,
         }
     }

@@ -5,7 +5,7 @@ use paceline_claude::{Hasher, Models, read_layout};
 use paceline_core::{Marker, SHORT_LIFETIME};
 use serde::{Deserialize, Serialize};
 
-use super::api::Landmark;
+use super::api::KnownBatch;
 use crate::batch::{
     input::{Input, Job},
     object::Object,
@@ -21,7 +21,8 @@ pub struct Submission {
     /// It is in the id of the first request, so that the results show whose batch this is.
     token: String,
     /// The workspace's newest batch before this one.
-    pub landmark: Option<Landmark>,
+    #[serde(rename = "landmark")]
+    pub newest_before: Option<KnownBatch>,
     /// The requests' places in the order of their ids, which sorting the file does not change.
     pub ranks: Vec<u32>,
     /// The ids that were replaced, by the number in their replacements.
@@ -50,12 +51,12 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(landmark: Option<Landmark>) -> Self {
+    pub fn new(newest_before: Option<KnownBatch>) -> Self {
         let token = format!("{OUR_IDS}{:016x}-", fastrand::u64(..));
         let submission = Submission {
             id: None,
             token,
-            landmark,
+            newest_before,
             ranks: Default::default(),
             renamed: Default::default(),
             has_markers: false,

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use anyhow::Result;
 
 use super::{
-    api::{Api, Landmark, Trouble},
-    ledger::Ledger,
+    api::{Api, KnownBatch, RemoteError},
     pauses::Pauses,
     submission::Draft,
+    submission_file::SubmissionFile,
 };
 use crate::batch::{context::Context, reader::Reader, summary::Stop};
 
@@ -51,54 +51,54 @@ impl Submitter {
         &mut self,
         context: Context<'_>,
         api: &Api,
-        ledger: &mut Ledger,
+        file: &mut SubmissionFile,
         (queue, from, direct): (&mut VecDeque<u32>, usize, &mut Vec<u32>),
         has_failed: impl Fn(u32) -> bool,
-    ) -> Result<Option<(String, usize)>, Trouble> {
+    ) -> Result<Option<(String, usize)>, RemoteError> {
         if !context.limit.has_room_for(context.most_batch_cost(queue[from])) {
             return if context.limit.is_settled() {
-                Err(Trouble::Final(context.limit.stop()))
+                Err(RemoteError::Final(context.limit.stop()))
             } else {
                 Ok(None)
             };
         }
-        let landmark = api.newest().await.inspect_err(|trouble| self.pauses.begin(trouble.asked_wait()))?;
+        let newest_before = api.newest().await.inspect_err(|error| self.pauses.begin(error.asked_wait()))?;
         self.has_had_answer = true;
         let rows = self.take_rows(context, queue, from);
-        let draft = self.write(context, &rows, landmark, direct, has_failed).await;
+        let draft = self.write(context, &rows, newest_before, direct, has_failed).await;
         let draft =
-            draft.map_err(|error| Trouble::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
+            draft.map_err(|error| RemoteError::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
         direct.iter().for_each(|&row| context.limit.release(context.most_batch_cost(row)));
         let Some((submission, body)) = draft.finish() else { return Ok(None) };
         let rows: Vec<_> = submission.rows(context.input).collect();
-        let index = ledger.submissions.len();
-        ledger.submissions.push(submission);
-        save(ledger).inspect_err(|_| ledger.submissions.truncate(index))?;
-        let trouble = match api.create(body.into()).await {
+        let index = file.submissions.len();
+        file.submissions.push(submission);
+        save(file).inspect_err(|_| file.submissions.truncate(index))?;
+        let error = match api.create(body.into()).await {
             Ok(batch) => {
                 self.most_requests = MOST_REQUESTS.min(2 * self.most_requests);
                 self.rejections = 0;
-                ledger.submissions[index].id = Some(batch.id.clone());
-                return save(ledger).map(|()| Some((batch.id, rows.len())));
+                file.submissions[index].id = Some(batch.id.clone());
+                return save(file).map(|()| Some((batch.id, rows.len())));
             }
-            Err(trouble @ Trouble::Unanswered(_)) => {
+            Err(error @ RemoteError::Unanswered(_)) => {
                 self.pauses.begin(None);
-                return Err(trouble);
+                return Err(error);
             }
-            Err(trouble) => trouble,
+            Err(error) => error,
         };
-        ledger.submissions.truncate(index);
-        save(ledger)?;
+        file.submissions.truncate(index);
+        save(file)?;
         rows.iter().for_each(|&row| context.limit.release(context.most_batch_cost(row)));
-        match (&trouble, &rows[..]) {
+        match (&error, &rows[..]) {
             // Sent directly, it gets an error of its own.
-            (Trouble::Rejected(_), &[row]) => direct.push(row),
+            (RemoteError::Rejected(_), &[row]) => direct.push(row),
             _ => {
                 let later = queue.split_off(from);
                 queue.extend(rows.iter().copied().chain(later));
             }
         }
-        self.on_refusal(trouble, rows.len(), ledger.submissions.is_empty()).map(|()| None)
+        self.on_refusal(error, rows.len(), file.submissions.is_empty()).map(|()| None)
     }
 
     /// Reserves what they could cost.
@@ -128,11 +128,11 @@ impl Submitter {
         &self,
         context: Context<'_>,
         rows: &[u32],
-        landmark: Option<Landmark>,
+        newest_before: Option<KnownBatch>,
         direct: &mut Vec<u32>,
         has_failed: impl Fn(u32) -> bool,
     ) -> Result<Draft> {
-        let mut draft = Draft::new(landmark);
+        let mut draft = Draft::new(newest_before);
         let mut reader = Reader::new(context.input)?;
         reader.extend(rows.iter().copied());
         while let Some(job) = reader.next_job().await? {
@@ -147,20 +147,25 @@ impl Submitter {
         Ok(draft)
     }
 
-    fn on_refusal(&mut self, trouble: Trouble, requests: usize, has_none_out: bool) -> Result<(), Trouble> {
-        match trouble {
-            Trouble::Rejected(message) => {
+    fn on_refusal(
+        &mut self,
+        error: RemoteError,
+        requests: usize,
+        has_none_out: bool,
+    ) -> Result<(), RemoteError> {
+        match error {
+            RemoteError::Rejected(message) => {
                 self.rejections += 1;
                 self.most_requests = requests.div_ceil(2);
                 let is_hopeless = self.rejections > MOST_REJECTIONS;
                 if is_hopeless {
-                    Err(Trouble::Final(Stop::new("batches_rejected", &message)))
+                    Err(RemoteError::Final(Stop::new("batches_rejected", &message)))
                 } else {
                     Ok(())
                 }
             }
             // The organization's queue is full. Room comes as its batches end, but there may never be enough.
-            Trouble::Later { is_limit: true, wait, .. } => {
+            RemoteError::Later { is_limit: true, wait, .. } => {
                 if has_none_out {
                     self.most_requests = requests.div_ceil(2);
                 }
@@ -168,16 +173,15 @@ impl Submitter {
                 self.pauses.begin(wait);
                 Ok(())
             }
-            trouble => {
-                self.pauses.begin(trouble.asked_wait());
-                Err(trouble)
+            error => {
+                self.pauses.begin(error.asked_wait());
+                Err(error)
             }
         }
     }
 }
 
-pub fn save(ledger: &Ledger) -> Result<(), Trouble> {
-    ledger
-        .save()
-        .map_err(|error| Trouble::Final(Stop::new("cannot_write", &format!("{}: {error}", ledger.name()))))
+pub fn save(file: &SubmissionFile) -> Result<(), RemoteError> {
+    file.save()
+        .map_err(|error| RemoteError::Final(Stop::new("cannot_write", &format!("{}: {error}", file.name()))))
 }

@@ -13,8 +13,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    proxy::{CallEnding, Effort, Event, accept},
-    session::{Joining, Session, Terms},
+    net::accept,
+    proxy::{CallEnding, Effort, Event},
+    session::{Joining, Session, SessionOptions},
 };
 
 /// A `serve` that restarts has settings that a gateway of our own would lack, so it is given this long.
@@ -23,7 +24,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Forwarder<'a> {
     pub joining: &'a Joining<'a>,
-    pub terms: Terms,
+    pub terms: SessionOptions,
     pub events: UnboundedSender<Event>,
     /// Cancelled when the command has ended.
     pub done: CancellationToken,

@@ -6,7 +6,7 @@ use paceline_journal::text::{number, printable};
 
 use crate::{
     admin::{FleetUse, FleetView},
-    table::table,
+    print::table,
 };
 
 pub fn write_state(f: &mut Formatter<'_>, fleet: &FleetView) -> fmt::Result {

@@ -22,7 +22,8 @@ use tokio::{
 
 use crate::{
     cli::emulation::start_emulator,
-    proxy::{Download, Upstream, accept},
+    net::accept,
+    proxy::{Download, Origin, Upstream},
 };
 
 pub const ORGANIZATION: &str = "anthropic-organization-id";
@@ -65,7 +66,7 @@ impl Mock {
             reply_tokens: 4,
             ..Settings::default()
         };
-        let emulator = Upstream::new(start_emulator(settings).await?.1)?;
+        let emulator = Upstream::new(Origin::at(start_emulator(settings)?.1))?;
         let organization = format!("drill-{:016x}", fastrand::u64(..)).try_into()?;
         Ok(Arc::new(Self {
             organization,

@@ -15,8 +15,9 @@ use super::mock::Mock;
 use crate::{
     config::Config,
     fleet::RedisSettings,
+    net::bind_loopback,
     probe::call::{Http, Transport},
-    proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream, bind},
+    proxy::{Endpoint, Gateway, LetterRecorder, Origin, Upstream},
     session::point_at,
 };
 
@@ -91,8 +92,7 @@ pub async fn start_gateway(
     let hasher = fleet.as_ref().map_or_else(|| Hasher::new([0; 32]), |fleet| fleet.hasher.clone());
     let policy = config.policy(&models, &hasher)?;
     let governor = Governor::builder().policy(policy).models(models).hasher(hasher).build();
-    let listener = bind("127.0.0.1:0", "the drill's address").await?;
-    let address = listener.local_addr()?;
+    let (listener, address) = bind_loopback()?;
     if let Some(fleet) = fleet {
         let joined = governor.join(fleet.store.clone(), &fleet.node_name(Some(address))).await;
         joined.with_context(|| format!("cannot join the drill's fleet at {}", fleet.id))?;

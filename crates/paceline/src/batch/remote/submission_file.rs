@@ -19,7 +19,7 @@ const FORMAT: u64 = 1;
 pub const EMBEDDED_EMULATOR: &str = "--emulate";
 
 #[derive(Serialize, Deserialize)]
-pub struct Ledger {
+pub struct SubmissionFile {
     paceline_batches_format: u64,
     input_digest: String,
     upstream: String,
@@ -28,7 +28,7 @@ pub struct Ledger {
     path: PathBuf,
 }
 
-impl Ledger {
+impl SubmissionFile {
     pub fn path(results: &Path) -> PathBuf {
         results.with_added_extension("batches")
     }
