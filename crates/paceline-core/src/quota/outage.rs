@@ -3,7 +3,10 @@
 //! A failure comes back at once and a reply may take minutes, so attempts are judged in the order in which they
 //! left, and one that has not failed for a while counts as accepted.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use super::{
     Reservation,
@@ -38,6 +41,8 @@ struct Failing {
     since: Time,
     /// Set if only this key's calls have failed.
     only_key: Option<Digest>,
+    /// Each other key's first attempt since then.
+    first_of_others: BTreeMap<Digest, Reservation>,
     /// The last attempt that is known to have failed.
     last_order: u64,
     probe_at: Time,
@@ -48,6 +53,10 @@ struct Failing {
 impl Failing {
     fn covers(&self, key: Digest) -> bool {
         self.only_key.is_none_or(|only| only == key)
+    }
+
+    fn is_first_of_other_key(&self, attempt: &Reservation) -> bool {
+        self.first_of_others.get(&attempt.sender.key).is_some_and(|first| first.call == attempt.call)
     }
 }
 
@@ -73,7 +82,7 @@ impl Outage {
         };
         if !failing.covers(demand.sender.key) {
             // Another key's first call goes alone, to show whether that key fails too.
-            let first = self.first_since(failing.since, demand.sender.key);
+            let first = failing.first_of_others.get(&demand.sender.key);
             let shown_by =
                 first.map_or(now, |first| first.stamp.at + ACCEPTED_AFTER.min(2 * failing.latency));
             return Wait::new(shown_by.since(now), failing.cause, Reason::Outage);
@@ -95,9 +104,11 @@ impl Outage {
         }
         let probe_was_due = self.failing.as_ref().map(|failing| failing.probe_at);
         self.attempts.push_back(Attempt { reservation, has_failed: false, probe_was_due });
-        if let Some(failing) = self.failing.as_mut().filter(|failing| failing.covers(reservation.sender.key))
-        {
+        let Some(failing) = &mut self.failing else { return };
+        if failing.covers(reservation.sender.key) {
             failing.probe_at = failing.probe_at.max(reservation.stamp.at + PROBE_GAP);
+        } else if failing.first_of_others.len() < ATTEMPTS_KEPT {
+            failing.first_of_others.entry(reservation.sender.key).or_insert(reservation);
         }
     }
 
@@ -116,6 +127,11 @@ impl Outage {
     pub fn forget(&mut self, reservation: &Reservation) {
         if let Some(index) = self.position(reservation) {
             self.attempts.remove(index);
+        }
+        if let Some(failing) =
+            self.failing.as_mut().filter(|failing| failing.is_first_of_other_key(reservation))
+        {
+            failing.first_of_others.remove(&reservation.sender.key);
         }
     }
 
@@ -152,18 +168,17 @@ impl Outage {
                 cause,
                 since: now,
                 only_key,
+                first_of_others: BTreeMap::new(),
                 last_order: 0,
                 probe_at,
                 latency: Duration::ZERO,
             });
         }
-        let is_first_of_other_key = self.failing.as_ref().is_some_and(|failing| {
-            let first = self.first_since(failing.since, failed.sender.key);
-            !failing.covers(failed.sender.key) && first.is_some_and(|first| first.call == failed.call)
-        });
         let Some(failing) = &mut self.failing else { return };
         // Only a server's error can be about one key.
-        if is_first_of_other_key || (is_outage && (cause != Cause::ServerError || !is_one_key)) {
+        if failing.is_first_of_other_key(failed)
+            || (is_outage && (cause != Cause::ServerError || !is_one_key))
+        {
             failing.only_key = None;
         }
         if failing.covers(failed.sender.key) {
@@ -189,11 +204,6 @@ impl Outage {
         if accepted.is_some() || now.since(failing.probe_at) > MINUTE {
             self.failing = None;
         }
-    }
-
-    fn first_since(&self, since: Time, key: Digest) -> Option<&Reservation> {
-        let mut reservations = self.attempts.iter().map(|attempt| &attempt.reservation);
-        reservations.find(|reservation| reservation.stamp.at >= since && reservation.sender.key == key)
     }
 
     fn position(&self, reservation: &Reservation) -> Option<usize> {

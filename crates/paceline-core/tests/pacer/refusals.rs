@@ -187,6 +187,22 @@ fn one_keys_server_errors_are_no_outage_for_another() {
 }
 
 #[test]
+fn one_keys_slow_server_errors_do_not_slow_anothers_large_job() {
+    let mut rig = Rig::new().warm(&ample());
+    let other = Caller { key: Digest(7), ..Caller::default() };
+    let first = rig.submit(other, request(10));
+    rig.leaves(first);
+    rig.finish(first, &ample(), uncached(10));
+    let failing = rig.calls(20, 100);
+    rig.pass(1.5);
+    failing.iter().for_each(|&id| _ = rig.leaves(id));
+    failing.iter().for_each(|&id| rig.refuse(id, &Head::default(), &Cause::ServerError.into()));
+    let job: Vec<_> = (0..2_000).map(|_| rig.submit(other, request(10))).collect();
+    rig.pass(3.0);
+    assert_eq!(rig.sent(&job), job.len());
+}
+
+#[test]
 fn claude_code_sees_its_refusal_and_is_paced_afterwards() {
     let mut rig = Rig::new().warm(&ample());
     let claude_code = Caller { recovers_itself: true, ..Caller::default() };
