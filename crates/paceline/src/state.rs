@@ -61,8 +61,11 @@ impl State {
     }
 
     fn folders(root: &Path, upstream: &Origin) -> (Self, Self) {
-        let name = &blake3::hash(upstream.name().as_bytes()).to_hex()[..16];
-        (Self(root.join(name)), Self(root.join(format!("{name}-{}", host_id()))))
+        let folder_name = |url: String| blake3::hash(url.as_bytes()).to_hex()[..16].to_owned();
+        // Stored state may be under the URL as it was written, with its `/v1`.
+        let as_written = folder_name(upstream.to_string());
+        let name = if root.join(&as_written).exists() { as_written } else { folder_name(upstream.name()) };
+        (Self(root.join(&name)), Self(root.join(format!("{name}-{}", host_id()))))
     }
 
     fn is_held_by_other_host(&self) -> bool {
@@ -266,4 +269,19 @@ pub fn random_bytes() -> Result<[u8; 32]> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).map_err(io::Error::from).context("the system gave no random bytes")?;
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_an_upstream_share_a_folder_unless_one_has_its_own_from_0_1_0() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = |url| State::of(root.path(), &Origin::parse(url, "").unwrap()).0;
+        assert_eq!(folder("https://example.com/v1"), folder("https://example.com"));
+        let stored = root.path().join(&blake3::hash(b"https://example.com/v1").to_hex()[..16]);
+        fs::create_dir(&stored).unwrap();
+        assert_eq!(folder("https://example.com/v1"), stored);
+    }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::submission::Submission;
-use crate::{batch::input::Input, files::lines::name_of};
+use crate::{batch::input::Input, files::lines::name_of, proxy::Origin};
 
 const FORMAT: u64 = 1;
 /// In the place of an upstream.
@@ -67,7 +67,7 @@ impl SubmissionFile {
             input.name
         );
         ensure!(
-            stored.upstream == upstream,
+            Origin::parse(&stored.upstream, "").is_ok_and(|origin| origin.name() == upstream),
             "{name} lists batches at another upstream; resume with the same one"
         );
         Ok(Self { submissions: stored.submissions, ..new })

@@ -243,7 +243,7 @@ fn by_uses_batches_when_they_are_quick_and_goes_directly_when_they_never_end() {
 }
 
 #[test]
-fn a_ledger_of_format_1_is_resumed() {
+fn a_submission_file_of_format_1_is_resumed() {
     let stage = Stage::new("--batch-seconds 0", 2, |_, _| {});
     let line = |id, number| json!({ "custom_id": id, "params": { "model": "claude-sonnet-5", "max_tokens": number, "messages": [{ "role": "user", "content": "?" }] } });
     let requests = json!({ "requests": [line("paceline-00000000000000ab-0", 1), line("id-2", 2)] });
@@ -253,7 +253,7 @@ fn a_ledger_of_format_1_is_resumed() {
     stage.emulator.send(&creation).read();
     stage.site.write(
         "out.jsonl.batches",
-        include_str!("batches-format-1.json").replace("UPSTREAM", &stage.emulator.address.to_string()),
+        include_str!("batches-format-1.json").replace("UPSTREAM", &format!("{}/v1", stage.emulator.address)),
     );
     stage.run("").assert_is(0, [2, 0, 0]);
     assert_eq!(stage.assert_each_paid_once(), [0, 2]);
