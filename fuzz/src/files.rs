@@ -55,11 +55,11 @@ pub fn trace(input: &[u8]) {
 /// Findings come in the order of their lines, and show no key and nothing that steers a terminal.
 pub fn explain(input: &[u8]) {
     let (text, mut scanner) = (String::from_utf8_lossy(input), Scanner::default());
-    let mut sightings: Vec<_> =
+    let mut errors: Vec<_> =
         (1..).zip(text.lines()).flat_map(|(number, line)| scanner.read_line(number, line)).collect();
-    sightings.extend(scanner.finish());
-    assert!(sightings.is_sorted_by_key(|sighting| sighting.line));
-    for finding in sightings.iter().filter_map(Finding::of) {
+    errors.extend(scanner.finish());
+    assert!(errors.is_sorted_by_key(|error| error.line));
+    for finding in errors.iter().filter_map(Finding::of) {
         assert!(finding.headroom.values().flat_map(|budget| budget.share).all(|share| share <= 1.0));
         for shown in [finding.message, finding.lifts_at].iter().flatten() {
             assert!(is_fit_for_a_terminal(shown) && !shown.contains("sk-ant-api03-"), "{shown:?}");

@@ -139,7 +139,7 @@ impl Letter {
 }
 
 /// An earlier arrival of this very call: its SDK has counted one more retry, or it was due back.
-const IS_EARLIER_VISIT: &str = "named_tenant IS :tenant
+const IS_EARLIER_ARRIVAL: &str = "named_tenant IS :tenant
     AND ((NOT is_final AND sdk_retries = :sdk_retries - 1) OR returns_ms <= :arrived_ms)";
 
 /// It comes from the same line of the same batch, in whichever run.
@@ -189,7 +189,7 @@ impl CallIdentity {
 
     /// A letter that is already open, or that tells of attempts, stays until this arrival has an outcome.
     pub(crate) fn arrive(&self, connection: &Connection) -> Result<()> {
-        let condition = format!("opens_ms > :arrived_ms AND NOT was_sent AND {IS_EARLIER_VISIT}");
+        let condition = format!("opens_ms > :arrived_ms AND NOT was_sent AND {IS_EARLIER_ARRIVAL}");
         self.has_returned.store(self.take(connection, &condition)?.is_some(), Relaxed);
         Ok(())
     }
@@ -201,7 +201,7 @@ impl CallIdentity {
 
     pub(crate) fn fail(&self, connection: &Connection, failure: &Failure) -> Result<()> {
         let Some(last) = failure.history.last() else { return Ok(()) };
-        let is_this_call = format!("({IS_SAME_LINE} OR {IS_EARLIER_VISIT})");
+        let is_this_call = format!("({IS_SAME_LINE} OR {IS_EARLIER_ARRIVAL})");
         let (may_have_run, mut history) = self.take(connection, &is_this_call)?.unwrap_or_default();
         // A refusal states no usage, so a reply that did had begun.
         let has_run = last.attempt.fate == Fate::Failed(Cause::Interrupted) || last.attempt.tokens.is_some();

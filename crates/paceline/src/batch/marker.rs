@@ -26,7 +26,7 @@ pub struct Note {
     pub input_digest: String,
     pub requests: usize,
     pub emulated: bool,
-    /// The upstream was on this machine, as `paceline emulate` is.
+    /// Some results came from an upstream on this machine, as `paceline emulate` is.
     #[serde(default)]
     pub local: bool,
     /// Calls that were sent and have no result.

@@ -63,7 +63,7 @@ use crate::{
     },
     config::Config,
     fleet::RedisSettings,
-    proxy::{BatchSettings, Origin, Upstream},
+    proxy::{BatchSettings, Origin, Upstream, would_reach_api},
     session::{Joining, Session, SessionOptions, ask_status},
     state::State,
 };
@@ -269,6 +269,10 @@ impl Batch {
             !(uses_batches && status.holds_key),
             "this machine's gateway holds the API key, and its tokens do not open Message Batches; send the requests directly, or use a key of your own and another --state-dir"
         );
+        ensure!(
+            !(uses_batches && would_reach_api(&headers, &upstream)),
+            "that key is a token for a team's gateway, which does not open Message Batches; use a key of your own"
+        );
         let caller = Caller::new(session.address, headers.clone())?;
         let has_answered =
             results.left() < context.input.count() || status.pools.iter().any(|pool| pool.headroom.is_some());
@@ -300,7 +304,7 @@ impl Batch {
             Some(0) => FailurePatience::ForAll(FAILURE_PATIENCE),
             _ => FailurePatience::ForServerErrors(FAILURE_PATIENCE),
         };
-        let terms = SessionOptions {
+        let options = SessionOptions {
             priority: Some(self.priority),
             tenant: self.tenant.clone(),
             deadline: Some(DEADLINE),
@@ -311,10 +315,10 @@ impl Batch {
         };
         let Some(settings) = &self.emulate.emulate else {
             let joining = self.joining().await?;
-            return Ok((joining.join(&terms).await?, joining.state(), joining.upstream, None));
+            return Ok((joining.join(&options).await?, joining.state(), joining.upstream, None));
         };
         let gateway = TemporaryGateway::emulated(config, *settings.clone()).await?;
-        Ok((gateway.join(&terms).await?, gateway.state.clone(), gateway.upstream.clone(), Some(gateway)))
+        Ok((gateway.join(&options).await?, gateway.state.clone(), gateway.upstream.clone(), Some(gateway)))
     }
 }
 

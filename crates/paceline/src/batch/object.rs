@@ -39,8 +39,8 @@ impl Object {
     }
 
     /// A null says that there is no news, so it replaces nothing.
-    pub fn update(&mut self, remote_events: Self) {
-        for (name, json) in remote_events.0 {
+    pub fn update(&mut self, newer: Self) {
+        for (name, json) in newer.0 {
             let slot = self.slot(&name);
             if json != "null" {
                 *slot = json;

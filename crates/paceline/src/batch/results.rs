@@ -47,6 +47,8 @@ pub struct Results {
     unwritten: VecDeque<(String, bool)>,
     marker: Marker,
     note: Note,
+    /// This run's upstream is on this machine.
+    is_local: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -104,10 +106,11 @@ impl Results {
             Some(earlier) => {
                 check_origin(earlier, &note, &name, input)?;
                 ensure!(
-                    !earlier.local || note.local || resuming.trusts_output,
-                    "{name} was begun with an upstream on this machine, such as the emulator; choose another output or, \
+                    !earlier.local || resuming.is_local || resuming.trusts_output,
+                    "{name} has results from an upstream on this machine, such as the emulator; choose another output or, \
                      if those results are real, add --trust-output"
                 );
+                note.local = earlier.local && !resuming.trusts_output;
             }
             None => ensure!(resuming.trusts_output, unrelated()),
         }
@@ -127,6 +130,7 @@ impl Results {
             unwritten: VecDeque::new(),
             marker,
             note,
+            is_local: resuming.is_local,
         };
         results.read(input)?;
         results
@@ -250,6 +254,11 @@ impl Results {
         let line = format!("{LINE_START}{id},\"result\":{{\"type\":\"{kind}\",\"{member}\":{json}}}}}\n");
         self.has_result[row] = true;
         self.unwritten.push_back((line, outcome.is_ok()));
+        if self.is_local && outcome.is_ok() && !self.note.local {
+            self.note.local = true;
+            self.marker.write(&self.note)?;
+            self.note.attach_to(&self.file);
+        }
         self.flush()
     }
 
@@ -405,5 +414,10 @@ mod tests {
         assert!(open(false, false).err().unwrap().to_string().contains("such as the emulator"));
         assert_eq!(open(true, false).unwrap().left(), 0);
         assert_eq!(open(false, true).unwrap().left(), 0);
+        // A run on a local upstream that adds nothing leaves real results real.
+        drop(open(true, false).unwrap());
+        assert_eq!(open(false, false).unwrap().left(), 0);
+        open(true, false).unwrap().add(0, "request-1", Ok("{}".into())).unwrap();
+        assert!(open(false, false).err().unwrap().to_string().contains("such as the emulator"));
     }
 }

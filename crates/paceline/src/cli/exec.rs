@@ -67,7 +67,7 @@ impl Exec {
         let joining = Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES).await?;
         let (listener, address) = bind_loopback()?;
         let Self { priority, deadline, .. } = self;
-        let terms = SessionOptions {
+        let options = SessionOptions {
             priority,
             tenant: self.tenant.clone(),
             deadline,
@@ -75,7 +75,7 @@ impl Exec {
             alias: Some(address),
             batch: None,
         };
-        let session = joining.join(&terms).await?;
+        let session = joining.join(&options).await?;
 
         let mut command = Command::new(&self.command[0]);
         point_at(command.args(&self.command[1..]), &format!("http://{address}"));
@@ -97,7 +97,7 @@ impl Exec {
         raise_descriptor_limit();
         let (events, mut heard) = mpsc::unbounded_channel();
         let done = CancellationToken::new();
-        let forwarder = Forwarder { joining: &joining, terms, events, done: done.clone() };
+        let forwarder = Forwarder { joining: &joining, options, events, done: done.clone() };
         let running = async {
             let _ends_forwarding = done.drop_guard();
             supervise(child, signals).await

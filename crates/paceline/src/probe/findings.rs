@@ -80,15 +80,16 @@ pub struct SavedRefusal {
 }
 
 impl Findings {
-    pub fn of<T: Transport>(course: &ProbeRun<T>) -> Self {
-        let calls = &course.sender.calls;
+    pub fn of<T: Transport>(probe_run: &ProbeRun<T>) -> Self {
+        let calls = &probe_run.sender.calls;
         let mut limits = limits::find(calls);
         let sample = Profile::of_sample(calls);
-        let steps: Vec<Row> = (0..course.steps.len()).filter_map(|step| row(course, step, &limits)).collect();
-        for &(factor, _, ending) in &course.endings {
+        let steps: Vec<Row> =
+            (0..probe_run.steps.len()).filter_map(|step| row(probe_run, step, &limits)).collect();
+        for &(factor, _, ending) in &probe_run.endings {
             limits.extend(unexplained(factor, ending, &steps, &sample, &limits, calls));
         }
-        let factors = course.endings.iter().map(|&(factor, per_minute, ended)| {
+        let factors = probe_run.endings.iter().map(|&(factor, per_minute, ended)| {
             let stopper = match ended {
                 Ending::Thin(it) | Ending::Refill(it) | Ending::Refusal(it) | Ending::Gateway(it) => Some(it),
                 _ => None,
@@ -117,13 +118,13 @@ impl Findings {
         refusals.sort_by_key(|kept| kept.cause);
         refusals.dedup_by_key(|kept| kept.cause);
         let lasting = refusals.iter().filter_map(|kept| kept.cause).find(|&cause| is_lasting(cause));
-        let spent = course.sender.spent;
+        let spent = probe_run.sender.spent;
         let lasting = lasting.map(|cause| Limit::new(cause, None, spent as f64, Source::Measured));
         Self {
-            model: course.sender.sample.model.name.to_string(),
-            token_cap: course.plan.token_cap,
+            model: probe_run.sender.sample.model.name.to_string(),
+            token_cap: probe_run.plan.token_cap,
             tokens_spent: spent,
-            seconds: course.sender.now(),
+            seconds: probe_run.sender.now(),
             sample,
             first_limit: lasting.or(sample.first_limit(Factor::Rate, 0.0, &limits).map(|(limit, _)| limit)),
             busiest_minute: BusiestMinute {
@@ -182,15 +183,15 @@ fn last_clean(factor: Factor, steps: &[Row]) -> Option<f64> {
     rows.take_while(|row| row.refused + row.held == 0).last().map(|row| row.setting)
 }
 
-fn row<T>(course: &ProbeRun<T>, step: usize, limits: &[Limit]) -> Option<Row> {
-    let all = &course.sender.calls;
+fn row<T>(probe_run: &ProbeRun<T>, step: usize, limits: &[Limit]) -> Option<Row> {
+    let all = &probe_run.sender.calls;
     let calls = || all.iter().filter(|call| call.step == step);
     let count = |is_counted: fn(&Fate) -> bool| calls().filter(|call| is_counted(&call.fate)).count();
     let last_sent = calls().map(|call| call.sent).reduce(f64::max)?;
     let first_sent = calls().map(|call| call.sent).fold(last_sent, f64::min);
     let least =
         |limit: &Limit| Some((limit.name, calls().filter_map(|it| limit.headroom(it)).reduce(f64::min)?));
-    let Step { factor, setting, per_minute } = course.steps[step];
+    let Step { factor, setting, per_minute } = probe_run.steps[step];
     let mean = Profile::of(calls());
     let is_counted = factor == Some(Factor::Input) && calls().any(Call::is_served);
     let setting = if is_counted { mean.input_tokens.round() } else { setting };

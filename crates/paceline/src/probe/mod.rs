@@ -139,12 +139,12 @@ impl Probe {
             let (session, _gateway) = self.open(joining.as_ref(), &config).await?;
             let http = Http::new(Origin::at(session.address), key)?;
             let sender = Sender::new(&http, sample, config.models());
-            let mut course = ProbeRun::new(&plan, sender, |news| say!("{news}"));
+            let mut probe_run = ProbeRun::new(&plan, sender, |news| say!("{news}"));
             tokio::select! {
-                result = course.run() => result?,
+                result = probe_run.run() => result?,
                 () = stop() => is_interrupted = true,
             }
-            findings = Some(Findings::of(&course));
+            findings = Some(Findings::of(&probe_run));
         }
         let mut trouble = None;
         if let Some(setup) = setup.filter(|_| !is_interrupted) {
@@ -230,7 +230,7 @@ impl Probe {
         joining: Option<&Joining<'_>>,
         config: &Config,
     ) -> Result<(Session, Option<TemporaryGateway>)> {
-        let terms = SessionOptions {
+        let options = SessionOptions {
             priority: Some(Priority::Background),
             tenant: Some("probe".into()),
             deadline: Some(DEADLINE),
@@ -239,10 +239,10 @@ impl Probe {
             ..SessionOptions::default()
         };
         if let Some(joining) = joining {
-            return Ok((joining.join(&terms).await?, None));
+            return Ok((joining.join(&options).await?, None));
         }
         let gateway =
             TemporaryGateway::emulated(config, *self.emulation.emulate.clone().unwrap_or_default()).await?;
-        Ok((gateway.join(&terms).await?, Some(gateway)))
+        Ok((gateway.join(&options).await?, Some(gateway)))
     }
 }

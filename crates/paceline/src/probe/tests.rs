@@ -130,10 +130,10 @@ impl World {
         let start = self.random.borrow_mut().u64(0..60_000);
         sleep(Duration::from_millis(start)).await;
         let plan = Plan { factors: Factor::ALL.into(), token_cap, step_seconds: 4.0 };
-        let mut course = ProbeRun::new(&plan, Sender::new(self, sample, Models::default()), |_| {});
-        _ = course.run().await;
+        let mut probe_run = ProbeRun::new(&plan, Sender::new(self, sample, Models::default()), |_| {});
+        _ = probe_run.run().await;
         let stats = self.api.borrow().stats();
-        (Findings::of(&course), stats.charged_input() + stats.cache_read_tokens + stats.output_tokens)
+        (Findings::of(&probe_run), stats.charged_input() + stats.cache_read_tokens + stats.output_tokens)
     }
 }
 

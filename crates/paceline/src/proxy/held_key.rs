@@ -36,7 +36,7 @@ pub fn token_digest(token: &[u8]) -> TokenDigest {
 }
 
 /// Whether a token would go to the API itself. Any other upstream may be the team's gateway.
-pub(super) fn would_reach_api(headers: &HeaderMap, upstream: &Origin) -> bool {
+pub fn would_reach_api(headers: &HeaderMap, upstream: &Origin) -> bool {
     let mut secrets = [API_KEY, AUTHORIZATION].into_iter().filter_map(|name| headers.get(name));
     secrets.any(|secret| memmem::find(secret.as_bytes(), TOKEN_PREFIX.as_bytes()).is_some())
         && upstream.has_same_host(&Origin::anthropic())

@@ -36,7 +36,7 @@ use bytes::Bytes;
 pub use connections::Connections;
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
 use held_key::Admitted;
-pub use held_key::{HeldKey, TOKEN_PREFIX, TokenDigest, token_digest};
+pub use held_key::{HeldKey, TOKEN_PREFIX, TokenDigest, token_digest, would_reach_api};
 use http::{Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
@@ -215,7 +215,7 @@ impl Gateway {
         let mut controls = endpoint.defaults.clone();
         if let Some(held_key) = &rules.held_key {
             controls.account = Some(held_key.admit(head).inspect_err(|error| self.count_denial(error))?);
-        } else if held_key::would_reach_api(&head.headers, &self.upstream.origin) {
+        } else if would_reach_api(&head.headers, &self.upstream.origin) {
             return Err(errors::token_without_key());
         }
         via::take_options(&mut head.headers, &mut controls.options);

@@ -57,9 +57,9 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(state: &State, upstream: &Origin, terms: &SessionOptions) -> Option<Self> {
+    pub async fn open(state: &State, upstream: &Origin, options: &SessionOptions) -> Option<Self> {
         let (channel, welcome) =
-            greet(state, Hello { join: Some(terms.clone()), ..Hello::default() }).await?;
+            greet(state, Hello { join: Some(options.clone()), ..Hello::default() }).await?;
         let address = *welcome.addresses.first().filter(|_| welcome.upstream == upstream.name())?;
         let Welcome { fleet, is_degraded, holds_key, version, .. } = welcome;
         Some(Self { channel, address, fleet, is_degraded, holds_key, is_same_version: version == VERSION })
@@ -74,7 +74,8 @@ impl Session {
         self.channel.send(&Withdrawal(calls)).await;
     }
 
-    /// Gives the last events. It ends when the journal has all of the session's calls.
+    /// Gives the last events. It ends when the journal has all of the session's calls or, if the gateway stayed
+    /// only for this command, when that has ended.
     pub async fn close(mut self) -> Vec<Event> {
         self.channel.end_sending().await;
         let mut events = Vec::new();

@@ -1,9 +1,12 @@
 //! The gateway's side.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap},
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -40,6 +43,9 @@ pub struct Host {
     is_background: bool,
     /// `None` once a background gateway has decided to leave.
     addresses: watch::Sender<Option<BTreeSet<SocketAddr>>>,
+    ends_when_unused: AtomicBool,
+    /// It closes with this process, so that the command does not end while the state is still being written.
+    last_command: OnceLock<Channel>,
     sessions: TaskTracker,
     ending: CancellationToken,
 }
@@ -65,6 +71,8 @@ impl Host {
             contact,
             is_background: address.is_none(),
             addresses: watch::Sender::new(Some(address.into_iter().collect())),
+            ends_when_unused: AtomicBool::new(false),
+            last_command: OnceLock::new(),
             sessions: TaskTracker::new(),
             ending: CancellationToken::new(),
         });
@@ -79,6 +87,7 @@ impl Host {
 
     /// Ends when the last command has left or `serve` wants its place, and takes no new command after that.
     pub async fn until_unused(&self) {
+        self.ends_when_unused.store(true, Ordering::Relaxed);
         let mut changes = self.addresses.subscribe();
         _ = timeout(FIRST_USER_WITHIN, changes.changed()).await;
         while changes.borrow_and_update().as_ref().is_some_and(|open| !open.is_empty()) {
@@ -99,8 +108,8 @@ impl Host {
         if !is_same(hello.token, self.contact.visitor_token) {
             return None;
         }
-        if let Some(terms) = hello.join {
-            return self.sessions.track_future(self.serve_command(channel, terms)).await;
+        if let Some(options) = hello.join {
+            return self.sessions.track_future(self.serve_command(channel, options)).await;
         }
         let addresses = self.addresses.borrow().iter().flatten().copied().collect();
         channel.send(&self.welcome(addresses)).await?;
@@ -123,9 +132,9 @@ impl Host {
         }
     }
 
-    async fn serve_command(&self, mut channel: Channel, terms: SessionOptions) -> Option<()> {
+    async fn serve_command(&self, mut channel: Channel, options: SessionOptions) -> Option<()> {
         let (listener, address) = bind_loopback().ok()?;
-        let SessionOptions { priority, tenant, deadline, auto_cache, alias, batch } = terms;
+        let SessionOptions { priority, tenant, deadline, auto_cache, alias, batch } = options;
         if self.gateway.connections.closing.is_cancelled() || self.addresses.borrow().is_none() {
             return None;
         }
@@ -143,18 +152,23 @@ impl Host {
         });
         let serving = tokio::spawn(self.gateway.clone().serve(listener, endpoint.clone()));
         channel.send(&self.welcome(vec![address])).await;
-        let mut turned_away = HashSet::new();
+        let mut turned_away = TurnedAway::default();
         self.relay_events(&mut channel, &endpoint, &mut events, &mut turned_away).await;
         serving.abort();
         // Unless it is the gateway that leaves, nobody is there to come back.
         if !self.gateway.connections.closing.is_cancelled() {
-            self.gateway.letters.expect_no_return(turned_away);
+            self.gateway.letters.expect_no_return(turned_away.0.into_keys());
         }
         self.gateway.letters.written().await;
         while let Ok(event) = events.try_recv() {
             channel.send(&event).await;
         }
         self.addresses.send_if_modified(|open| open.as_mut().is_some_and(|open| open.remove(&public)));
+        let is_unused = self.addresses.borrow().as_ref().is_some_and(BTreeSet::is_empty);
+        if is_unused && self.ends_when_unused.load(Ordering::Relaxed) {
+            self.addresses.send_replace(None);
+            _ = self.last_command.set(channel);
+        }
         Some(())
     }
 
@@ -164,7 +178,7 @@ impl Host {
         channel: &mut Channel,
         endpoint: &Endpoint,
         events: &mut mpsc::UnboundedReceiver<Event>,
-        turned_away: &mut HashSet<Digest>,
+        turned_away: &mut TurnedAway,
     ) -> Option<()> {
         let mut has_told_of_stop = false;
         loop {
@@ -179,13 +193,31 @@ impl Host {
                     endpoint.batch.as_ref()?.withdraw(calls);
                 }
                 Some(event) = events.recv() => {
-                    if let Event::Ended { request, ending: CallEnding::TurnedAway { .. }, .. } = event {
-                        turned_away.insert(request);
-                    }
+                    turned_away.follow(&event);
                     channel.send(&event).await?;
                 }
                 () = self.ending.cancelled() => return None,
             }
+        }
+    }
+}
+
+/// A command's calls that were told to come back and have not yet, counted by request.
+#[derive(Default)]
+struct TurnedAway(HashMap<Digest, u32>);
+
+impl TurnedAway {
+    fn follow(&mut self, event: &Event) {
+        match *event {
+            Event::Ended { request, ending: CallEnding::TurnedAway { .. }, .. } => {
+                *self.0.entry(request).or_default() += 1;
+            }
+            Event::Arrived { request, .. } => {
+                if let Some(calls) = self.0.remove(&request).filter(|&calls| calls > 1) {
+                    self.0.insert(request, calls - 1);
+                }
+            }
+            _ => {}
         }
     }
 }

@@ -60,8 +60,8 @@ impl<'a> Joining<'a> {
     }
 
     /// `None` if no gateway answers.
-    pub async fn join_running(&self, terms: &SessionOptions) -> Result<Option<Session>> {
-        let Some(session) = Session::open(&self.state(), &self.upstream, terms).await else {
+    pub async fn join_running(&self, options: &SessionOptions) -> Result<Option<Session>> {
+        let Some(session) = Session::open(&self.state(), &self.upstream, options).await else {
             return Ok(None);
         };
         ensure!(
@@ -72,11 +72,11 @@ impl<'a> Joining<'a> {
         Ok(Some(session))
     }
 
-    pub async fn join(&self, terms: &SessionOptions) -> Result<Session> {
+    pub async fn join(&self, options: &SessionOptions) -> Result<Session> {
         let began = Instant::now();
         let mut started: Option<Child> = None;
         while began.elapsed() < START_WITHIN {
-            if let Some(session) = self.join_running(terms).await? {
+            if let Some(session) = self.join_running(options).await? {
                 if started.is_none() && self.target.config.is_some() {
                     say!("paceline: joining a running gateway, whose own settings apply to the calls");
                 }

@@ -127,6 +127,15 @@ fn the_gateway_outlives_its_starter_and_leaves_after_its_last_user() {
 }
 
 #[test]
+fn the_last_command_ends_once_its_gateway_has_saved_the_state() {
+    let (home, api) = (Home::new(""), Api::start());
+    let mut command = exec(&home, &api.url(), &[]);
+    command.exchange(&api, &call(), &[success_with_limit(50, 49)]);
+    command.process.finish();
+    assert!(home.state_file("limits.json").exists() && !home.state_file("gateway.json").exists());
+}
+
+#[test]
 fn a_killed_gateway_is_replaced_and_whoever_has_its_port_is_not_believed() {
     let (home, api, stranger) = (Home::new(""), Api::start(), TcpListener::bind("127.0.0.1:0").unwrap());
     let address = stranger.local_addr().unwrap();

@@ -24,7 +24,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 pub struct Forwarder<'a> {
     pub joining: &'a Joining<'a>,
-    pub terms: SessionOptions,
+    pub options: SessionOptions,
     pub events: UnboundedSender<Event>,
     /// Cancelled when the command has ended.
     pub done: CancellationToken,
@@ -56,7 +56,7 @@ impl Forwarder<'_> {
         let is_fit = |session: &Session| session.holds_key || !uses_token;
         let mut successor = pin!(async {
             loop {
-                match self.joining.join_running(&self.terms).await {
+                match self.joining.join_running(&self.options).await {
                     Ok(Some(session)) if is_fit(&session) => {
                         say!("paceline: the gateway was restarted; going on with the new one");
                         return session;
@@ -81,7 +81,7 @@ impl Forwarder<'_> {
         say!("paceline: the gateway has stopped; starting another, with this command's settings");
         let mut last_error = String::new();
         loop {
-            match self.joining.join(&self.terms).await.map_err(|error| format!("{error:#}")) {
+            match self.joining.join(&self.options).await.map_err(|error| format!("{error:#}")) {
                 Ok(session) => return session,
                 Err(error) if error == last_error => {}
                 Err(error) => {

@@ -50,5 +50,5 @@ fn write_table(
     heads: [&str; 4],
     rows: impl Iterator<Item = [String; 4]>,
 ) -> fmt::Result {
-    table(heads, rows, 1).lines().try_for_each(|line| writeln!(f, " {line}"))
+    table(heads, rows, 1).lines().try_for_each(|line| writeln!(f, "  {line}"))
 }
