@@ -43,10 +43,11 @@ struct Failing {
     only_key: Option<Digest>,
     /// Each other key's first attempt since then.
     first_of_others: BTreeMap<Digest, Reservation>,
-    /// The last attempt that is known to have failed.
+    /// An attempt after this one has too few failures behind it for an outage, so it ends this one if it is accepted.
+    /// A few keys or requests that always fail then hold up no others.
     last_order: u64,
     probe_at: Time,
-    /// How long that failure took.
+    /// How long the last failure took.
     latency: Duration,
 }
 
@@ -183,7 +184,9 @@ impl Outage {
         }
         if failing.covers(failed.sender.key) {
             failing.cause = cause;
-            failing.last_order = failing.last_order.max(failed.stamp.order);
+            let failures = self.attempts.iter().rev().filter(has_failed).map(|attempt| attempt.reservation);
+            let oldest = failures.filter(|attempt| failing.covers(attempt.sender.key)).nth(SLOW_FAILURES - 1);
+            failing.last_order = oldest.map_or(failing.last_order, |oldest| oldest.stamp.order);
             failing.latency = now.since(failed.stamp.at);
             failing.probe_at = failing.probe_at.max(now + retry_after.unwrap_or_default().min(MINUTE));
         }
@@ -198,6 +201,7 @@ impl Outage {
             .rev()
             .take_while(|attempt| attempt.reservation.stamp.order > failing.last_order);
         let accepted = later
+            .filter(|attempt| !attempt.has_failed)
             .map(|attempt| attempt.reservation)
             .find(|reservation| reservation.stamp.at < accepted_by && failing.covers(reservation.sender.key));
         // With no probe for a minute, nobody is waiting and what we knew is stale.

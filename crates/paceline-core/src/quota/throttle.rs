@@ -396,9 +396,13 @@ impl Throttle {
         }
         let is_at_figure = self.cause != Cause::Ramp
             && signal.figure.is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));
-        match (is_at_figure, signal.budget) {
-            (true, Some(_)) => HOLD_WITH_HEADERS,
-            (true, None) => self.probation.next_hold(false, HOLD_AT_FIGURE),
+        // With no limit in them, headers that count down from a few seconds' worth would not show a rise.
+        let shows_minute = |(room, figure): (Room, f64)| 2.0 * room.capacity > figure;
+        let shows_rise =
+            signal.budget.zip(signal.figure).is_some_and(|it| signal.is_limit_stated || shows_minute(it));
+        match (is_at_figure, shows_rise) {
+            (true, true) => HOLD_WITH_HEADERS,
+            (true, false) => self.probation.next_hold(false, HOLD_AT_FIGURE),
             (false, _) => self.probation.next_hold(false, HOLD_UNDER_FIGURE),
         }
     }

@@ -203,6 +203,15 @@ fn one_keys_slow_server_errors_do_not_slow_anothers_large_job() {
 }
 
 #[test]
+fn an_outage_ends_although_some_calls_go_on_failing() {
+    let mut rig = Rig::new().warm(&ample());
+    let (hopeless, others) = (rig.calls(6, 100), rig.calls(200, 100));
+    fail_for(&mut rig, &[&hopeless[..], &others].concat(), Cause::ServerError, 10);
+    fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
+    assert_eq!(rig.sent(&others), others.len());
+}
+
+#[test]
 fn claude_code_sees_its_refusal_and_is_paced_afterwards() {
     let mut rig = Rig::new().warm(&ample());
     let claude_code = Caller { recovers_itself: true, ..Caller::default() };
