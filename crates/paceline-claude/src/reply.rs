@@ -5,6 +5,7 @@ mod bill;
 mod events;
 mod outline;
 mod progress;
+mod streamed_output;
 
 use std::{
     io::{self, Write},
@@ -18,6 +19,7 @@ use paceline_core::{Cause, Model, Refusal, Usage};
 pub use self::{
     bill::{Bill, read_bill},
     events::{EventSink, Events},
+    streamed_output::StreamedOutput,
 };
 use self::{outline::Outline, progress::Progress};
 use crate::{
@@ -115,7 +117,7 @@ impl ReplyReader {
         self.progress().usage().filter(|_| self.state != State::TooLarge || self.is_complete())
     }
 
-    /// For that usage, if every model in it has a price.
+    /// For that usage and any output streamed since, if every model in it has a price.
     pub fn bill(&self) -> Option<Bill> {
         self.progress().bill()
     }
@@ -145,12 +147,12 @@ impl ReplyReader {
 
     /// A rough count of the output streamed so far. Hidden thinking is not in it.
     pub fn streamed_tokens(&self) -> u64 {
-        self.progress().streamed_tokens()
+        self.progress().streamed.tokens()
     }
 
-    /// As its usage states, whatever the request asked for.
+    /// As its usage states, whatever the request asked for. `None` if a fallback answered, whose speed is its own.
     pub fn ran_fast(&self) -> Option<bool> {
-        self.progress().charges.is_fast
+        self.progress().charges.ran_fast()
     }
 
     /// The cause of an error event that came after the stream began.

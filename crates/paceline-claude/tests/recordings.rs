@@ -81,8 +81,12 @@ fn with_shared_data_costs_equal_an_independent_sum() {
         reader.feed(exchange.response_body.as_bytes());
         reader.finish();
         let (cost, expected) = (reader.bill().map(|bill| bill.cost), expected_cost(exchange));
-        let is_equal =
-            cost.zip(expected).map_or(cost == expected, |(cost, expected)| (cost - expected).abs() < 1e-9);
+        // A stream that was cut has output that it never stated.
+        let unstated = if reader.is_complete() { 0.0 } else { 1e-4 * reader.streamed_tokens() as f64 };
+        let allowed = -1e-9..unstated + 1e-9;
+        let is_equal = cost
+            .zip(expected)
+            .map_or(cost == expected, |(cost, expected)| allowed.contains(&(cost - expected)));
         assert!(is_equal, "{} {}: {cost:?}, not {expected:?}", exchange.source, request.model.name);
         priced += usize::from(cost.is_some());
         total += cost.unwrap_or_default();

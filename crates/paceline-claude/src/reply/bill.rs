@@ -5,6 +5,9 @@ use paceline_core::{Model, Tokens};
 use super::progress::merge;
 use crate::{Models, Service, json::Json};
 
+/// A refusal before any output is free in these categories, or in none.
+const FREE_REFUSALS: [&str; 3] = ["cyber", "cryptanalysis", "general_harms"];
+
 /// In US dollars.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bill {
@@ -18,6 +21,7 @@ struct Part {
     /// If it is not the call's own.
     model: Option<String>,
     is_advisor: bool,
+    is_fallback: bool,
     tokens: Tokens,
     written_for_hour: u64,
 }
@@ -39,7 +43,8 @@ pub(super) struct Charges {
     iterations: Vec<Part>,
     answering_model: Option<String>,
     /// As the reply states it.
-    pub is_fast: Option<bool>,
+    is_fast: Option<bool>,
+    is_refused_for_free: bool,
     service: Service,
     web_searches: u64,
 }
@@ -47,6 +52,16 @@ pub(super) struct Charges {
 impl Charges {
     pub fn on_message(&mut self, message: &Json) {
         self.answering_model = message["model"].as_str().map(str::to_owned);
+        self.on_stop(&message["stop_details"]);
+    }
+
+    pub fn on_stop(&mut self, details: &Json) {
+        let is_free = details["category"].as_str().is_none_or(|category| FREE_REFUSALS.contains(&category));
+        self.is_refused_for_free = details.kind() == "refusal" && is_free;
+    }
+
+    pub fn ran_fast(&self) -> Option<bool> {
+        self.is_fast.filter(|_| !self.iterations.iter().any(|part| part.is_fallback))
     }
 
     pub fn on_usage(&mut self, usage: &Json) {
@@ -62,17 +77,23 @@ impl Charges {
             usage["server_tool_use"]["web_search_requests"].count().unwrap_or(self.web_searches);
         let part = |iteration: &Json| {
             let model = iteration["model"].as_str().map(str::to_owned);
-            let mut part =
-                Part { model, is_advisor: iteration.kind() == "advisor_message", ..Part::default() };
+            let is_advisor = iteration.kind() == "advisor_message";
+            let is_fallback = iteration.kind() == "fallback_message";
+            let mut part = Part { model, is_advisor, is_fallback, ..Part::default() };
             part.update(iteration).then_some(part)
         };
         self.iterations = usage["iterations"].items().iter().filter_map(part).collect();
     }
 
-    /// `None` if there is no usage yet, or a model has no price.
-    pub fn bill(&self, asked: Option<&Model>, models: &Models) -> Option<Bill> {
-        let totals = self.totals.as_ref()?;
-        let parts = if self.iterations.is_empty() { std::slice::from_ref(totals) } else { &self.iterations };
+    /// `None` if there is no usage yet, or a model has no price. A stream states its output only at its end, so
+    /// `least_output` is what one that is not whole has shown.
+    pub fn bill(&self, asked: Option<&Model>, models: &Models, least_output: u64) -> Option<Bill> {
+        let mut totals = self.totals.clone()?;
+        totals.tokens.output = totals.tokens.output.max(least_output);
+        if self.is_refused_for_free && totals.tokens.output == 0 && self.iterations.len() <= 1 {
+            return Some(Bill::default());
+        }
+        let parts = if self.iterations.is_empty() { std::slice::from_ref(&totals) } else { &self.iterations };
         let is_fast = self.is_fast.unwrap_or(asked.is_some_and(|model| model.fast));
         let mut bill = Bill { cost: models.prices.of_web_searches(self.web_searches), saved_by_cache: 0.0 };
         for part in parts {
@@ -99,6 +120,6 @@ pub fn read_bill(message: &[u8], is_batch: bool, models: &Models) -> (Tokens, Op
     let mut charges = Charges { service: Service { is_batch, ..Service::default() }, ..Charges::default() };
     charges.on_message(&message);
     charges.on_usage(&message["usage"]);
-    let bill = charges.bill(None, models);
+    let bill = charges.bill(None, models, 0);
     (charges.totals.unwrap_or_default().tokens, bill)
 }

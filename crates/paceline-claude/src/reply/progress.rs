@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use paceline_core::{Cause, Digest, Model, Tokens, Usage};
 
-use super::{Bill, EventSink, Opening, bill::Charges};
+use super::{Bill, EventSink, Opening, StreamedOutput, bill::Charges};
 use crate::{Hasher, Models, json::Json, refusal::read_error_event};
-
-/// Streamed output is measured in ASCII characters, of which a token has about this many.
-const CHARACTERS_PER_TOKEN: u64 = 4;
 
 #[derive(Clone)]
 pub(super) struct Progress {
@@ -22,7 +19,7 @@ pub(super) struct Progress {
     iterations: Vec<(Arc<str>, Tokens)>,
     pub charges: Charges,
     reply: Option<Digest>,
-    streamed_characters: u64,
+    pub streamed: StreamedOutput,
     model: Model,
     models: Arc<Models>,
     hasher: Hasher,
@@ -40,7 +37,7 @@ impl Progress {
             iterations: Vec::new(),
             charges: Charges::default(),
             reply: None,
-            streamed_characters: 0,
+            streamed: StreamedOutput::default(),
             model,
             models,
             hasher,
@@ -67,11 +64,8 @@ impl Progress {
     }
 
     pub fn bill(&self) -> Option<Bill> {
-        self.charges.bill(Some(&self.model), &self.models)
-    }
-
-    pub fn streamed_tokens(&self) -> u64 {
-        self.streamed_characters.div_ceil(CHARACTERS_PER_TOKEN)
+        let least_output = if self.is_complete { 0 } else { self.streamed.tokens() };
+        self.charges.bill(Some(&self.model), &self.models, least_output)
     }
 
     /// Whether the message states any usage.
@@ -121,7 +115,7 @@ impl EventSink for Progress {
                     return self.on_event(event.kind().as_bytes(), data);
                 }
             }
-            b"content_block_delta" => self.streamed_characters += delta_characters(data),
+            b"content_block_delta" => self.streamed.add(data),
             b"message_start" => {
                 self.has_started = true;
                 self.on_message(&Json::parse(data)["message"]);
@@ -129,6 +123,7 @@ impl EventSink for Progress {
             b"message_delta" => {
                 let event = Json::parse(data);
                 self.is_complete |= self.on_usage(&event["usage"]);
+                self.charges.on_stop(&event["delta"]["stop_details"]);
                 // Some gateways send no `message_stop`, and the official SDKs do without.
                 self.has_stopped |= event["delta"]["stop_reason"].as_str().is_some();
             }
@@ -167,25 +162,4 @@ pub(super) fn merge(tokens: &mut Tokens, usage: &Json, combine: fn(u64, u64) -> 
         }
     }
     states_any
-}
-
-/// The length of a delta's generated text, in ASCII characters of the same cost. Deltas are most of a
-/// stream, so they are scanned and not parsed. Signatures and citations have none of these keys.
-fn delta_characters(data: &[u8]) -> u64 {
-    const KEYS: [&[u8]; 4] = [b"\"text\"", b"\"thinking\"", b"\"partial_json\"", b"\"content\""];
-    let colon = memchr::memchr_iter(b':', data).find(|&at| KEYS.iter().any(|key| data[..at].ends_with(key)));
-    let mut text =
-        colon.and_then(|at| data[at + 1..].trim_ascii_start().strip_prefix(b"\"")).unwrap_or_default();
-    let mut characters = 0;
-    loop {
-        let (cost, rest) = match text {
-            [] | [b'"', ..] => return characters,
-            [b'\\', b'u', b'0', b'0'..=b'7', _, _, rest @ ..] | [0xC0..0xE0, rest @ ..] => (2, rest),
-            [b'\\', b'u', _, _, _, _, rest @ ..] | [0xE0..=0xFF, rest @ ..] => (CHARACTERS_PER_TOKEN, rest),
-            [0x80..0xC0, rest @ ..] => (0, rest),
-            [b'\\', _, rest @ ..] | [_, rest @ ..] => (1, rest),
-        };
-        characters += cost;
-        text = rest;
-    }
 }

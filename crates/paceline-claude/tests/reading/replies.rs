@@ -159,3 +159,39 @@ fn usage_is_still_read_after_more_than_is_kept() {
     let whole = fed(JSON, json!({"content": content, "id": "msg_1", "usage": usage}).to_string());
     assert_eq!((whole.usage(), whole.is_complete()), (final_usage(), true));
 }
+
+#[test]
+fn a_stream_that_is_not_whole_is_billed_for_the_output_that_it_showed() {
+    let cost = |body: String| fed("", body).bill().unwrap().cost;
+    let text = delta(json!({"type": "text_delta", "text": "word".repeat(1_002)}));
+    // The list price is $10 for a million tokens.
+    assert!((cost(start() + &text + &error("overloaded_error")) - cost(start()) - 0.01).abs() < 1e-9);
+    assert_eq!(cost(start() + &text + &end()), cost(start() + &end()));
+}
+
+#[test]
+fn a_refusal_before_any_output_is_free_unless_its_category_is_billed() {
+    for (category, output, is_free) in [
+        (json!("cyber"), 0, true),
+        (json!(null), 0, true),
+        (json!("bio"), 0, false),
+        (json!("cyber"), 7, false),
+    ] {
+        let stop = json!({"type": "refusal", "category": category});
+        let usage = json!({"input_tokens": 900, "output_tokens": output});
+        let whole = fed(JSON, json!({"stop_details": stop, "usage": usage}).to_string());
+        let last = event(json!({"type": "message_delta", "delta": {"stop_details": stop}, "usage": usage}));
+        for reader in [whole, fed("", start() + &last)] {
+            assert_eq!(reader.bill().unwrap().cost == 0.0, is_free, "{category} {output}");
+        }
+    }
+}
+
+#[test]
+fn a_fallbacks_speed_says_nothing_of_the_model_that_was_asked() {
+    for (kind, ran_fast) in [("message", Some(false)), ("fallback_message", None)] {
+        let iterations = json!([{"type": kind, "output_tokens": 5}]);
+        let usage = json!({"output_tokens": 5, "speed": "standard", "iterations": iterations});
+        assert_eq!(fed(JSON, json!({"usage": usage}).to_string()).ran_fast(), ran_fast);
+    }
+}

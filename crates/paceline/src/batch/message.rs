@@ -3,7 +3,7 @@
 
 use std::mem;
 
-use paceline_claude::{EventSink, Events};
+use paceline_claude::{EventSink, Events, StreamedOutput};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
@@ -24,6 +24,7 @@ struct Draft {
     has_stop_reason: bool,
     message: Option<Object>,
     blocks: Vec<Block>,
+    output: StreamedOutput,
     ending: Option<Streamed>,
 }
 
@@ -60,9 +61,14 @@ impl Assembler {
         self.draft.events > before
     }
 
-    /// The message without its content, if it has begun. It has the usage so far.
+    /// The message without its content, if it has begun. Its usage has the output so far, as an estimate.
     pub fn beginning(&self) -> Option<String> {
-        self.draft.message.as_ref().map(Object::to_string)
+        let mut message = self.draft.message.clone()?;
+        let mut usage: Object = message.get("usage").unwrap_or_default();
+        let output = self.draft.output.tokens().max(usage.get("output_tokens").unwrap_or(0));
+        usage.set("output_tokens", output.to_string());
+        message.set("usage", usage.to_string());
+        Some(message.to_string())
     }
 
     pub fn has_ended(&self) -> bool {
@@ -117,6 +123,7 @@ impl Draft {
                 self.blocks.push(Block { index: event.get("index")?, members, input: Object::default() });
             }
             "content_block_delta" => {
+                self.output.add(data);
                 let place = self.place_of(&event)?;
                 self.blocks[place].apply(event.json("delta")?)?;
             }

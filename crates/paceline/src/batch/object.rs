@@ -7,7 +7,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, value::RawValue};
 
 /// Names, and the JSON of their values.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(from = "IndexMap<String, Box<RawValue>>")]
 pub struct Object(pub IndexMap<String, String>);
 

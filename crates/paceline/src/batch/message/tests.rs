@@ -123,3 +123,12 @@ fn a_stream_that_is_cut_anywhere_or_garbled_gives_no_message() {
     let error = r#"{"type":"error","error":{"type":"overloaded_error"}}"#;
     assert_eq!(assemble(&stream(&[error.into()])), Streamed::Error(error.into()));
 }
+
+#[test]
+fn a_stream_that_breaks_off_counts_the_output_that_it_showed() {
+    let delta = format!(r#"{{"type":"text_delta","text":"{}"}}"#, "word".repeat(500));
+    let text = stream(&block(0, r#"{"type":"text","text":""}"#, &[&delta], "")).replace(STOP, "{}");
+    let mut assembler = Assembler::default();
+    assembler.feed(text.as_bytes());
+    assert!(assembler.beginning().unwrap().contains(r#""usage":{"input_tokens":9,"output_tokens":500}"#));
+}
