@@ -11,6 +11,7 @@ macro_rules! say {
 mod admin;
 pub mod analysis;
 pub mod batch;
+mod call_headers;
 pub mod cli;
 mod config;
 pub mod files;

@@ -397,7 +397,7 @@ fn stacked_retries(tally: &Tally) -> Option<Remedy> {
 fn undelivered(tally: &Tally) -> Option<Remedy> {
     let Sum { count: replies, total: tokens } = tally.undelivered;
     let text = format!(
-        "Raise the callers' timeouts, or stream. At least {} tokens were paid for in {} whose reply nobody received whole.",
+        "At least {} tokens were paid for in {} whose reply nobody received whole. If their callers timed out, raise the timeouts or stream.",
         number(tokens),
         count(replies, "call"),
     );

@@ -65,7 +65,9 @@ impl AdminClient {
             .map_err(Into::into)
             .flatten();
         let reply = answer.map_err(|error| {
-            let advice = match format!("{error:#}").contains("invalid peer certificate") {
+            let cause = format!("{error:#}");
+            let advice = match cause.contains("invalid peer certificate") {
+                true if cause.contains("not valid for name") => "has a certificate for another name; use that name in the address",
                 true => "has a certificate that is not trusted. Set SSL_CERT_FILE to its issuer's. A self-signed one must say CA:FALSE",
                 false => "does not answer; check the address, and http or https",
             };

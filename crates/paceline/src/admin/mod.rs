@@ -49,12 +49,14 @@ impl Monitor {
         let health = self.gateway.letters.journal.health();
         let pools = PoolView::sorted(self.gateway.governor.status());
         static INSTANCE: LazyLock<u32> = LazyLock::new(|| fastrand::u32(..));
+        let rules = self.gateway.rules.load();
         Snapshot {
             at_ms: now_ms(),
             instance: *INSTANCE,
             has_reload_failed: self.gateway.has_reload_failed.load(Ordering::Relaxed),
-            is_observing: self.gateway.rules.load().is_observing,
-            holds_key: self.gateway.rules.load().held_key.is_some(),
+            awaiting_restart: rules.awaiting_restart.iter().map(ToString::to_string).collect(),
+            is_observing: rules.is_observing,
+            holds_key: rules.held_key.is_some(),
             last_minute: self.gateway.recent.last_minute(),
             unknown_tokens: self.gateway.unknown_tokens.load(Ordering::Relaxed),
             tenants: self.gateway.governor.tenants(),

@@ -20,6 +20,8 @@ pub struct Snapshot {
     pub instance: u32,
     /// The settings in use are older than those in the file.
     pub has_reload_failed: bool,
+    /// The settings that have changed in the file, and need a restart.
+    pub awaiting_restart: Vec<String>,
     pub is_observing: bool,
     pub journal: JournalView,
     pub pools: Vec<PoolView>,

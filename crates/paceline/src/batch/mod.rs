@@ -5,7 +5,6 @@ mod caller;
 mod context;
 mod cost_limit;
 mod forecast;
-mod headers;
 mod input;
 mod lane;
 mod marker;
@@ -23,6 +22,7 @@ mod summary;
 
 use std::{
     cell::RefCell,
+    fs,
     future::pending,
     io::{self, Write},
     path::{Path, PathBuf},
@@ -30,7 +30,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, ValueEnum};
 use paceline_claude::BASE_URL_VARIABLES;
 use paceline_core::{FailurePatience, Priority};
@@ -42,19 +42,19 @@ use self::{
     context::Context,
     cost_limit::{CostLimit, parse_dollars},
     forecast::Forecast,
-    headers::{Header, HeaderParser},
     input::Input,
     outage::{OutageClock, USUAL_PATIENCE},
     remote::{
         Api, Remote, Route,
         deadline::{Direct, parse_time},
-        submission_file::{EMBEDDED_EMULATOR, SubmissionFile},
+        submission_file::{EMBEDDED_EMULATOR, STILL_BILLED, SubmissionFile},
     },
     results::{Results, Resuming},
     run::Run,
     summary::Summary,
 };
 use crate::{
+    call_headers::{self, Header, HeaderParser},
     cli::{
         Target,
         auto_cache::AutoCacheFlag,
@@ -62,6 +62,7 @@ use crate::{
         limits::LimitFlags,
     },
     config::Config,
+    files::lines::name_of,
     fleet::RedisSettings,
     proxy::{BatchSettings, Origin, Upstream, would_reach_api},
     session::{Joining, Session, SessionOptions, ask_status},
@@ -174,7 +175,7 @@ impl Batch {
         }
         let began = Instant::now();
         let is_emulated = self.emulate.emulate.is_some();
-        let headers = headers::of_calls(&self.headers, is_emulated)?;
+        let headers = call_headers::of_calls(&self.headers, is_emulated)?;
         let is_local = is_emulated || self.joining().await?.upstream.is_loopback();
         let resuming = Resuming {
             is_emulated,
@@ -182,7 +183,14 @@ impl Batch {
             drops_errors: self.retry_failed,
             trusts_output: self.trust_output,
         };
-        let mut results = Results::open(output, &input, resuming)?;
+        let has_batches = SubmissionFile::path(&fs::canonicalize(output).unwrap_or(output.into())).exists();
+        ensure!(
+            has_batches || !self.cancel,
+            "nothing was cancelled, since no file lists Message Batches for {}",
+            name_of(output)
+        );
+        let mut results = Results::open(output, &input, resuming)
+            .map_err(|error| if has_batches { anyhow!("{error:#}. {STILL_BILLED}") } else { error })?;
         let mut summary = Summary::new(&input, &results);
         summary.earlier_cost_usd = results.cost(&models)?;
         // With --by, the route and so the price are not known yet.
@@ -195,7 +203,7 @@ impl Batch {
                 Some(most) => CostLimit::new(most, summary.earlier_cost_usd),
                 None => CostLimit::default(),
             };
-            let direct = &RefCell::new(Direct::new(&input));
+            let direct = &RefCell::new(Direct::new(&input, &models));
             let context =
                 Context { input: &input, models: &models, sharing: &sharing, limit: &limit, direct };
             self.send(&config, context, rows, headers, &mut results, &mut summary).await?;

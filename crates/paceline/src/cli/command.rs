@@ -70,7 +70,7 @@ pub enum Command {
     Demo(demo::Demo),
     /// Run a stand-in for the Claude API and its rate limits
     #[command(
-        after_help = "Example:\n  paceline emulate --itpm 30000\n\nA request's emulator-output-tokens header sets the length of its reply, and emulator-fail forces an error, such as overloaded."
+        after_help = "Example:\n  paceline emulate --itpm 30000\n\nA request's emulator-output-tokens header sets the length of its reply, and emulator-fail forces an error, such as overloaded. GET /emulator/stats gives its counts as JSON."
     )]
     Emulate(Box<emulate::Emulate>),
     /// Print a script that completes commands and flags in your shell

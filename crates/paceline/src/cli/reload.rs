@@ -92,10 +92,11 @@ impl Reloader {
         // The budgets of a new tenant come first, so that its token never works without them.
         self.gateway.governor.reconfigure(settings.policy, settings.models);
         settings.rules.tenant_names.extend(running.tenant_names.clone());
-        self.gateway.rules.store(Arc::new(settings.rules));
-        if let names @ [_, ..] = &*config.needing_restart(&self.at_start) {
+        settings.rules.awaiting_restart = config.needing_restart(&self.at_start);
+        if let names @ [_, ..] = &*settings.rules.awaiting_restart {
             tracing::warn!("the change to {} needs a restart", names.join(" and "));
         }
+        self.gateway.rules.store(Arc::new(settings.rules));
         tracing::info!("reloaded the settings: {summary}");
         Ok(())
     }

@@ -263,6 +263,7 @@ impl Config {
             "bad setting: the API key is one of this gateway's own tokens; give the key that the upstream accepts"
         );
         Ok(Rules {
+            awaiting_restart: Vec::new(),
             allowed_origins: self.allowed_origins.clone(),
             held_key: key.map(|key| HeldKey { key, tenants }),
             is_observing: self.observe,

@@ -4,7 +4,7 @@ use std::{cell::Cell, collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, Request, Response, StatusCode};
 use paceline_claude::{Hasher, Models, ReplyReader, read_error_message, read_head, read_refusal};
 use paceline_core::{Cause, Dimension, Model, Reading, Refusal, Tokens};
 use paceline_emulator::ORGANIZATION_ID;
@@ -32,19 +32,18 @@ pub trait Transport {
 
 pub struct Http {
     gateway: Upstream,
-    key: HeaderValue,
+    headers: HeaderMap,
     is_emulated: Cell<bool>,
 }
 
 impl Http {
-    pub fn new(gateway: Origin, mut key: HeaderValue) -> Result<Self> {
-        key.set_sensitive(true);
-        Ok(Self { gateway: Upstream::new(gateway)?, key, is_emulated: Cell::new(false) })
+    pub fn new(gateway: Origin, headers: HeaderMap) -> Result<Self> {
+        Ok(Self { gateway: Upstream::new(gateway)?, headers, is_emulated: Cell::new(false) })
     }
 
     pub async fn exchange(&self, request: http::request::Builder, body: Bytes) -> Result<Response<Bytes>> {
-        let request = request.header("x-api-key", &self.key).header("anthropic-version", "2023-06-01");
-        let sent = request.header(CONTENT_TYPE, "application/json").body(body)?;
+        let mut sent = request.body(body)?;
+        sent.headers_mut().extend(self.headers.clone());
         let (head, mut answer) = self.gateway.fetch(sent.clone()).await?.into_parts();
         if !head.status.is_success() {
             answer = without_quotes(&String::from_utf8_lossy(&answer), sent.headers(), sent.body()).into();

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::mock::{Log, Mock, ORGANIZATION, RETRY_AFTER};
 use super::call::Http;
-use crate::{config::Config, fleet::RedisSettings, net::bind, proxy::Origin};
+use crate::{call_headers, config::Config, fleet::RedisSettings, net::bind, proxy::Origin};
 
 /// A call that arrives within this many seconds of the 429 was already on its way.
 const GRACE: f64 = 0.5;
@@ -82,7 +82,7 @@ impl<'a> Setup<'a> {
         tokio::spawn(mock.clone().serve(listener));
         for gateway in &given {
             // Listing models is free, wherever it turns out to lead.
-            let http = Http::new(gateway.clone(), key.as_str().try_into()?)?;
+            let http = Http::new(gateway.clone(), call_headers::with_key(&key)?)?;
             let reply = timeout(PATIENCE, http.exchange(Request::get("/v1/models"), Bytes::new())).await;
             let reply =
                 reply.map_err(Into::into).flatten().with_context(|| format!("cannot reach {gateway}"))?;

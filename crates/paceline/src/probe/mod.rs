@@ -13,7 +13,6 @@ mod steps;
 mod tests;
 
 use std::{
-    env,
     io::{self, IsTerminal, Write},
     path::PathBuf,
     process::ExitCode,
@@ -21,7 +20,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use http::HeaderValue;
+use http::HeaderMap;
 use paceline_claude::BASE_URL_VARIABLES;
 use paceline_core::Priority;
 use paceline_journal::text::{cost, printable};
@@ -38,6 +37,7 @@ use self::{
     steps::{Plan, ProbeRun},
 };
 use crate::{
+    call_headers,
     cli::{
         Target,
         emulation::{EmulateFlag, TemporaryGateway},
@@ -125,9 +125,9 @@ impl Probe {
             true => Some(Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES[..1]).await?),
             false => None,
         };
-        let key = match &joining {
+        let headers = match &joining {
             Some(joining) => self.consent(&plan, &sample, &joining.upstream, &config)?,
-            None => HeaderValue::from_static("emulated-key"),
+            None => call_headers::of_calls(&[], true)?,
         };
 
         let model = sample.model.name.clone();
@@ -137,7 +137,7 @@ impl Probe {
         let mut is_interrupted = false;
         if !plan.factors.is_empty() {
             let (session, _gateway) = self.open(joining.as_ref(), &config).await?;
-            let http = Http::new(Origin::at(session.address), key)?;
+            let http = Http::new(Origin::at(session.address), headers)?;
             let sender = Sender::new(&http, sample, config.models());
             let mut probe_run = ProbeRun::new(&plan, sender, |news| say!("{news}"));
             tokio::select! {
@@ -183,14 +183,8 @@ impl Probe {
         })
     }
 
-    /// Shows the plan, and gives the key if the user agrees to it.
-    fn consent(
-        &self,
-        plan: &Plan,
-        sample: &Sample,
-        upstream: &Origin,
-        config: &Config,
-    ) -> Result<HeaderValue> {
+    /// Shows the plan, and gives the calls' headers if the user agrees to it.
+    fn consent(&self, plan: &Plan, sample: &Sample, upstream: &Origin, config: &Config) -> Result<HeaderMap> {
         let price = config.models().price(&sample.model, 0);
         let [as_input, as_output] = [price.map(|it| it.input), price.map(|it| it.output)]
             .map(|each| cost(each.map(|each| each * plan.token_cap as f64)));
@@ -208,12 +202,9 @@ impl Probe {
             factors.join(", "),
             figure(plan.token_cap as f64),
         );
-        let key = env::var("ANTHROPIC_API_KEY").ok().filter(|key| !key.trim().is_empty());
-        let key = key.context("nothing was sent; set ANTHROPIC_API_KEY, or try it with --emulate")?;
-        let key = HeaderValue::try_from(key.trim()).ok().filter(|key| key.to_str().is_ok());
-        let key = key.context("ANTHROPIC_API_KEY holds characters that no key has")?;
+        let headers = call_headers::of_calls(&[], false).context("nothing was sent")?;
         if self.yes {
-            return Ok(key);
+            return Ok(headers);
         }
         ensure!(io::stdin().is_terminal(), "nothing was sent; add --yes to go ahead");
         write!(io::stderr(), "Go ahead? [y/N] ")?;
@@ -222,7 +213,7 @@ impl Probe {
         if !matches!(&*answer.trim().to_lowercase(), "y" | "yes") {
             bail!("nothing was sent");
         }
-        Ok(key)
+        Ok(headers)
     }
 
     async fn open(

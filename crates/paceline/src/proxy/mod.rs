@@ -214,7 +214,8 @@ impl Gateway {
         }
         let mut controls = endpoint.defaults.clone();
         if let Some(held_key) = &rules.held_key {
-            controls.account = Some(held_key.admit(head).inspect_err(|error| self.count_denial(error))?);
+            let admitted = held_key.admit(head);
+            controls.account = Some(admitted.inspect_err(|error| self.count_denial(head, error))?);
         } else if would_reach_api(&head.headers, &self.upstream.origin) {
             return Err(errors::token_without_key());
         }
@@ -222,8 +223,9 @@ impl Gateway {
         controls.overridden_by(&mut head.headers)
     }
 
-    fn count_denial(&self, error: &OwnError) {
-        if error.status == StatusCode::UNAUTHORIZED {
+    /// Clients and load balancers try other paths with no token, to see whether anything answers.
+    fn count_denial(&self, head: &Parts, error: &OwnError) {
+        if error.status == StatusCode::UNAUTHORIZED && paths::is_open_to_tokens(&head.method, &head.uri) {
             self.unknown_tokens.fetch_add(1, Ordering::Relaxed);
             self.recent.add_unknown_token();
         }

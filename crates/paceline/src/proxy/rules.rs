@@ -15,6 +15,8 @@ pub struct Rules {
     pub keeps_bodies: bool,
     /// How long running calls have to finish when the gateway stops.
     pub grace: Duration,
+    /// The settings that a reload has read, but that need a restart.
+    pub awaiting_restart: Vec<&'static str>,
     /// Of every tenant that has been configured in this run, since a removed one's calls may still be running.
     pub tenant_names: HashMap<Digest, Arc<str>>,
 }

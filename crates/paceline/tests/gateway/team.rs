@@ -208,6 +208,16 @@ fn a_bad_reload_changes_nothing_and_a_good_one_revokes_at_once_but_drops_no_call
 }
 
 #[test]
+fn status_names_a_change_that_needs_a_restart() {
+    let team = Team::new("");
+    let mut gateway = team.start();
+    team.configure(&format!("[journal]\nmax_days = 3\n[tenants.search]\ntoken_sha256 = [{:?}]", team.digest));
+    gateway.process.signal(Signal::HUP);
+    gateway.process.wait_for("reloaded the settings");
+    assert_says(&run(team.home.command(&["status", "--state-dir", "state"])).1, "needs a restart");
+}
+
+#[test]
 fn a_token_is_not_sent_round_the_gateway_to_message_batches() {
     let team = Team::new("");
     let _gateway = team.start();

@@ -30,7 +30,8 @@ export function notices(snapshot) {
     fleet?.is_degraded &&
       element(
         "p.notice.bad",
-        "The fleet is degraded: Redis cannot be used, and the log says why. This node keeps to its share of the quota. " +
+        "The fleet is degraded: Redis cannot be used, and the log says why. This node " +
+          (fleet.nodes.length > 1 ? "keeps to its share of the quota. " : "paces as if it were alone. ") +
           "Traffic flows. The other nodes are out of sight, so their figures are out of date.",
       ),
     is_observing && element("p.notice.warn", "Observing only: calls are recorded, but neither paced nor retried."),

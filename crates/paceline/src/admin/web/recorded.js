@@ -33,11 +33,12 @@ export function diagnosisCard({ diagnosis: { pools } }) {
 
 /** @param {Overview} overview */
 export function tenantsCard({ tenants, tenants_left_out }) {
-  const heads = ["Tenant", "Cost", "Calls", "Input", "Cache reads", "Output", "Mean wait", "Longest wait", "Failed"];
+  const tokens = ["Input", "Cache writes", "Cache reads", "Output"];
+  const heads = ["Tenant", "Cost", "Calls", ...tokens, "Mean wait", "Longest wait", "Failed"];
   const rows = tenants.map((use) => [
     use.tenant,
     costInWords(use),
-    ...[use.calls, use.input_tokens + use.cache_write_tokens, use.cache_read_tokens, use.output_tokens].map(whole),
+    ...[use.calls, use.input_tokens, use.cache_write_tokens, use.cache_read_tokens, use.output_tokens].map(whole),
     ...[use.mean_wait_seconds, use.longest_wait_seconds].map(seconds),
     whole(failuresOf(use)),
   ]);

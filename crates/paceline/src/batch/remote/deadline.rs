@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime, civil};
+use paceline_claude::{Models, Tier};
 use paceline_core::{Dimension, Tokens};
 
 use crate::{admin::PoolView, batch::input::Input};
@@ -97,14 +98,18 @@ pub struct Direct {
     pub errors: usize,
     /// For each pool.
     replies: Vec<Replies>,
+    /// For each pool, the lowest that the vendor publishes.
+    least_limits: Vec<Option<[u64; 3]>>,
     longest_reply: Duration,
 }
 
 impl Direct {
-    pub fn new(input: &Input) -> Self {
+    pub fn new(input: &Input, models: &Models) -> Self {
         let backlog = Work::of(input, std::iter::empty());
         let replies = vec![Replies::default(); input.pools.len()];
-        Self { backlog, errors: 0, replies, longest_reply: Duration::ZERO }
+        let least_limits =
+            input.pools.iter().map(|pool| models.published_limits(pool, Tier::Start)).collect();
+        Self { backlog, errors: 0, replies, least_limits, longest_reply: Duration::ZERO }
     }
 
     pub fn on_result(&mut self, input: &Input, row: usize, is_success: bool) {
@@ -141,6 +146,8 @@ pub struct TimeEstimate<'a> {
     pub left: f64,
     /// What a cancellation takes.
     pub margin: f64,
+    /// What a long reply takes.
+    pub reply: f64,
 }
 
 impl<'a> TimeEstimate<'a> {
@@ -153,9 +160,10 @@ impl<'a> TimeEstimate<'a> {
         known: &'a [PoolView],
     ) -> Self {
         let pools = input.pools.iter().map(|name| known.iter().find(|pool| pool.pool == *name)).collect();
-        let left = left.as_secs_f64() - 2.0 * direct.longest_reply.as_secs_f64();
         let margin = (CANCEL_SHARE * whole.as_secs_f64()).clamp(CANCEL_SECONDS.0, CANCEL_SECONDS.1);
-        Self { direct, pools, left, margin }
+        // A resumed run may have had no direct reply.
+        let reply = if direct.longest_reply.is_zero() { margin } else { direct.longest_reply.as_secs_f64() };
+        Self { direct, pools, left: left.as_secs_f64() - 2.0 * reply, margin, reply }
     }
 
     /// At the limit, with nothing to spare.
@@ -176,7 +184,13 @@ impl<'a> TimeEstimate<'a> {
         let mut longest: f64 = 0.0;
         for (lane, (&amounts, pool)) in work.0.iter().zip(&self.pools).enumerate() {
             let (input, output) = self.direct.tokens_of(lane, amounts);
-            for budget in pool.iter().flat_map(|pool| &pool.budgets) {
+            let budgets = pool.map_or(&[][..], |pool| &pool.budgets);
+            let is_untried = budgets.is_empty() && self.direct.replies[lane].count == 0.0;
+            let assumed = self.direct.least_limits[lane].filter(|_| is_untried).into_iter().flatten();
+            for (needed, limit) in [amounts.requests, input, output].into_iter().zip(assumed) {
+                longest = longest.max(60.0 * (padding * needed / limit as f64 - USABLE_STORE));
+            }
+            for budget in budgets {
                 let needed = match budget.dimension {
                     Dimension::Requests => amounts.requests,
                     Dimension::InputTokens => input,

@@ -216,7 +216,7 @@ impl<'a> Remote<'a> {
             let estimate = TimeEstimate::new(steering.left(), steering.whole, &direct, input, &pools);
             let submitted = self.file.submissions.iter().flat_map(|submission| submission.rows(input));
             let needed = estimate.least_time(&Work::of(input, submitted.chain(self.queue.iter().copied())));
-            let time = span(needed);
+            let time = span(needed + estimate.reply);
             let left = span(steering.left().as_secs_f64());
             match needed > estimate.left {
                 true => format!(

@@ -17,6 +17,7 @@ use crate::{batch::input::Input, files::lines::name_of, proxy::Origin};
 const FORMAT: u64 = 1;
 /// In the place of an upstream.
 pub const EMBEDDED_EMULATOR: &str = "--emulate";
+pub const STILL_BILLED: &str = "Its Message Batches are billed either way, and only the input that they came from can collect or cancel them";
 
 #[derive(Serialize, Deserialize)]
 pub struct SubmissionFile {
@@ -63,7 +64,7 @@ impl SubmissionFile {
         ensure!(
             stored.input_digest == new.input_digest
                 && ranks.max().is_none_or(|&rank| (rank as usize) < input.count()),
-            "{name} lists batches of another input, or {} has changed; restore it, or choose another output",
+            "{name} lists batches of another input, or {} has changed; restore it, or choose another output. {STILL_BILLED}",
             input.name
         );
         ensure!(

@@ -11,9 +11,14 @@ use crate::{
 
 pub fn write_state(f: &mut Formatter<'_>, fleet: &FleetView) -> fmt::Result {
     if fleet.is_degraded {
+        let pacing = if fleet.nodes.len() > 1 {
+            "keeps to its share of the quota"
+        } else {
+            "paces as if it were alone"
+        };
         writeln!(
             f,
-            "Fleet: DEGRADED. Redis cannot be used, and the log says why. This node keeps to its share of the quota.\n\
+            "Fleet: DEGRADED. Redis cannot be used, and the log says why. This node {pacing}.\n\
              Traffic flows. The other nodes are out of sight, so their figures are out of date."
         )
     } else {

@@ -41,6 +41,13 @@ impl Display for Report {
                 "The last reload failed, so older settings and tokens are in use. The log says why."
             )?;
         }
+        if !snapshot.awaiting_restart.is_empty() {
+            writeln!(
+                f,
+                "The change to {} needs a restart.",
+                printable(&snapshot.awaiting_restart.join(" and "))
+            )?;
+        }
         for (blame, &times) in &snapshot.last_minute.failed {
             writeln!(
                 f,

@@ -4,7 +4,6 @@ use std::{ffi::OsString, process::Stdio, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use http::HeaderValue;
 use paceline_claude::Hasher;
 use paceline_governor::Governor;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,6 +12,7 @@ use tokio::{process::Command, time::sleep};
 
 use super::mock::Mock;
 use crate::{
+    call_headers,
     config::Config,
     fleet::RedisSettings,
     net::bind_loopback,
@@ -30,7 +30,7 @@ pub fn made_up_key() -> String {
 
 /// Calls without end and pays no heed to `retry-after`, so that any waiting is the gateway's doing.
 pub async fn impatient_worker(gateway: &Origin, key: &str, model: &str) -> Result<()> {
-    let http = Http::new(gateway.clone(), HeaderValue::try_from(key)?)?;
+    let http = Http::new(gateway.clone(), call_headers::with_key(key)?)?;
     let body =
         json!({ "model": model, "max_tokens": 16, "messages": [{ "role": "user", "content": "Hello" }] });
     let body = Bytes::from(body.to_string());

@@ -167,6 +167,8 @@ fn what_expires_is_sent_again_and_a_bad_line_is_an_error() {
 #[test]
 fn a_signal_leaves_batches_running_and_they_can_be_cancelled() {
     let stage = Stage::new("--batch-seconds 20", 100, |_, _| {});
+    stage.run("--cancel").assert_refused("nothing was cancelled");
+    assert!(!stage.site.home.path("out.jsonl").exists());
     let mut process = stage.start("--via batches");
     process.wait_for("submitted 100 requests");
     process.signal(Signal::INT);
@@ -179,6 +181,16 @@ fn a_signal_leaves_batches_running_and_they_can_be_cancelled() {
     assert_eq!((ran.code, &ran.summary["at_batches"]), (4, &json!(0)), "{}", ran.log);
     stage.run("").assert_is(0, [100, 0, 0]);
     assert!(stage.assert_each_paid_once().iter().all(|&paid| paid > 0));
+}
+
+#[test]
+fn a_resumed_run_that_knows_no_limits_counts_on_the_lowest_tiers() {
+    let stage = Stage::new("--batch-seconds 1000000", 3_000, |_, _| {});
+    let mut process = stage.start("--via batches");
+    process.wait_for("submitted 3,000 requests");
+    process.signal(Signal::INT);
+    finish(process);
+    stage.start("--by 60s").wait_for("the time cannot be met at your limits");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The headers of a batch's calls: from the variables that the official clients read, and from `--header`.
+//! The headers of the calls that `batch` and `probe` make: from the variables that the official clients read, and from `--header`.
 
 use std::{env, ffi::OsStr};
 
@@ -29,17 +29,23 @@ pub fn of_calls(flags: &[Header], is_emulated: bool) -> Result<HeaderMap> {
     headers.extend(flags.iter().cloned().collect::<HeaderMap>());
     ensure!(
         headers.contains_key(API_KEY) || headers.contains_key(AUTHORIZATION),
-        "set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN, or try the file with --emulate"
+        "set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN, or try it with --emulate"
     );
     Ok(headers)
+}
+
+/// For a key that is made up for an emulator.
+pub fn with_key(key: &str) -> Result<HeaderMap> {
+    of_calls(&[(API_KEY, key.try_into()?)], true)
 }
 
 fn credential(variable: &str, scheme: &str) -> Result<Option<HeaderValue>> {
     let Some(secret) = env::var(variable).ok().filter(|secret| !secret.trim().is_empty()) else {
         return Ok(None);
     };
-    let value = HeaderValue::try_from(format!("{scheme}{}", secret.trim()));
-    let mut value = value.with_context(|| format!("{variable} is not one line of text"))?;
+    let value = HeaderValue::try_from(format!("{scheme}{}", secret.trim())).ok();
+    let value = value.filter(|value| value.to_str().is_ok());
+    let mut value = value.with_context(|| format!("{variable} holds characters that no key has"))?;
     value.set_sensitive(true);
     Ok(Some(value))
 }
