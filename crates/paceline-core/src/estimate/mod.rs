@@ -163,6 +163,18 @@ impl Estimator {
         self.prefixes.end_writing(Scoped { prompt: &request.prompt, workspace }, call);
     }
 
+    /// A reply with no usage shows no write, so calls like it would wait for one writer after another.
+    pub fn expect_no_cache(&mut self, sent: Time, request: &Request, workspace: Digest) {
+        let scoped = Scoped { prompt: &request.prompt, workspace };
+        self.prefixes.confirm(
+            sent,
+            scoped,
+            None,
+            is_cacheable(&self.calibration, request),
+            &Tokens::default(),
+        );
+    }
+
     /// Adds to the number of a kind's calls in flight, and to what they have produced.
     pub fn count_unfinished(&mut self, kind: Digest, calls: f64, output: f64) {
         self.kinds.entry(kind).replies.count_unfinished(calls, output);

@@ -79,6 +79,8 @@ pub(crate) enum Event<'a> {
     OverchargeEnded,
     /// The API has taken the call.
     Accepted,
+    /// Its caller left before the API had answered.
+    Abandoned,
     /// The true cost, less what has been charged.
     Corrected(Amounts),
     /// It has been refunded, and its headers applied.
@@ -250,11 +252,18 @@ impl Quota {
         self.change_outage(now, |outage| outage.advance(now));
     }
 
-    /// Charges an attempt that leaves at `at`.
-    pub fn reserve(&mut self, at: Time, call: CallId, sender: Sender, cost: Amounts) -> Reservation {
+    /// Charges an attempt that leaves at `at`. It `is_probe` if an outage would have held it.
+    pub fn reserve(
+        &mut self,
+        at: Time,
+        call: CallId,
+        sender: Sender,
+        cost: Amounts,
+        is_probe: bool,
+    ) -> Reservation {
         let reservation = Reservation { call, sender, stamp: self.charge(at, sender, cost), cost };
         self.for_limits_of(sender, |limits| limits.on_sent(at));
-        self.outage.on_sent(reservation);
+        self.outage.on_sent(reservation, is_probe);
         reservation
     }
 
@@ -276,6 +285,7 @@ impl Quota {
                 limits.budget_mut(Dimension::Tokens).forget_header_since(reservation.stamp);
             }),
             Event::Accepted => self.change_outage(now, |outage| outage.on_accepted(reservation)),
+            Event::Abandoned => self.outage.forget(reservation),
             Event::Corrected(error) => self.correct(now, reservation, error),
             Event::Refused { refusal, .. } if refusal.cause.is_failure() => {
                 self.change_outage(now, |outage| {

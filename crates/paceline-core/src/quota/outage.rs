@@ -31,6 +31,8 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
 struct Attempt {
     reservation: Reservation,
     has_failed: bool,
+    /// It waits for its turn in an outage. One that does not must not put off the turns of the others.
+    is_probe: bool,
     /// When a probe was due before it left.
     probe_was_due: Option<Time>,
 }
@@ -47,7 +49,8 @@ struct Failing {
     /// A few keys or requests that always fail then hold up no others.
     last_order: u64,
     probe_at: Time,
-    /// How long the last failure took.
+    last_failure: Time,
+    /// How long that took.
     latency: Duration,
 }
 
@@ -99,16 +102,17 @@ impl Outage {
         Wait::new(turn, failing.cause, Reason::Outage)
     }
 
-    pub fn on_sent(&mut self, reservation: Reservation) {
+    pub fn on_sent(&mut self, reservation: Reservation, is_probe: bool) {
         if self.attempts.len() == ATTEMPTS_KEPT {
             self.attempts.pop_front();
         }
         let probe_was_due = self.failing.as_ref().map(|failing| failing.probe_at);
-        self.attempts.push_back(Attempt { reservation, has_failed: false, probe_was_due });
+        self.attempts.push_back(Attempt { reservation, has_failed: false, is_probe, probe_was_due });
         let Some(failing) = &mut self.failing else { return };
-        if failing.covers(reservation.sender.key) {
+        let is_covered = failing.covers(reservation.sender.key);
+        if is_covered && is_probe {
             failing.probe_at = failing.probe_at.max(reservation.stamp.at + PROBE_GAP);
-        } else if failing.first_of_others.len() < ATTEMPTS_KEPT {
+        } else if !is_covered && failing.first_of_others.len() < ATTEMPTS_KEPT {
             failing.first_of_others.entry(reservation.sender.key).or_insert(reservation);
         }
     }
@@ -172,6 +176,7 @@ impl Outage {
                 first_of_others: BTreeMap::new(),
                 last_order: 0,
                 probe_at,
+                last_failure: now,
                 latency: Duration::ZERO,
             });
         }
@@ -188,7 +193,10 @@ impl Outage {
             let oldest = failures.filter(|attempt| failing.covers(attempt.sender.key)).nth(SLOW_FAILURES - 1);
             failing.last_order = oldest.map_or(failing.last_order, |oldest| oldest.stamp.order);
             failing.latency = now.since(failed.stamp.at);
-            failing.probe_at = failing.probe_at.max(now + retry_after.unwrap_or_default().min(MINUTE));
+            failing.last_failure = now;
+            if let Some(wait) = retry_after.filter(|_| self.attempts[index].is_probe) {
+                failing.probe_at = failing.probe_at.max(now + wait.min(MINUTE));
+            }
         }
     }
 
@@ -204,8 +212,8 @@ impl Outage {
             .filter(|attempt| !attempt.has_failed)
             .map(|attempt| attempt.reservation)
             .find(|reservation| reservation.stamp.at < accepted_by && failing.covers(reservation.sender.key));
-        // With no probe for a minute, nobody is waiting and what we knew is stale.
-        if accepted.is_some() || now.since(failing.probe_at) > MINUTE {
+        // With no attempt for a minute, nobody is waiting and what we knew is stale.
+        if accepted.is_some() || now.since(failing.probe_at.max(failing.last_failure)) > MINUTE {
             self.failing = None;
         }
     }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Blocked, Scope, call::Call, queue::Queue};
+use super::{Blocked, FlowKey, Scope, call::Call, queue::Queue};
 use crate::{
-    Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
+    Cause, Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
 };
 
 /// A forecast may be wrong, and a caller may not retry, so only a wait this many times too long is hopeless.
@@ -50,9 +50,17 @@ impl Forecast<'_> {
 
     fn wait(&self, cx: &Context, own: Amounts, counts_learned: bool) -> Wait {
         let flow = self.call.standing.flow;
-        // A line that its tenant's own limits hold is not ahead of anyone else.
-        let is_held = |account| {
-            self.blocked.iter().any(|held| held.scope == Scope::Tenant && held.flow.account == account)
+        // A line that its tenant's or its key's own limits hold is not ahead of anyone else.
+        let is_held = |other: FlowKey| {
+            self.blocked.iter().any(|held| match held.scope {
+                Scope::Pool => false,
+                Scope::Key if held.wait.cause == Some(Cause::Workspace) => {
+                    held.flow.sender.key == other.sender.key
+                        && other.sender.workspace != flow.sender.workspace
+                }
+                Scope::Key => held.flow.sender.key == other.sender.key && other.sender.key != flow.sender.key,
+                Scope::Tenant => held.flow.account == other.account,
+            })
         };
         let (mut in_pool, in_workspace) =
             self.queue.work_during(flow, self.call.standing.weight, own, is_held);

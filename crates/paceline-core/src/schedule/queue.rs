@@ -281,16 +281,14 @@ impl Queue {
         key: FlowKey,
         weight: f64,
         own: Amounts,
-        is_left_out: impl Fn(Digest) -> bool,
+        is_left_out: impl Fn(FlowKey) -> bool,
     ) -> (Amounts, Amounts) {
         let own_share = weight / f64::from(self.siblings(key));
         let mut in_pool = own;
         let mut in_workspace = own;
         let turns = self.classes[..=key.sender.priority as usize].iter().flat_map(|class| &class.turns);
-        for other in turns
-            .map(|turn| turn.3)
-            .filter(|&other| other != key && !is_left_out(other.account))
-            .take(FLOWS_COUNTED)
+        for other in
+            turns.map(|turn| turn.3).filter(|&other| other != key && !is_left_out(other)).take(FLOWS_COUNTED)
         {
             let flow = &self.flows[&other];
             let mut work = flow.costs.typical().scaled(flow.calls.len() as f64);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Reading, Request, Time, Tokens,
+    Priority, Reading, Request, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, OutputPlan, Pace, Repeat},
     quota::{PendingOutput, Reservation, Sender, Slot},
@@ -25,6 +25,13 @@ pub(crate) struct Candidate {
     pub is_cautious: bool,
     /// It waits in line through an outage.
     pub waits_out_outages: bool,
+}
+
+impl Candidate {
+    /// Whether it leaves only at its turn in an outage. Another node holds its own calls, and states only their class.
+    pub fn is_probe(&self) -> bool {
+        if self.is_local { self.waits_out_outages } else { self.sender.priority != Priority::Interactive }
+    }
 }
 
 /// Sums over calls.

@@ -203,7 +203,7 @@ impl Traffic {
         let charged = self.cost(&estimate).without_output();
         let debit = if is_paid { Amounts::default() } else { charged };
         let flight = Flight {
-            reservation: self.quota.reserve(at, id, candidate.sender, debit),
+            reservation: self.quota.reserve(at, id, candidate.sender, debit, candidate.is_probe()),
             slot: slots.enter(candidate.is_local),
             load: Load::of(&estimate, &self.estimator.pace),
             candidate,
@@ -221,8 +221,9 @@ impl Traffic {
     /// Takes over a call from the pool that it was in before a reply named its organization.
     pub fn adopt(&mut self, slots: &mut Slots, mut flight: Box<Flight>, sender: Sender) {
         flight.candidate.sender = sender;
+        let is_probe = flight.candidate.is_probe();
         flight.reservation =
-            self.quota.reserve(flight.sent(), flight.reservation.call, sender, flight.charged);
+            self.quota.reserve(flight.sent(), flight.reservation.call, sender, flight.charged, is_probe);
         flight.slot = slots.enter(flight.candidate.is_local);
         self.track(flight);
     }
@@ -322,6 +323,15 @@ impl Traffic {
             let mut flight = self.settle(now, slots, id, spent)?;
             if matches!(ending, Ending::Rejected | Ending::Unmeasured) {
                 self.quota.apply(now, &flight.reservation, Event::Accepted);
+            }
+            match ending {
+                _ if flight.began.is_some() => {}
+                Ending::Abandoned => self.quota.apply(now, &flight.reservation, Event::Abandoned),
+                Ending::Unmeasured => {
+                    let Candidate { request, sender, .. } = &flight.candidate;
+                    self.estimator.expect_no_cache(flight.sent(), request, sender.workspace);
+                }
+                _ => {}
             }
             if let Some((tokens, (shown, _))) = flight.tokens.as_mut().zip(flight.streamed) {
                 tokens.output = shown as u64;

@@ -37,6 +37,15 @@ fn one_call_writes_a_cold_prefix_and_the_rest_read_it_free() {
 }
 
 #[test]
+fn replies_with_no_usage_do_not_make_calls_go_one_at_a_time() {
+    let mut rig = Rig::new().warm(&ample());
+    let calls: Vec<_> = (0..30).map(|question| ask(&mut rig, question)).collect();
+    rig.act(|pacer, now| pacer.on_end(now, calls[0], Ending::Unmeasured));
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 30);
+}
+
+#[test]
 fn people_do_not_wait_for_each_other_to_write_a_prefix() {
     let mut rig = Rig::new().warm(&ample());
     let person = Caller { priority: Priority::Interactive, ..Caller::default() };

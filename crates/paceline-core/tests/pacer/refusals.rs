@@ -149,6 +149,15 @@ fn a_429_that_may_be_one_keys_holds_that_key_alone() {
     }
 }
 
+/// A caller whose first reply has shown that it shares the pool.
+fn another_key(rig: &mut Rig, head: &Head) -> Caller {
+    let other = Caller { key: Digest(7), ..Caller::default() };
+    let first = rig.submit(other, request(10));
+    rig.leaves(first);
+    rig.finish(first, head, uncached(10));
+    other
+}
+
 /// Fails every attempt at these calls for so long, and gives the number of attempts.
 fn fail_for(rig: &mut Rig, calls: &[CallId], cause: Cause, seconds: usize) -> usize {
     let mut attempts = 0;
@@ -189,10 +198,7 @@ fn one_keys_server_errors_are_no_outage_for_another() {
 #[test]
 fn one_keys_slow_server_errors_do_not_slow_anothers_large_job() {
     let mut rig = Rig::new().warm(&ample());
-    let other = Caller { key: Digest(7), ..Caller::default() };
-    let first = rig.submit(other, request(10));
-    rig.leaves(first);
-    rig.finish(first, &ample(), uncached(10));
+    let other = another_key(&mut rig, &ample());
     let failing = rig.calls(20, 100);
     rig.pass(1.5);
     failing.iter().for_each(|&id| _ = rig.leaves(id));
@@ -209,6 +215,32 @@ fn an_outage_ends_although_some_calls_go_on_failing() {
     fail_for(&mut rig, &[&hopeless[..], &others].concat(), Cause::ServerError, 10);
     fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
     assert_eq!(rig.sent(&others), others.len());
+}
+
+#[test]
+fn interactive_calls_that_always_fail_do_not_put_off_the_probes() {
+    let mut rig = Rig::new().warm(&ample());
+    let person = Caller { priority: Priority::Interactive, ..another_key(&mut rig, &ample()) };
+    let calls = rig.calls(100, 100);
+    fail_for(&mut rig, &calls, Cause::Overloaded, 10);
+    for _ in 0..40 {
+        let id = rig.submit(person, request(100));
+        rig.leaves(id);
+        rig.refuse(id, &Head::default(), &Refusal { is_final: true, ..refusal(Cause::ServerError, 30.0) });
+        rig.pass(0.5);
+    }
+    assert_eq!(rig.sent(&calls), calls.len());
+}
+
+#[test]
+fn a_held_keys_backlog_gets_no_other_call_turned_away() {
+    let mut rig = Rig::new().warm(&head(Dimension::Requests, reading(60, 59)));
+    let other = another_key(&mut rig, &head(Dimension::Requests, reading(60, 58)));
+    let failing = rig.calls(300, 100);
+    fail_for(&mut rig, &failing, Cause::ServerError, 10);
+    let hurried = Caller { priority: Priority::Background, patience: Some(seconds(60.0)), ..other };
+    let id = rig.submit(hurried, request(100));
+    assert!(rig.wait_of(id) < 1.0);
 }
 
 #[test]

@@ -34,9 +34,9 @@ pub struct Note {
 }
 
 impl Note {
-    pub fn new(digest: u128, requests: usize, emulated: bool, local: bool) -> Self {
+    pub fn new(digest: u128, requests: usize, emulated: bool) -> Self {
         let input_digest = format!("{digest:032x}");
-        Self { paceline_batch_format: FORMAT, input_digest, requests, emulated, local, in_flight: 0 }
+        Self { paceline_batch_format: FORMAT, input_digest, requests, emulated, local: false, in_flight: 0 }
     }
 
     /// Keeps a copy among the results' own attributes, which follow them when they are moved, if the file system

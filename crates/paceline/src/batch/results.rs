@@ -100,7 +100,7 @@ impl Results {
         );
         let (marker, earlier) = Marker::lock(&path)?;
         let earlier = earlier.or(attached);
-        let mut note = Note::new(input.digest, input.count(), resuming.is_emulated, resuming.is_local);
+        let mut note = Note::new(input.digest, input.count(), resuming.is_emulated);
         match &earlier {
             _ if is_empty() => {}
             Some(earlier) => {

@@ -13,6 +13,8 @@ const PADDING: f64 = 1.15;
 /// For a cancellation to take effect and its results to be fetched: this share of the whole time, within these bounds.
 const CANCEL_SHARE: f64 = 0.1;
 const CANCEL_SECONDS: (f64, f64) = (3.0, 900.0);
+/// Assumed until a direct reply has been timed.
+const LONG_REPLY_SECONDS: f64 = 120.0;
 /// Background calls leave the rest of a budget to others.
 const USABLE_STORE: f64 = 0.8;
 
@@ -162,7 +164,11 @@ impl<'a> TimeEstimate<'a> {
         let pools = input.pools.iter().map(|name| known.iter().find(|pool| pool.pool == *name)).collect();
         let margin = (CANCEL_SHARE * whole.as_secs_f64()).clamp(CANCEL_SECONDS.0, CANCEL_SECONDS.1);
         // A resumed run may have had no direct reply.
-        let reply = if direct.longest_reply.is_zero() { margin } else { direct.longest_reply.as_secs_f64() };
+        let reply = if direct.longest_reply.is_zero() {
+            margin.min(LONG_REPLY_SECONDS)
+        } else {
+            direct.longest_reply.as_secs_f64()
+        };
         Self { direct, pools, left: left.as_secs_f64() - 2.0 * reply, margin, reply }
     }
 
