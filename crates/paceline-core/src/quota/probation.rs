@@ -19,7 +19,7 @@ const LOOSEST: f64 = 1_000.0;
 #[derive(Debug)]
 pub(super) struct Probation {
     pub hold: Duration,
-    /// The time for which it has bound since the last refusal.
+    /// The part of the hold that has passed, and the time for which it has bound since.
     bound: Duration,
     pub advanced: Time,
     last_binding: Time,
@@ -43,8 +43,11 @@ impl Probation {
 
     /// It has bound for `binding` of the time since the last call.
     pub fn advance(&mut self, now: Time, binding: Duration) {
+        let elapsed = now.since(self.advanced);
+        // The limit may change while it does not bind, so the hold runs by the clock.
+        let held = (self.bound + elapsed).min(self.hold);
+        self.bound = (self.bound + binding.min(elapsed)).max(held);
         if !binding.is_zero() {
-            self.bound += binding.min(now.since(self.advanced));
             self.last_binding = now;
         }
         self.advanced = self.advanced.max(now);
@@ -58,5 +61,21 @@ impl Probation {
 
     pub fn has_expired(&self, now: Time) -> bool {
         now.since(self.last_binding) > UNUSED_FOR || self.factor() > LOOSEST
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::{MINUTE, SECOND};
+
+    #[test]
+    fn idle_time_uses_up_the_hold_but_loosens_nothing() {
+        let mut probation = Probation::new(Time::default(), 15 * SECOND);
+        let rested = Time::default() + MINUTE;
+        probation.advance(rested, Duration::ZERO);
+        assert_eq!(probation.factor(), 1.0);
+        probation.advance(rested + 4 * SECOND, Duration::MAX);
+        assert_eq!(probation.factor(), 2.0);
     }
 }

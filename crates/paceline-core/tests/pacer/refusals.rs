@@ -218,6 +218,24 @@ fn an_outage_ends_although_some_calls_go_on_failing() {
 }
 
 #[test]
+fn requests_that_fail_while_others_pass_are_no_outage() {
+    let mut rig = Rig::new().warm(&ample());
+    let hopeless = rig.calls(12, 100);
+    fail_for(&mut rig, &hopeless, Cause::ServerError, 5);
+    let first = rig.call(100);
+    while rig.sent(&[first]) == 0 {
+        fail_for(&mut rig, &hopeless, Cause::ServerError, 1);
+    }
+    rig.finish(first, &ample(), uncached(100));
+    for _ in 0..5 {
+        fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
+        let id = rig.call(100);
+        assert!(rig.wait_of(id) < 0.2);
+        rig.finish(id, &ample(), uncached(100));
+    }
+}
+
+#[test]
 fn interactive_calls_that_always_fail_do_not_put_off_the_probes() {
     let mut rig = Rig::new().warm(&ample());
     let person = Caller { priority: Priority::Interactive, ..another_key(&mut rig, &ample()) };
