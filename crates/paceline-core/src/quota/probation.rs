@@ -19,7 +19,7 @@ const LOOSEST: f64 = 1_000.0;
 #[derive(Debug)]
 pub(super) struct Probation {
     pub hold: Duration,
-    /// The part of the hold that has passed, and the time for which it has bound since.
+    /// The time for which it has bound since the last refusal.
     bound: Duration,
     pub advanced: Time,
     last_binding: Time,
@@ -43,14 +43,18 @@ impl Probation {
 
     /// It has bound for `binding` of the time since the last call.
     pub fn advance(&mut self, now: Time, binding: Duration) {
-        let elapsed = now.since(self.advanced);
-        // The limit may change while it does not bind, so the hold runs by the clock.
-        let held = (self.bound + elapsed).min(self.hold);
-        self.bound = (self.bound + binding.min(elapsed)).max(held);
         if !binding.is_zero() {
+            self.bound += binding.min(now.since(self.advanced));
             self.last_binding = now;
         }
         self.advanced = self.advanced.max(now);
+    }
+
+    /// The same, but time in which it has not bound uses up the hold too.
+    pub fn advance_by_clock(&mut self, now: Time, binding: Duration) {
+        let held = (self.bound + now.since(self.advanced)).min(self.hold);
+        self.advance(now, binding);
+        self.bound = self.bound.max(held);
     }
 
     /// The hold that follows a refusal.
@@ -70,12 +74,12 @@ mod tests {
     use crate::time::{MINUTE, SECOND};
 
     #[test]
-    fn idle_time_uses_up_the_hold_but_loosens_nothing() {
+    fn idle_time_can_use_up_the_hold_but_loosens_nothing() {
         let mut probation = Probation::new(Time::default(), 15 * SECOND);
         let rested = Time::default() + MINUTE;
-        probation.advance(rested, Duration::ZERO);
+        probation.advance_by_clock(rested, Duration::ZERO);
         assert_eq!(probation.factor(), 1.0);
-        probation.advance(rested + 4 * SECOND, Duration::MAX);
+        probation.advance_by_clock(rested + 4 * SECOND, Duration::MAX);
         assert_eq!(probation.factor(), 2.0);
     }
 }

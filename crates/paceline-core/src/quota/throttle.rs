@@ -313,7 +313,7 @@ impl Throttle {
                 self.marks.clear();
             }
             if !filling.is_zero() || self.marks.is_empty() {
-                self.probation.advance(now, filling);
+                self.probation.advance_by_clock(now, filling);
             }
             let factor = self.probation.factor();
             let depth = self.depth + (self.rate * (factor - 1.0)).over(SECOND);
