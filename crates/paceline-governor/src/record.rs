@@ -79,7 +79,8 @@ pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens))
     let details = Details {
         model: pool,
         limit_headers: None,
-        cost_usd: None,
+        // It is in the call's own cost, if that is known.
+        cost_usd: record.details.cost_usd.and(Some(0.0)),
         auto_cache: None,
         auto_cache_saved_usd: None,
         ..record.details.clone()

@@ -314,7 +314,14 @@ impl Drop for Reservation {
             }
         };
         let billed_usd = self.is_priced.then(|| self.billed_usd()).flatten();
+        let streamed = match &self.stage {
+            Stage::Replying { reader, .. } if !reader.is_complete() => reader.streamed_tokens(),
+            _ => 0,
+        };
         self.end_attempt(|state, now, id| {
+            if streamed > 0 {
+                state.pacer.on_output(now, id, streamed);
+            }
             if let Some(usd) = billed_usd {
                 state.pacer.set_day(budgets::today());
                 state.pacer.on_bill(id, usd);

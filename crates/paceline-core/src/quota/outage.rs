@@ -31,12 +31,19 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
 struct Attempt {
     reservation: Reservation,
     has_failed: bool,
-    /// Its call has failed both before and after another was accepted, so that says nothing about the API.
-    is_own_fault: bool,
+    /// How often another call has been accepted between two failures of this one.
+    passed_by: u32,
     /// It waits for its turn in an outage. One that does not must not put off the turns of the others.
     is_probe: bool,
     /// When a probe was due before it left.
     probe_was_due: Option<Time>,
+}
+
+impl Attempt {
+    /// Its failure then says nothing about the API. Once is too little, since a lone call may pass in an outage.
+    fn is_own_fault(&self) -> bool {
+        self.passed_by >= 2
+    }
 }
 
 #[derive(Debug)]
@@ -114,7 +121,7 @@ impl Outage {
         self.attempts.push_back(Attempt {
             reservation,
             has_failed: false,
-            is_own_fault: false,
+            passed_by: 0,
             is_probe,
             probe_was_due,
         });
@@ -165,20 +172,20 @@ impl Outage {
     ) {
         let Some(index) = self.position(failed) else { return };
         self.attempts[index].has_failed = true;
-        self.attempts[index].is_own_fault = self.is_own_fault(index);
+        self.attempts[index].passed_by = self.times_passed_by(index);
         let has_failed = |attempt: &&Attempt| attempt.has_failed;
         let earlier = self.attempts.range(..index).rev().take_while(has_failed);
         let first = earlier.clone().last().map_or(failed, |attempt| &attempt.reservation);
         let needed = if now.since(first.stamp.at) > ACCEPTED_AFTER { SLOW_FAILURES } else { FAILURES };
         let run = self.attempts.range(index..).take_while(has_failed).chain(earlier);
         let run: Vec<(CallId, Digest)> = run
-            .filter(|attempt| !attempt.is_own_fault)
+            .filter(|attempt| !attempt.is_own_fault())
             .take(4 * FAILURES)
             .map(|attempt| (attempt.reservation.call, attempt.reservation.sender.key))
             .collect();
         let is_one_call = run.iter().all(|&(call, _)| call == failed.call);
         let is_one_key = run.iter().all(|&(_, key)| key == failed.sender.key);
-        let is_outage = run.len() >= needed && !is_one_call && !self.attempts[index].is_own_fault;
+        let is_outage = run.len() >= needed && !is_one_call && !self.attempts[index].is_own_fault();
         if is_outage && self.failing.is_none() {
             let only_key = Some(failed.sender.key);
             let probe_at = now + PROBE_GAP;
@@ -232,11 +239,11 @@ impl Outage {
         }
     }
 
-    fn is_own_fault(&self, index: usize) -> bool {
+    fn times_passed_by(&self, index: usize) -> u32 {
         let call = self.attempts[index].reservation.call;
         let previous = self.attempts.range(..index).rfind(|attempt| attempt.reservation.call == call);
-        previous.is_some_and(|previous| {
-            previous.is_own_fault || previous.reservation.stamp.order < self.last_accepted
+        previous.map_or(0, |previous| {
+            previous.passed_by + u32::from(previous.reservation.stamp.order < self.last_accepted)
         })
     }
 

@@ -222,17 +222,32 @@ fn requests_that_fail_while_others_pass_are_no_outage() {
     let mut rig = Rig::new().warm(&ample());
     let hopeless = rig.calls(12, 100);
     fail_for(&mut rig, &hopeless, Cause::ServerError, 5);
-    let first = rig.call(100);
-    while rig.sent(&[first]) == 0 {
-        fail_for(&mut rig, &hopeless, Cause::ServerError, 1);
+    for _ in 0..2 {
+        let id = rig.call(100);
+        while rig.sent(&[id]) == 0 {
+            fail_for(&mut rig, &hopeless, Cause::ServerError, 1);
+        }
+        rig.finish(id, &ample(), uncached(100));
+        fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
     }
-    rig.finish(first, &ample(), uncached(100));
     for _ in 0..5 {
         fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
         let id = rig.call(100);
         assert!(rig.wait_of(id) < 0.2);
         rig.finish(id, &ample(), uncached(100));
     }
+}
+
+#[test]
+fn an_outage_is_noticed_again_after_a_lone_call_has_passed() {
+    let mut rig = Rig::new().warm(&ample());
+    let calls = rig.calls(100, 100);
+    fail_for(&mut rig, &calls, Cause::Overloaded, 120);
+    let lucky = rig.submit(Caller { priority: Priority::Interactive, ..Caller::default() }, request(100));
+    rig.leaves(lucky);
+    rig.finish(lucky, &ample(), uncached(100));
+    fail_for(&mut rig, &calls, Cause::Overloaded, 3);
+    assert!(fail_for(&mut rig, &calls, Cause::Overloaded, 60) <= 60);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::text::dollars;
 /// A call's prices, and what Message Batches would multiply them by.
 pub type Pricing = Option<(Price, f64)>;
 
-/// US dollars, at today's prices.
+/// US dollars. The total is as it was recorded, and its parts are at today's prices.
 #[derive(Debug, Default)]
 pub(super) struct Money {
     /// Cache reads apart.
@@ -25,12 +25,14 @@ pub(super) struct Money {
 
 impl Money {
     pub fn add(&mut self, Record { attempt, details, .. }: &Record, pricing: Pricing) {
-        let Some(tokens) = attempt.tokens else { return };
+        let Some(tokens) = attempt.tokens.filter(|_| details.cost_usd != Some(0.0)) else { return };
         let Some((price, batches_factor)) = pricing else { return self.is_unknown = true };
         // Only the recorded cost shows whether its cache writes were the dearer ones that last an hour.
         let least = price.of(&tokens, 0);
-        let total = details.cost_usd.unwrap_or(least).min(price.of(&tokens, tokens.cache_write)).max(least);
-        let input = total - price.output * tokens.output as f64 - price.cache_read * tokens.cache_read as f64;
+        let total = details.cost_usd.unwrap_or(least);
+        let of_tokens = total.min(price.of(&tokens, tokens.cache_write)).max(least);
+        let input =
+            of_tokens - price.output * tokens.output as f64 - price.cache_read * tokens.cache_read as f64;
         self.input += input;
         self.output += price.output * tokens.output as f64;
         self.total += total;

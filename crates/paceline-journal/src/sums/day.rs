@@ -69,8 +69,7 @@ impl Sum for Use {
             is_configured: attempt.account != attempt.key,
             model: details.model.clone(),
             priority: attempt.priority,
-            // What an advisor used is in the cost of the call that asked it.
-            is_priced: details.cost_usd.is_some() || attempt.tokens.is_none() || !was_sent,
+            is_priced: details.cost_usd.is_some() || attempt.tokens.is_none(),
         };
         let mut used = Self {
             input_tokens: tokens.input,

@@ -192,7 +192,8 @@ impl Batch {
         let mut results = Results::open(output, &input, resuming)
             .map_err(|error| if has_batches { anyhow!("{error:#}. {STILL_BILLED}") } else { error })?;
         let mut summary = Summary::new(&input, &results);
-        summary.earlier_cost_usd = results.cost(&models)?;
+        let (earlier_cost, most_earlier_cost) = results.cost(&input, &models)?;
+        summary.earlier_cost_usd = earlier_cost;
         // With --by, the route and so the price are not known yet.
         summary.announce(&results, forecast.cost().filter(|_| self.by.is_none() && !self.cancel));
         if results.left() > 0 || SubmissionFile::path(results.path()).exists() {
@@ -200,7 +201,7 @@ impl Batch {
                 (0..input.count() as u32).filter(|&row| !results.has_result(row as usize)).collect();
             sharing.arrange(&mut rows);
             let limit = match self.max_cost {
-                Some(most) => CostLimit::new(most, summary.earlier_cost_usd),
+                Some(most) => CostLimit::new(most, most_earlier_cost),
                 None => CostLimit::default(),
             };
             let direct = &RefCell::new(Direct::new(&input, &models));

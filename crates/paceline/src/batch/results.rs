@@ -222,11 +222,23 @@ impl Results {
         &self.path
     }
 
-    /// Of the results in the file, as far as their models have prices.
-    pub fn cost(&self, models: &Models) -> io::Result<f64> {
-        let cost = |line: Vec<u8>| read_bill(parse(&line)?.result.message?.get().as_bytes(), false, models).1;
-        let lines = BufReader::new(File::open(&self.path)?).split(b'\n');
-        lines.map(|line| Ok(cost(line?).map_or(0.0, |bill| bill.cost))).sum()
+    /// Of the results in the file: as far as their costs are known, and with the others at their highest.
+    pub fn cost(&self, input: &Input, models: &Models) -> io::Result<(f64, f64)> {
+        let mut known = 0.0;
+        let mut unknown = 0.0;
+        for line in BufReader::new(File::open(&self.path)?).split(b'\n') {
+            let line = line?;
+            let Some(ResultLine { custom_id, result }) = parse(&line) else { continue };
+            let Some(message) = result.message else { continue };
+            match read_bill(message.get().as_bytes(), false, models).1 {
+                Some(bill) => known += bill.cost,
+                None => {
+                    unknown +=
+                        input.row_of(&custom_id).map_or(0.0, |row| input.demand_of(row).most_cost.into())
+                }
+            }
+        }
+        Ok((known, known + unknown))
     }
 
     pub fn has_result(&self, row: usize) -> bool {

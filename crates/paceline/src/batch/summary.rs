@@ -97,7 +97,8 @@ impl Summary {
         self.input_tokens = self.input_tokens.saturating_add(tokens.prompt());
         self.output_tokens = self.output_tokens.saturating_add(tokens.output);
         self.spending += Spending {
-            cost_usd: bill.map(|bill| bill.cost),
+            // A reply that states no usage lacks no price.
+            cost_usd: bill.map(|bill| bill.cost).or((tokens == Tokens::default()).then_some(0.0)),
             auto_cache_calls: is_marked.into(),
             auto_cache_read_tokens: if is_marked { tokens.cache_read } else { 0 },
             auto_cache_saved_usd: bill.filter(|_| is_marked).map_or(0.0, |bill| bill.saved_by_cache),

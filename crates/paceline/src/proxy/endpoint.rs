@@ -1,5 +1,10 @@
 //! One address that the gateway serves: the defaults of its calls, and the command that hears how they fare.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
+};
+
 use paceline_core::{Cause, Digest, Fate};
 use paceline_governor::{Answer, Call, Controls};
 use serde::{Deserialize, Serialize};
@@ -82,7 +87,7 @@ impl Endpoint {
     }
 
     /// `None` if nobody counts its calls. A batch sees for itself how they end.
-    pub(super) fn report(&self, call: &Call) -> Option<CallReport> {
+    pub(super) fn report(&self, call: &mut Call) -> Option<CallReport> {
         let events = self.events.clone().filter(|_| self.batch.is_none())?;
         // Claude Code may change a call's settings when it sends it again, and counts no retries.
         let request = call.prompt_digest();
@@ -91,7 +96,16 @@ impl Endpoint {
             request,
             sdk_retries: caller.retry_count.max(caller.recovers_itself.into()),
         });
-        Some(CallReport { events, request, ending: CallEnding::Abandoned, effort: Effort::default() })
+        let refusals = Arc::new(AtomicU32::new(0));
+        let counter = refusals.clone();
+        call.on_refusal(move |_, _| _ = counter.fetch_add(1, Ordering::Relaxed));
+        Some(CallReport {
+            events,
+            request,
+            refusals,
+            ending: CallEnding::Abandoned,
+            effort: Effort::default(),
+        })
     }
 }
 
@@ -99,16 +113,16 @@ impl Endpoint {
 pub(super) struct CallReport {
     events: UnboundedSender<Event>,
     request: Digest,
+    /// Counted as they come, since a call whose caller hangs up has no outcome.
+    refusals: Arc<AtomicU32>,
     ending: CallEnding,
     effort: Effort,
 }
 
 impl CallReport {
     pub fn conclude(mut self, outcome: &mut Outcome) {
-        let refusals = outcome.refusals;
         let waited_seconds = outcome.waited.as_secs_f64();
-        self.effort =
-            Effort { refusals, waited_seconds, waited_for: outcome.waited_for, ..Effort::default() };
+        self.effort = Effort { waited_seconds, waited_for: outcome.waited_for, ..Effort::default() };
         match &mut outcome.answer {
             Answer::Reply(reply)
                 if reply.status().is_success() && outcome.cause.is_none() && !is_page(reply.headers()) =>
@@ -143,6 +157,7 @@ fn is_page(headers: &http::HeaderMap) -> bool {
 
 impl Drop for CallReport {
     fn drop(&mut self) {
+        self.effort.refusals = self.refusals.load(Ordering::Relaxed);
         _ = self.events.send(Event::Ended {
             request: self.request,
             ending: self.ending,

@@ -177,7 +177,7 @@ impl Gateway {
         if let Some(telemetry) = self.telemetry.get() {
             telemetry.follow(&mut call, &head.headers, rules.clone());
         }
-        let report = endpoint.report(&call);
+        let report = endpoint.report(&mut call);
         let pending =
             self.letters.receive(&call, &head, &body, tracked.as_ref().map(TrackedCall::source), rules).await;
         let mut outcome = match tracked {

@@ -215,6 +215,18 @@ fn a_call_is_paced_however_its_base_url_and_path_are_joined() {
 }
 
 #[test]
+fn the_summary_counts_the_failed_attempts_of_a_call_whose_caller_left() {
+    let (home, api) = (Home::new(""), Api::start());
+    let mut command = exec(&home, &api.url(), &["--json"]);
+    let caller = command.send(&call());
+    api.answer(&error(529, "overloaded_error", "Overloaded"));
+    let mut retry = api.hold();
+    drop(caller);
+    retry.assert_closed();
+    assert_says(&command.process.finish().1, r#""refusals":1"#);
+}
+
+#[test]
 fn the_summary_names_lost_calls_and_unpaced_requests() {
     let (home, api) = (Home::new(""), Api::start());
     let mut command = exec(&home, &api.url(), &["--deadline", "1"]);

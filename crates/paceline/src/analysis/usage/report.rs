@@ -107,7 +107,8 @@ impl Row {
             };
             match models.prices.of(&key.model, Service::default()) {
                 Some(price) => used.priced_cost_usd = price.of(&tokens, 0),
-                None => unpriced_calls = used.calls + used.failures + used.abandoned,
+                // An advisor's tokens have no calls of their own.
+                None => unpriced_calls = (used.calls + used.failures + used.abandoned).max(1),
             }
         }
         Self { names, used, unpriced_calls }

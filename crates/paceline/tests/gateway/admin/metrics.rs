@@ -53,6 +53,19 @@ fn an_advisors_tokens_count_in_its_own_pool_and_are_no_call() {
 }
 
 #[test]
+fn an_advisor_with_no_price_makes_the_cost_unknown() {
+    let rig = Rig::new("");
+    let iterations = json!([
+        { "type": "message", "input_tokens": 9, "output_tokens": 16 },
+        { "type": "advisor_message", "model": "claude-novel-9", "input_tokens": 300, "output_tokens": 70 },
+    ]);
+    let usage = json!({ "input_tokens": 9, "output_tokens": 16, "iterations": iterations });
+    rig.exchange(&call(), &[success().with_body(json!({ "type": "message", "usage": usage }).to_string())]);
+    let usage = || rig.home.command(&["usage", "--state-dir", "state", "--json"]).output().unwrap().stdout;
+    eventually(|| String::from_utf8_lossy(&usage()).contains(r#""unpriced_calls":1"#));
+}
+
+#[test]
 fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool_until_a_reply_is_fast() {
     let rig = Rig::new("");
     let fast =

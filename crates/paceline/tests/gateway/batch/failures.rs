@@ -138,3 +138,13 @@ fn a_reply_that_ends_in_an_error_counts_at_its_highest_cost() {
     let ran = Site::new("", 2).run(&["--max-cost", "0.001"], &[reply]);
     assert_eq!(ran.summary["stopped"]["cause"], "max_cost", "{}", ran.log);
 }
+
+#[test]
+fn results_with_no_price_count_at_their_highest_cost_in_a_resumed_run_too() {
+    let site = Site::new("", 2);
+    let usage = json!({ "input_tokens": 9, "output_tokens": 16 });
+    let message = json!({ "type": "message", "model": "company-large", "content": [], "usage": usage });
+    let reply = success().with_body(message.to_string());
+    site.run(&["--max-cost", "0.001"], &[reply]).assert_is(4, [1, 0, 1]);
+    site.run(&["--max-cost", "0.001"], &[]).assert_is(4, [1, 0, 1]);
+}
