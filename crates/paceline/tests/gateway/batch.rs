@@ -121,15 +121,6 @@ fn finish(mut process: Process) -> Ran {
     Ran { code: status.code().unwrap(), summary, log }
 }
 
-#[track_caller]
-fn eventually(holds: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !holds() {
-        assert!(began.elapsed() < PATIENCE);
-        thread::sleep(Duration::from_millis(1));
-    }
-}
-
 fn body(prompt: &str) -> Value {
     json!({ "model": "claude-sonnet-5", "max_tokens": 64, "messages": [{ "role": "user", "content": prompt }] })
 }

@@ -4,12 +4,7 @@ mod letters;
 mod observe;
 mod troubles;
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{fs, os::unix::fs::PermissionsExt};
 
 use paceline_core::{Cause, Fate, Record};
 use paceline_journal::Reader;
@@ -60,15 +55,6 @@ impl Site {
 fn kill(mut gateway: Gateway) {
     gateway.process.signal(Signal::KILL);
     gateway.process.finish();
-}
-
-#[track_caller]
-fn eventually(mut is_true: impl FnMut() -> bool) {
-    let began = Instant::now();
-    while !is_true() {
-        assert!(began.elapsed() < PATIENCE, "it never came true");
-        thread::sleep(Duration::from_millis(20));
-    }
 }
 
 #[test]

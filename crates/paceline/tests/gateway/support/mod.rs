@@ -1,7 +1,11 @@
 mod program;
 mod wire;
 
-use std::{io::Write, time::Duration};
+use std::{
+    io::Write,
+    thread,
+    time::{Duration, Instant},
+};
 
 use flate2::{Compression, write::GzEncoder};
 pub use program::{Gateway, Home, Process};
@@ -90,4 +94,13 @@ pub fn assert_own_error(reply: &Message, status: u16, kind: &str, code: &str) ->
     assert_eq!(body["error"]["details"]["error_code"], format!("paceline_{code}"));
     assert_eq!(reply.header("content-type"), "application/json");
     body["error"]["message"].as_str().unwrap().to_owned()
+}
+
+#[track_caller]
+pub fn eventually(mut is_true: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_true() {
+        assert!(began.elapsed() < PATIENCE, "it never came true");
+        thread::sleep(Duration::from_millis(5));
+    }
 }
