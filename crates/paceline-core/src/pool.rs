@@ -87,7 +87,8 @@ impl Pool {
     }
 
     pub fn on_refusal(&mut self, cx: &mut Context, id: CallId, head: &Head, refusal: &Refusal) {
-        let Some((flight, cause)) = self.traffic.on_refusal(cx.now, cx.slots, id, head, refusal) else {
+        let Some((flight, cause, lesson)) = self.traffic.on_refusal(cx.now, cx.slots, id, head, refusal)
+        else {
             return;
         };
         cx.shared.tenants.settle(cx.now, id, flight.charged, false);
@@ -103,7 +104,7 @@ impl Pool {
         };
         cx.shared.actions.push_back(Action::Record(id, Box::new(attempt)));
         self.say(cx, Notice::Refused { cause, retry_after: refusal.retry_after });
-        self.schedule.on_refusal(cx, &self.traffic, id, &Refusal { cause, ..refusal.clone() });
+        self.schedule.on_refusal(cx, &self.traffic, id, &Refusal { cause, ..refusal.clone() }, lesson);
     }
 
     /// Ends a call in any state. Gives what it spent, if it was in flight.

@@ -241,6 +241,8 @@ impl Api {
             RefusalKind::StreamError
         } else if settings.server_error_chance > 0.0 && self.rng.f64() < settings.server_error_chance {
             RefusalKind::ServerError
+        } else if settings.refusal_chance > 0.0 && self.rng.f64() < settings.refusal_chance {
+            RefusalKind::Requests
         } else {
             return None;
         };
@@ -251,6 +253,9 @@ impl Api {
         let style = match obstacle.kind {
             RefusalKind::Key => return Some(THROTTLED_KEY_WAIT),
             RefusalKind::InputRamp | RefusalKind::OutputRamp => self.settings.ramp_retry_after,
+            kind if kind.is_timed() && self.settings.fixed_wait_seconds.is_some() => {
+                return self.settings.fixed_wait_seconds.map(Duration::from_secs);
+            }
             kind if kind.is_timed() => self.settings.retry_after,
             _ => RetryAfter::None,
         };

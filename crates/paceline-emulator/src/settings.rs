@@ -90,6 +90,9 @@ pub struct Settings {
     /// The wait that a refusal by a rate limit states
     #[arg(long, value_enum, default_value_t = RetryAfter::True, help_heading = REFUSALS)]
     pub retry_after: RetryAfter,
+    /// State this wait in every refusal by a rate limit, whatever would work
+    #[arg(long, value_name = "SECONDS", conflicts_with = "retry_after", help_heading = REFUSALS)]
+    pub fixed_wait_seconds: Option<u64>,
     /// Refuse with "Rate limited" and no error code, whichever limit was met
     #[arg(long, help_heading = REFUSALS)]
     pub vague_refusals: bool,
@@ -138,6 +141,9 @@ pub struct Settings {
     /// Chance that a call gets a 500
     #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
     pub server_error_chance: f64,
+    /// Chance that a call gets the request limit's 429, however much is left
+    #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
+    pub refusal_chance: f64,
     /// Chance that a stream is a 200 whose only event is an overloaded_error
     #[arg(long, value_name = "CHANCE", default_value_t = 0.0, help_heading = FAULTS)]
     pub stream_error_chance: f64,

@@ -54,6 +54,11 @@ fn interactive_calls_seldom_wait_for_background_work() {
     assert_passing(Family::Interactive, 30, &[(Target::InteractiveWait, 26), (Target::OutputDebt, 27)]);
 }
 
+#[test]
+fn a_company_gateways_misleading_refusals_seldom_cost_time() {
+    assert_passing(Family::Company, 40, &[(Target::Lost, 40), (Target::Time, 32), (Target::WorstTime, 36)]);
+}
+
 fn assert_seeds_met(family: Family, seeds: &[u64]) {
     for &seed in seeds {
         let summary = Summary::of(trial(family, Sender::Paceline), seed..seed + 1);

@@ -5,6 +5,7 @@ mod bucket;
 mod budget;
 mod ceiling;
 mod demand;
+mod doubts;
 mod history;
 mod limits;
 mod outage;
@@ -23,6 +24,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use budget::{Budget, Sample};
 pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
+pub(crate) use doubts::{Doubts, Lesson};
 use history::History;
 use limits::Limits;
 use outage::Outage;
@@ -84,7 +86,7 @@ pub(crate) enum Event<'a> {
     /// The true cost, less what has been charged.
     Corrected(Amounts),
     /// It has been refunded, and its headers applied.
-    Refused { head: &'a Head, refusal: &'a Refusal, cost: Amounts },
+    Refused { head: &'a Head, refusal: &'a Refusal, cost: Amounts, lesson: Lesson },
     /// It has been refunded, and was never sent.
     Withdrawn,
 }
@@ -292,9 +294,9 @@ impl Quota {
                     outage.on_failure(now, reservation, refusal.cause, refusal.retry_after);
                 })
             }
-            Event::Refused { head, refusal, cost } => {
+            Event::Refused { head, refusal, cost, lesson } => {
                 self.outage.forget(reservation);
-                self.throttle(now, reservation, head, refusal, cost);
+                self.throttle(now, reservation, head, refusal, cost, lesson);
             }
             Event::Withdrawn => {
                 self.outage.on_withdrawn(reservation);
@@ -444,13 +446,24 @@ impl Quota {
         head: &Head,
         refusal: &Refusal,
         cost: Amounts,
+        lesson: Lesson,
     ) {
         let Some(dimension) = throttled_dimension(refusal) else { return };
+        let retry_after = match lesson {
+            Lesson::Limit => refusal.retry_after,
+            Lesson::ShorterWait(wait) => Some(wait),
+            Lesson::Chance => {
+                let unlearn = |limits: &mut Limits| limits.throttles.retain(|it| it.cause != refusal.cause);
+                return self.for_limits_of(reservation.sender, unlearn);
+            }
+        };
         let Sender { priority, key, workspace } = reservation.sender;
         let scope = match refusal.cause {
             Cause::Workspace => Some(workspace),
             // The keys share the budgets that it states, and a short wait does little harm to any.
-            _ if head.headroom().is_some() && refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT) => {
+            _ if head.readings.iter().any(|it| it.remaining.is_some())
+                && refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT) =>
+            {
                 None
             }
             // It may be a company gateway's limit on this one key.
@@ -468,7 +481,7 @@ impl Quota {
             sent: reservation.stamp.at,
             priority,
             cost: cost.without_output().of(dimension) * self.own.weight(),
-            retry_after: refusal.retry_after,
+            retry_after,
             figure: figure.filter(|&figure| figure >= 1.0),
             step: refusal.ramp.step.unwrap_or(0) as f64,
             budget: room,

@@ -31,19 +31,10 @@ const ACCEPTED_AFTER: Duration = Duration::from_secs(2);
 struct Attempt {
     reservation: Reservation,
     has_failed: bool,
-    /// How often another call has been accepted between two failures of this one.
-    passed_by: u32,
     /// It waits for its turn in an outage. One that does not must not put off the turns of the others.
     is_probe: bool,
     /// When a probe was due before it left.
     probe_was_due: Option<Time>,
-}
-
-impl Attempt {
-    /// Its failure then says nothing about the API. Once is too little, since a lone call may pass in an outage.
-    fn is_own_fault(&self) -> bool {
-        self.passed_by >= 2
-    }
 }
 
 #[derive(Debug)]
@@ -76,8 +67,6 @@ impl Failing {
 #[derive(Debug, Default)]
 pub(super) struct Outage {
     attempts: VecDeque<Attempt>,
-    /// The newest attempt that is known to have been accepted.
-    last_accepted: u64,
     failing: Option<Failing>,
 }
 
@@ -118,13 +107,7 @@ impl Outage {
             self.attempts.pop_front();
         }
         let probe_was_due = self.failing.as_ref().map(|failing| failing.probe_at);
-        self.attempts.push_back(Attempt {
-            reservation,
-            has_failed: false,
-            passed_by: 0,
-            is_probe,
-            probe_was_due,
-        });
+        self.attempts.push_back(Attempt { reservation, has_failed: false, is_probe, probe_was_due });
         let Some(failing) = &mut self.failing else { return };
         let is_covered = failing.covers(reservation.sender.key);
         if is_covered && is_probe {
@@ -159,7 +142,6 @@ impl Outage {
 
     pub fn on_accepted(&mut self, reservation: &Reservation) {
         let Reservation { stamp, sender, .. } = *reservation;
-        self.last_accepted = self.last_accepted.max(stamp.order);
         self.failing.take_if(|failing| stamp.order > failing.last_order && failing.covers(sender.key));
     }
 
@@ -172,20 +154,18 @@ impl Outage {
     ) {
         let Some(index) = self.position(failed) else { return };
         self.attempts[index].has_failed = true;
-        self.attempts[index].passed_by = self.times_passed_by(index);
         let has_failed = |attempt: &&Attempt| attempt.has_failed;
         let earlier = self.attempts.range(..index).rev().take_while(has_failed);
         let first = earlier.clone().last().map_or(failed, |attempt| &attempt.reservation);
         let needed = if now.since(first.stamp.at) > ACCEPTED_AFTER { SLOW_FAILURES } else { FAILURES };
         let run = self.attempts.range(index..).take_while(has_failed).chain(earlier);
         let run: Vec<(CallId, Digest)> = run
-            .filter(|attempt| !attempt.is_own_fault())
             .take(4 * FAILURES)
             .map(|attempt| (attempt.reservation.call, attempt.reservation.sender.key))
             .collect();
         let is_one_call = run.iter().all(|&(call, _)| call == failed.call);
         let is_one_key = run.iter().all(|&(_, key)| key == failed.sender.key);
-        let is_outage = run.len() >= needed && !is_one_call && !self.attempts[index].is_own_fault();
+        let is_outage = run.len() >= needed && !is_one_call;
         if is_outage && self.failing.is_none() {
             let only_key = Some(failed.sender.key);
             let probe_at = now + PROBE_GAP;
@@ -228,23 +208,14 @@ impl Outage {
             .iter()
             .rev()
             .take_while(|attempt| attempt.reservation.stamp.order > failing.last_order);
-        let accepted = later
+        let is_over = later
             .filter(|attempt| !attempt.has_failed)
             .map(|attempt| attempt.reservation)
-            .find(|reservation| reservation.stamp.at < accepted_by && failing.covers(reservation.sender.key));
-        self.last_accepted = self.last_accepted.max(accepted.map_or(0, |accepted| accepted.stamp.order));
+            .any(|reservation| reservation.stamp.at < accepted_by && failing.covers(reservation.sender.key));
         // With no attempt for a minute, nobody is waiting and what we knew is stale.
-        if accepted.is_some() || now.since(failing.probe_at.max(failing.last_failure)) > MINUTE {
+        if is_over || now.since(failing.probe_at.max(failing.last_failure)) > MINUTE {
             self.failing = None;
         }
-    }
-
-    fn times_passed_by(&self, index: usize) -> u32 {
-        let call = self.attempts[index].reservation.call;
-        let previous = self.attempts.range(..index).rfind(|attempt| attempt.reservation.call == call);
-        previous.map_or(0, |previous| {
-            previous.passed_by + u32::from(previous.reservation.stamp.order < self.last_accepted)
-        })
     }
 
     fn position(&self, reservation: &Reservation) -> Option<usize> {

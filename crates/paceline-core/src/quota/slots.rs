@@ -109,6 +109,10 @@ impl Slots {
         self.in_flight
     }
 
+    pub fn ended(&self) -> u64 {
+        self.ended
+    }
+
     fn free(&self) -> f64 {
         let Some(cap) = self.cap() else { return f64::MAX };
         let free = f64::from(cap.max(1)) - f64::from(self.in_flight);

@@ -31,7 +31,7 @@ use crate::{
     amounts::Amounts,
     context::Context,
     estimate::Estimate,
-    quota::Contender,
+    quota::{Contender, Lesson},
     time::SECOND,
     traffic::{Candidate, Check, Precedence, Traffic},
 };
@@ -40,6 +40,8 @@ use crate::{
 const RESERVE: f64 = 0.15;
 /// A wait is worked out afresh this often, since what it rests on changes with time.
 const RECHECK: Duration = Duration::from_millis(250);
+/// A call that keeps failing may itself be why, so a call that comes soon after it is a better probe.
+const NEWCOMERS_FIRST: u64 = 32;
 /// So that a call with no time at all can still leave at once.
 const INSTANT: Duration = Duration::from_nanos(1);
 
@@ -238,12 +240,19 @@ impl Schedule {
         Some(call)
     }
 
-    pub fn on_refusal(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, refusal: &Refusal) {
+    pub fn on_refusal(
+        &mut self,
+        cx: &mut Context,
+        traffic: &Traffic,
+        id: CallId,
+        refusal: &Refusal,
+        lesson: Lesson,
+    ) {
         let call = self.calls.get_mut(id);
         call.waiting_since = cx.now;
         call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
         let outage_age = traffic.quota.outage_age(cx.now, call.standing.flow.sender.key);
-        match retry::after_refusal(cx, call, refusal, outage_age) {
+        match retry::after_refusal(cx, call, refusal, lesson, outage_age) {
             Next::Relay(verdict) => {
                 if matches!(verdict, Verdict::Relay { is_final: true, is_exhausted: true, .. }) {
                     self.tickets.issue(cx.now, call, verdict);
@@ -258,7 +267,7 @@ impl Schedule {
             }
             Next::Rejoin => self.rejoin(cx, traffic, id),
             Next::GoToBack => {
-                call.place.arrival = CallId(cx.shared.calls_seen + 1);
+                call.place.arrival = CallId(cx.shared.calls_seen + NEWCOMERS_FIRST);
                 cx.shared.calls_seen += 1;
                 self.rejoin(cx, traffic, id);
             }

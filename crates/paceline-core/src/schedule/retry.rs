@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::call::{Call, Setbacks};
-use crate::{Cause, Priority, Refusal, Time, Verdict, context::Context};
+use crate::{Cause, Priority, Refusal, Time, Verdict, context::Context, quota::Lesson};
 
 /// No window is this long, so a call that is still refused may itself be why, and must let others try.
 const REFUSED_TOO_LONG: Duration = Duration::from_secs(75);
@@ -14,7 +14,7 @@ const HELD_IN_LINE: Duration = Duration::from_secs(61);
 pub(super) enum Next {
     /// Back to its place, where the quota holds it for as long as need be.
     Rejoin,
-    /// Behind the calls that have not been tried.
+    /// Behind the calls that have not been tried, and the next few to come.
     GoToBack,
     BackOff {
         until: Time,
@@ -28,6 +28,7 @@ pub(super) fn after_refusal(
     cx: &mut Context,
     call: &mut Call,
     refusal: &Refusal,
+    lesson: Lesson,
     outage_age: Option<Duration>,
 ) -> Next {
     let Refusal { cause, retry_after, .. } = *refusal;
@@ -59,6 +60,7 @@ pub(super) fn after_refusal(
             wait if wait > HELD_IN_LINE || (cause == Cause::Concurrency && !wait.is_zero()) => {
                 Next::BackOff { until: asked }
             }
+            _ if lesson != Lesson::Limit => Next::BackOff { until: asked.max(now + jitter) },
             _ if now.since(first) > REFUSED_TOO_LONG => {
                 call.setbacks = Some(Setbacks { cause, first: now, last: now, failures });
                 Next::GoToBack

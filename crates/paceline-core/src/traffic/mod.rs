@@ -13,7 +13,7 @@ use crate::{
     CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Reason, Refusal, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
-    quota::{Demand, Event, Portion, Quota, Sender, Slots, Wait, rounds_before},
+    quota::{Demand, Doubts, Event, Lesson, Portion, Quota, Sender, Slots, Wait, rounds_before},
     time::SECOND,
 };
 
@@ -73,6 +73,7 @@ pub(crate) struct Traffic {
     pub quota: Quota,
     pub estimator: Estimator,
     flights: Flights,
+    doubts: Doubts,
     /// Calls whose prefixes are now readable, or will never be, for the pool to pass on.
     pub finished_writing: Vec<CallId>,
 }
@@ -83,6 +84,7 @@ impl Traffic {
             quota: Quota::new(now, ceilings, precision),
             estimator: Estimator::default(),
             flights: Flights::default(),
+            doubts: Doubts::new(),
             finished_writing: Vec::new(),
         }
     }
@@ -215,6 +217,7 @@ impl Traffic {
             tokens: None,
             repeat: Default::default(),
         };
+        self.doubts.on_sent(&flight.reservation);
         self.track(Box::new(flight));
     }
 
@@ -276,7 +279,7 @@ impl Traffic {
         }
     }
 
-    /// Gives the attempt, and why it failed.
+    /// Gives the attempt, why it failed, and what that means for other calls.
     pub fn on_refusal(
         &mut self,
         now: Time,
@@ -284,21 +287,23 @@ impl Traffic {
         id: CallId,
         head: &Head,
         refusal: &Refusal,
-    ) -> Option<(Box<Flight>, Cause)> {
+    ) -> Option<(Box<Flight>, Cause, Lesson)> {
         // An interrupted call may have run.
         let spent = (refusal.cause != Cause::Interrupted).then(Amounts::default);
         let mut flight = self.settle(now, slots, id, spent)?;
         flight.readings = head.readings;
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: true });
         let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
-        let asks_no_wait = refusal.retry_after.is_none();
+        let refusal = Refusal { cause, ..refusal.clone() };
+        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, slots);
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown
-                && asks_no_wait
+                && refusal.retry_after.is_none()
+                && lesson != Lesson::Chance
                 && slots.could_explain(now, flight.sent(), flight.slot));
-        let refusal = &Refusal { cause: if is_cap { Cause::Concurrency } else { cause }, ..refusal.clone() };
+        let refusal = &Refusal { cause: if is_cap { Cause::Concurrency } else { cause }, ..refusal };
         let cost = self.cost(&flight.estimate);
-        self.quota.apply(now, &flight.reservation, Event::Refused { head, refusal, cost });
+        self.quota.apply(now, &flight.reservation, Event::Refused { head, refusal, cost, lesson });
         if is_cap {
             let before = slots.learned_cap();
             slots.on_refusal(now, flight.sent(), flight.slot);
@@ -306,7 +311,7 @@ impl Traffic {
                 .notices
                 .extend(slots.learned_cap().filter(|&cap| Some(cap) != before).map(Notice::Concurrency));
         }
-        Some((flight, cause))
+        Some((flight, cause, lesson))
     }
 
     /// Gives the attempt, whose `charged` is now what it spent.

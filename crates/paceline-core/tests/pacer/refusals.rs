@@ -132,7 +132,8 @@ fn a_concurrency_refusal_lowers_only_the_calls_in_flight() {
 
 #[test]
 fn a_429_that_may_be_one_keys_holds_that_key_alone() {
-    for (head, cause) in [(ample(), Cause::Unknown), (Head::default(), Cause::Requests)] {
+    for (head, cause, held_for) in [(ample(), Cause::Unknown, 2.4), (Head::default(), Cause::Requests, 60.0)]
+    {
         let mut rig = Rig::new();
         let other = Caller { key: Digest(7), ..Caller::default() };
         for caller in [other, Caller::default()] {
@@ -145,7 +146,7 @@ fn a_429_that_may_be_one_keys_holds_that_key_alone() {
         rig.refuse(refused, &head, &refusal(cause, 60.0));
         let (held, free) = (rig.call(100), rig.submit(other, request(100)));
         assert_between(rig.wait_of(free), 0.0, 0.2);
-        assert_between(rig.wait_of(held), 59.0, 61.0);
+        assert_between(rig.wait_of(held), held_for - 0.2, held_for + 0.2);
     }
 }
 
@@ -218,22 +219,13 @@ fn an_outage_ends_although_some_calls_go_on_failing() {
 }
 
 #[test]
-fn requests_that_fail_while_others_pass_are_no_outage() {
+fn a_new_call_is_the_next_probe_and_not_the_requests_that_always_fail() {
     let mut rig = Rig::new().warm(&ample());
     let hopeless = rig.calls(12, 100);
-    fail_for(&mut rig, &hopeless, Cause::ServerError, 5);
-    for _ in 0..2 {
-        let id = rig.call(100);
-        while rig.sent(&[id]) == 0 {
-            fail_for(&mut rig, &hopeless, Cause::ServerError, 1);
-        }
-        rig.finish(id, &ample(), uncached(100));
-        fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
-    }
     for _ in 0..5 {
         fail_for(&mut rig, &hopeless, Cause::ServerError, 20);
         let id = rig.call(100);
-        assert!(rig.wait_of(id) < 0.2);
+        assert!(rig.wait_of(id) < 1.3);
         rig.finish(id, &ample(), uncached(100));
     }
 }

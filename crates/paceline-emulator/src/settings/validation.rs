@@ -30,6 +30,8 @@ pub(super) fn check(settings: &Settings) -> Result<(), InvalidSetting> {
         ("outside-burst-seconds", settings.outside_burst_seconds, 0.1, DAY),
         ("overload-chance", Some(settings.overload_chance), 0.0, 1.0),
         ("server-error-chance", Some(settings.server_error_chance), 0.0, 1.0),
+        ("refusal-chance", Some(settings.refusal_chance), 0.0, 1.0),
+        ("fixed-wait-seconds", count(settings.fixed_wait_seconds), 0.0, DAY),
         ("outage-seconds", settings.outage_seconds, 0.0, DAY),
         ("outage-after-seconds", Some(settings.outage_after_seconds), 0.0, DAY),
         ("stream-error-chance", Some(settings.stream_error_chance), 0.0, 1.0),

@@ -23,13 +23,21 @@ fn a_ramp_that_refills_climbs_one_step_a_minute() {
 }
 
 #[test]
-fn waits_may_be_short_or_missing() {
+fn waits_may_be_short_fixed_or_missing() {
     let wait = |flags: &str| verdict(&flood(&mut flagged(flags), 0.0, 1_000).1).1;
     assert!(matches!(wait("--rpm=1 --retry-after=short"), Some(1 | 2)));
     assert_eq!(wait("--rpm=1 --retry-after=none"), None);
+    assert_eq!(wait("--rpm=1 --fixed-wait-seconds=7"), Some(7));
     assert_eq!(wait("--rpm=1 --ramp-retry-after=none"), Some(60));
     assert!(matches!(wait("--input-ramp-step=1000 --ramp-retry-after=short"), Some(1 | 2)));
     assert_eq!(wait("--input-ramp-step=1000 --ramp-retry-after=none"), None);
+}
+
+#[test]
+fn a_refusal_may_come_by_chance() {
+    let (admitted, refused) = flood(&mut flagged("--refusal-chance=0.5"), 0.0, 1);
+    assert!(admitted < 20 && refused.is_fault);
+    assert_eq!(verdict(&refused), (Requests, Some(1)));
 }
 
 #[test]

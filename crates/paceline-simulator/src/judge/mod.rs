@@ -43,6 +43,8 @@ pub enum Family {
     Outage,
     /// Callers that hang up at a time that they do not state
     HangUp,
+    /// A company gateway that states a fixed wait, reserves max_tokens or refuses at random
+    Company,
 }
 
 /// One limiter and one traffic.

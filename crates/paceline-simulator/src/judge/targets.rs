@@ -111,7 +111,7 @@ impl Runs {
     pub fn figures(&self, draw: &Draw) -> Vec<Figure> {
         let tried = &self.tried;
         let figures = match draw.family {
-            Family::Limited => vec![
+            Family::Limited | Family::Company => vec![
                 (Target::Lost, Some(self.lost(draw))),
                 (Target::Time, self.time_ratio(draw, tried)),
                 (Target::WorstTime, self.time_ratio(draw, tried)),

@@ -72,7 +72,7 @@ fn draw_minutes(plan: &mut Plan, binding: Binding) -> f64 {
     minutes.floor() + plan.dice.between(0.3, 0.6)
 }
 
-fn add_programs(plan: &mut Plan, binding: Binding, minutes: f64, line_minutes: f64) {
+pub(super) fn add_programs(plan: &mut Plan, binding: Binding, minutes: f64, line_minutes: f64) {
     let dice = &mut plan.dice;
     let full_rate = dice.log_between(24.0, (MOST_CALLS / minutes).min(600.0));
     let rate = full_rate * limiter::least_share(&plan.api);

@@ -1,5 +1,6 @@
 //! Puts a limiter and some programs together, in one way for each family.
 
+mod company;
 mod hang_up;
 mod interactive;
 mod limited;
@@ -67,6 +68,7 @@ fn candidate(family: Family, seed: u64, attempt: u64) -> Draw {
         Family::Interactive => interactive::fill(&mut plan),
         Family::Outage => outage::fill(&mut plan),
         Family::HangUp => hang_up::fill(&mut plan),
+        Family::Company => company::fill(&mut plan),
     }
     let mut first_lane = 0;
     let describe = |program: &Program| {

@@ -1,0 +1,78 @@
+//! Whether a refusal that the API does not explain should hold up its key's other calls. With no gateway it would
+//! hold up only the call that got it.
+
+mod random_refusals;
+mod stated_waits;
+
+use std::time::Duration;
+
+use random_refusals::RandomRefusals;
+use stated_waits::StatedWaits;
+
+use super::{MOST_SCOPES, Reservation, Slots};
+use crate::{Cause, Dimension, Head, Refusal, Time, recent::Recent};
+
+/// What a refusal means for other calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lesson {
+    /// A limit was met, and they wait as the refused call was asked to.
+    Limit,
+    /// A limit was met, but they wait only this long.
+    ShorterWait(Duration),
+    /// Nothing.
+    Chance,
+}
+
+#[derive(Debug, Default)]
+struct OfKey {
+    waits: StatedWaits,
+    refusals: RandomRefusals,
+}
+
+#[derive(Debug)]
+pub(crate) struct Doubts(Recent<OfKey>);
+
+impl Doubts {
+    pub fn new() -> Self {
+        Self(Recent::new(MOST_SCOPES))
+    }
+
+    pub fn on_sent(&mut self, sent: &Reservation) {
+        if let Some(key) = self.0.get_mut(sent.sender.key) {
+            key.waits.on_sent(sent);
+            key.refusals.on_sent();
+        }
+    }
+
+    /// The refused call has left its slot.
+    pub fn on_refusal(
+        &mut self,
+        now: Time,
+        refused: &Reservation,
+        head: &Head,
+        refusal: &Refusal,
+        slots: &Slots,
+    ) -> Lesson {
+        if is_explained(head, refusal) {
+            return Lesson::Limit;
+        }
+        let key = self.0.entry(refused.sender.key);
+        if refusal.cause == Cause::Unknown && key.refusals.is_chance(now, refused.stamp.at) {
+            return Lesson::Chance;
+        }
+        let shorter = refusal.retry_after.and_then(|wait| key.waits.shorter_wait(now, refused, wait, slots));
+        shorter.map_or(Lesson::Limit, Lesson::ShorterWait)
+    }
+}
+
+/// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while output is left,
+/// which the API does not.
+fn is_explained(head: &Head, refusal: &Refusal) -> bool {
+    let output_left = head.readings[Dimension::OutputTokens as usize].remaining;
+    match refusal.cause {
+        _ if refusal.is_final => true,
+        Cause::Unknown => false,
+        Cause::OutputTokens => refusal.dimension.is_some() && output_left.unwrap_or(0) == 0,
+        _ => true,
+    }
+}
