@@ -453,7 +453,9 @@ impl Quota {
             Lesson::Limit => refusal.retry_after,
             Lesson::ShorterWait(wait) => Some(wait),
             Lesson::Chance => {
-                let unlearn = |limits: &mut Limits| limits.throttles.retain(|it| it.cause != refusal.cause);
+                // A pause stays, since the call that it was asked of is waiting in line.
+                let is_kept = |throttle: &Throttle| throttle.cause != refusal.cause || throttle.is_paused();
+                let unlearn = |limits: &mut Limits| limits.throttles.retain(is_kept);
                 return self.for_limits_of(reservation.sender, unlearn);
             }
         };

@@ -200,6 +200,10 @@ impl Throttle {
         self.figure
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
+    }
+
     pub fn has_expired(&self, now: Time) -> bool {
         self.pause.is_none() && self.probation.has_expired(now)
     }

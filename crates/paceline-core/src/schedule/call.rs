@@ -54,8 +54,13 @@ pub(super) struct Setbacks {
     pub cause: Cause,
     pub first: Time,
     pub last: Time,
+    /// The first since it last let others try.
+    pub in_place_since: Time,
+    pub retry_after: Option<Duration>,
     /// Those that no limit explains, which lengthen its backoff.
     pub failures: u32,
+    /// It has been refused for longer than any limit explains.
+    pub is_stuck: bool,
 }
 
 #[derive(Debug)]
@@ -77,6 +82,8 @@ pub(crate) struct Call {
     pub(super) latest_start: Time,
     pub(super) setbacks: Option<Setbacks>,
     pub(super) backs_off_until: Time,
+    /// It was turned away, and has come back to its place.
+    pub(super) has_returned: bool,
     /// Its caller was told not to send it again, and has. Our retries must not multiply the caller's.
     pub(super) was_given_up: bool,
     pub(super) state: State,
@@ -109,6 +116,7 @@ impl Call {
             latest_start: now,
             setbacks: None,
             backs_off_until: now,
+            has_returned: false,
             was_given_up: false,
             state: State::Out,
             timer: None,
@@ -130,17 +138,13 @@ impl Call {
     /// From when it goes before the calls that can wait.
     pub(super) fn urgent_at(&self, now: Time, estimate: &Estimate) -> Option<Time> {
         // A call that has come back for the last time is lost if it is turned away again.
-        let last_try_ends = (self.has_returned() && self.caller.is_last_try).then_some(self.latest_start);
+        let last_try_ends = (self.has_returned && self.caller.is_last_try).then_some(self.latest_start);
         let lapses = estimate.lapses.filter(|&at| at > now).into_iter().chain(last_try_ends).min()?;
         Some(lapses - LAPSE_WARNING)
     }
 
     pub fn is_offered(&self) -> bool {
         self.state == State::Offered
-    }
-
-    pub(super) fn has_returned(&self) -> bool {
-        self.place.arrival < self.place.call
     }
 
     pub(super) fn effort(&self, policy: &Policy) -> Effort {

@@ -108,6 +108,6 @@ impl Crowding {
         let recent = self.span.filter(|&(_, last)| now.since(last) < patience);
         let since = recent.map_or(now, |(since, _)| since);
         self.span = Some((since, now));
-        now.since(since) > patience / 2 && !call.has_returned() && !call.caller.is_last_try
+        now.since(since) > patience / 2 && !call.has_returned && !call.caller.is_last_try
     }
 }

@@ -154,6 +154,7 @@ impl Schedule {
             Some(ticket) => {
                 call.place.arrival = ticket.arrival;
                 call.position = ticket.position;
+                call.has_returned = true;
                 call.was_given_up = ticket.was_given_up;
             }
             None => call.position = self.calls.queue.arrive(cx.now, flow),
@@ -174,7 +175,7 @@ impl Schedule {
                 traffic.local_in_flight(),
             );
         let is_paced = !call.standing.passes_through;
-        let can_come_back = !call.has_returned() && !call.caller.is_last_try;
+        let can_come_back = !call.has_returned && !call.caller.is_last_try;
         // The calls ahead of it may be about to cache most of its prompt.
         let may_be_cached = call.request.prompt.prefixes.iter().any(|prefix| prefix.breakpoint.is_some());
         self.calls.insert(call);
@@ -265,13 +266,18 @@ impl Schedule {
                 call.backs_off_until = until;
                 self.calls.set_state(cx, id, State::BackingOff, Some(until));
             }
-            Next::Rejoin => self.rejoin(cx, traffic, id),
-            Next::GoToBack => {
-                call.place.arrival = CallId(cx.shared.calls_seen + NEWCOMERS_FIRST);
-                cx.shared.calls_seen += 1;
-                self.rejoin(cx, traffic, id);
-            }
+            Next::Rejoin => self.rejoin_after_refusal(cx, traffic, id),
         }
+    }
+
+    fn rejoin_after_refusal(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
+        let call = self.calls.get_mut(id);
+        let is_outage = traffic.quota.outage_age(cx.now, call.standing.flow.sender.key).is_some();
+        if retry::lets_others_try(call, is_outage) {
+            call.place.arrival = CallId(cx.shared.calls_seen + NEWCOMERS_FIRST);
+            cx.shared.calls_seen += 1;
+        }
+        self.rejoin(cx, traffic, id);
     }
 
     pub fn on_prefix_written(&mut self, cx: &mut Context, traffic: &Traffic, writer: CallId) {
@@ -283,13 +289,16 @@ impl Schedule {
     pub fn on_time(&mut self, cx: &mut Context, traffic: &Traffic) {
         while let Some((_, id)) = self.calls.next_timer().filter(|&(at, _)| at <= cx.now) {
             let call = &self.calls[id];
+            if call.state == State::BackingOff {
+                self.rejoin_after_refusal(cx, traffic, id);
+                continue;
+            }
             if call.state == State::PassedOver {
                 self.hang_ups.on_still_there(call.standing.flow.callers(), cx.now.since(call.arrived));
             }
             // Replies may have shown meanwhile that it needs less time.
             let estimate = self.set_latest_start(cx, traffic, id);
-            let call = &self.calls[id];
-            match cx.now > call.latest_start && call.state != State::BackingOff {
+            match cx.now > self.calls[id].latest_start {
                 true => self.give_up(cx, traffic, id, Shed::Deadline),
                 false => self.enqueue(cx, id, &estimate),
             }

@@ -12,10 +12,8 @@ const HELD_IN_LINE: Duration = Duration::from_secs(61);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Next {
-    /// Back to its place, where the quota holds it for as long as need be.
+    /// Back in line, where the quota holds it for as long as need be.
     Rejoin,
-    /// Behind the calls that have not been tried, and the next few to come.
-    GoToBack,
     BackOff {
         until: Time,
     },
@@ -36,9 +34,17 @@ pub(super) fn after_refusal(
     let policy = &cx.shared.policy;
     let is_held = outage_age.is_some() && call.waits_out_outages();
     let earlier = call.setbacks.filter(|earlier| earlier.cause.is_failure() == cause.is_failure());
-    let failures = earlier.map_or(0, |earlier| earlier.failures) + u32::from(cause.is_failure() && !is_held);
+    let is_unexplained = if cause.is_failure() { !is_held } else { lesson == Lesson::Chance };
+    let failures = earlier.map_or(0, |earlier| earlier.failures) + u32::from(is_unexplained);
     let first = earlier.map_or(now, |earlier| earlier.first);
-    call.setbacks = Some(Setbacks { cause, first, last: now, failures });
+    // A wait that is always the same may end at the same point of each window.
+    let is_same_wait = earlier.is_some_and(|earlier| earlier.retry_after == retry_after);
+    let in_place_since = earlier.filter(|earlier| !earlier.is_stuck).map_or(now, |it| it.in_place_since);
+    let is_stuck = !cause.is_failure()
+        && now.since(in_place_since) > REFUSED_TOO_LONG
+        && (lesson == Lesson::Limit || is_same_wait);
+    call.setbacks =
+        Some(Setbacks { cause, first, last: now, in_place_since, retry_after, failures, is_stuck });
 
     let is_hopeless = refusal.is_final || cause.is_lasting();
     let is_callers = policy.observe || call.caller.recovers_itself || cause == Cause::Interrupted;
@@ -60,10 +66,8 @@ pub(super) fn after_refusal(
             wait if wait > HELD_IN_LINE || (cause == Cause::Concurrency && !wait.is_zero()) => {
                 Next::BackOff { until: asked }
             }
-            _ if lesson != Lesson::Limit => Next::BackOff { until: asked.max(now + jitter) },
-            _ if now.since(first) > REFUSED_TOO_LONG => {
-                call.setbacks = Some(Setbacks { cause, first: now, last: now, failures });
-                Next::GoToBack
+            _ if lesson != Lesson::Limit => {
+                Next::BackOff { until: asked.max(now + jitter).min(call.latest_start) }
             }
             _ => Next::Rejoin,
         };
@@ -80,10 +84,16 @@ pub(super) fn after_refusal(
         {
             Next::Relay(Verdict::Relay { cause, is_final: !is_interactive, is_exhausted: true })
         }
-        _ if is_held => Next::GoToBack,
+        _ if is_held => Next::Rejoin,
         _ if until > call.latest_start => Next::GiveUp,
         _ => Next::BackOff { until },
     }
+}
+
+/// Whether a call goes behind those that have not been tried, and the next few to come, instead of back to its place.
+pub(super) fn lets_others_try(call: &Call, is_outage: bool) -> bool {
+    let is_held = is_outage && call.waits_out_outages();
+    call.setbacks.is_some_and(|setbacks| setbacks.is_stuck || (is_held && setbacks.cause.is_failure()))
 }
 
 /// What a call whose time or attempts have run out is told. `None` if it has mostly been waiting in line, and

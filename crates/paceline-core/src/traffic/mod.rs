@@ -397,7 +397,11 @@ impl Traffic {
         let spent = spent.unwrap_or(Amounts { output: flight.charged.output.max(shown), ..flight.charged });
         self.quota.apply(now, &flight.reservation, Event::Corrected(spent - flight.charged));
         self.estimator.count_unfinished(flight.candidate.request.kind, -1.0, -flight.charged.output);
-        slots.leave(flight.slot, spent.requests > 0.0);
+        let has_passed = spent.requests > 0.0;
+        slots.leave(flight.slot, has_passed);
+        if !has_passed {
+            self.doubts.on_not_passed(&flight.reservation);
+        }
         if flight.began.is_none() {
             self.end_writing(&flight);
         }

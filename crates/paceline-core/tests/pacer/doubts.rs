@@ -2,14 +2,14 @@
 
 use super::*;
 
-/// Twenty workers for five minutes, whose replies take a second. `limiter` gives each attempt's refusal, if it has one.
+/// Twenty workers for `minutes`, whose replies take a second. `limiter` gives each attempt's refusal, if it has one.
 /// Returns the calls finished and the refusals.
-fn run(mut limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (usize, usize) {
+fn run(minutes: f64, mut limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (usize, usize) {
     let mut rig = Rig::new();
     // Each call, when its reply ends, and when it may be sent again.
     let mut workers: Vec<_> = rig.calls(20, 100).into_iter().map(|id| (id, f64::MAX, 0.0)).collect();
     let (mut finished, mut refusals) = (0, 0);
-    while rig.now < 300.0 {
+    while rig.now < 60.0 * minutes {
         rig.pass(0.02);
         for (id, ends, asked) in &mut workers {
             if rig.now >= *ends {
@@ -47,13 +47,19 @@ fn window(limit: u32, length: f64, wait: fn(f64) -> f64) -> impl FnMut(f64) -> O
 
 #[test]
 fn a_wait_that_is_always_the_same_holds_only_the_call_that_got_it() {
-    let (finished, _) = run(window(50, 10.0, |_| 30.0));
+    let (finished, _) = run(5.0, window(50, 10.0, |_| 30.0));
     assert!(finished > 1_400, "{finished} of 1,500");
 }
 
 #[test]
+fn a_call_whose_waits_always_end_in_a_spent_window_is_not_lost() {
+    let (finished, _) = run(20.0, window(50, 60.0, |_| 60.0));
+    assert_eq!(finished, 1_000);
+}
+
+#[test]
 fn waits_that_are_true_are_seldom_tested() {
-    let (finished, refusals) = run(window(50, 30.0, f64::ceil));
+    let (finished, refusals) = run(5.0, window(50, 30.0, f64::ceil));
     assert_eq!(finished, 500);
     assert!(refusals <= 20, "{refusals} in ten windows");
 }
@@ -62,7 +68,7 @@ fn waits_that_are_true_are_seldom_tested() {
 fn refusals_by_chance_hardly_slow_the_other_calls() {
     for wait in [None, Some(2.0)] {
         let mut random = fastrand::Rng::with_seed(1);
-        let (finished, _) = run(|_| (random.f64() < 0.06).then_some(wait));
+        let (finished, _) = run(5.0, |_| (random.f64() < 0.06).then_some(wait));
         // With no gateway, the workers would finish 5,100 to 5,600.
         assert!(finished > 4_400, "{finished}");
     }
@@ -73,9 +79,18 @@ fn a_limit_that_follows_refusals_by_chance_is_learned() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut limit = window(50, 30.0, f64::ceil);
     let mut late_refusals = 0;
-    run(|now| match now < 60.0 {
+    run(5.0, |now| match now < 60.0 {
         true => (random.f64() < 0.06).then_some(None),
         false => limit(now).inspect(|_| late_refusals += 1),
     });
     assert!(late_refusals <= 32, "{late_refusals} in four minutes");
+}
+
+#[test]
+fn no_call_is_sent_before_its_wait_is_over_when_refusals_turn_out_to_be_chance() {
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (_, refusals) = run(1.0, |_| (random.f64() < 0.08).then(|| Some(1.0 + 3.0 * random.f64())));
+        assert!(refusals > 0);
+    }
 }

@@ -231,6 +231,16 @@ fn a_new_call_is_the_next_probe_and_not_the_requests_that_always_fail() {
 }
 
 #[test]
+fn calls_that_were_backing_off_when_an_outage_began_let_a_new_call_probe_first() {
+    let mut rig = Rig::new().warm(&ample());
+    let hopeless = rig.calls(12, 100);
+    rig.pass(1.5);
+    fail_for(&mut rig, &hopeless, Cause::ServerError, 2);
+    let id = rig.call(100);
+    assert!(rig.wait_of(id) < 1.3);
+}
+
+#[test]
 fn an_outage_is_noticed_again_after_a_lone_call_has_passed() {
     let mut rig = Rig::new().warm(&ample());
     let calls = rig.calls(100, 100);

@@ -44,6 +44,13 @@ impl Doubts {
         }
     }
 
+    /// The call was refused, failed or never left.
+    pub fn on_not_passed(&mut self, sent: &Reservation) {
+        if let Some(key) = self.0.get_mut(sent.sender.key) {
+            key.waits.on_not_passed(sent);
+        }
+    }
+
     /// The refused call has left its slot.
     pub fn on_refusal(
         &mut self,

@@ -31,13 +31,14 @@ struct Test {
     /// The number of calls that had ended when it began.
     ended_before: u64,
     last_refusal: Time,
-    /// Calls since then that would disprove the wait if they passed.
+    /// Calls since then that disprove the wait, unless they turn out not to have passed.
     tries: u32,
 }
 
 impl Test {
     fn is_try(&self, call: &Reservation) -> bool {
-        call.cost.input >= LIKE_SIZE * self.refused_input && call.stamp.at + NEVER_TESTED < self.ends
+        let is_in_wait = call.stamp.at > self.last_refusal && call.stamp.at + NEVER_TESTED < self.ends;
+        is_in_wait && call.cost.input >= LIKE_SIZE * self.refused_input
     }
 }
 
@@ -56,6 +57,12 @@ impl StatedWaits {
         }
     }
 
+    pub fn on_not_passed(&mut self, sent: &Reservation) {
+        if let Some(test) = &mut self.test {
+            test.tries = test.tries.saturating_sub(test.is_try(sent).into());
+        }
+    }
+
     /// How long other calls wait, if that is not as long as the refused one was asked to.
     pub fn shorter_wait(
         &mut self,
@@ -67,7 +74,7 @@ impl StatedWaits {
         // Refusals of calls that left together are one signal.
         let is_new = self.test.as_ref().is_none_or(|test| refused.stamp.at > test.last_refusal);
         if is_new {
-            self.end_test_if_decided(now, refused);
+            self.end_test_if_decided(now);
             if !self.is_worth_testing(now, wait) || self.is_borne_out(now, refused, wait, slots) {
                 return None;
             }
@@ -75,9 +82,8 @@ impl StatedWaits {
         Some(if self.credit < 0 { Duration::ZERO } else { FIRST_TRY.min(wait) })
     }
 
-    fn end_test_if_decided(&mut self, now: Time, refused: &Reservation) {
-        let has_passed = |test: &mut Test| test.tries > u32::from(test.is_try(refused));
-        if self.test.take_if(has_passed).is_some() {
+    fn end_test_if_decided(&mut self, now: Time) {
+        if self.test.take_if(|test| test.tries > 0).is_some() {
             self.credit = (self.credit.min(0) - 1).max(-MOST_CREDIT);
         }
         self.test.take_if(|test| test.ends < now);
@@ -99,7 +105,6 @@ impl StatedWaits {
             tries: 0,
         });
         test.last_refusal = now;
-        test.tries = 0;
         let varies = wait.abs_diff(test.wait) > SECOND;
         let has_one_ended = slots.ended() > test.ended_before;
         let is_borne_out = varies && (slots.in_flight() == 0 || (has_one_ended && self.credit >= 0));
