@@ -6,8 +6,8 @@ use http::{HeaderMap, StatusCode};
 use paceline_claude::{Fault, read_bill, read_fault, status_of_error_type};
 
 use super::{
-    RemoteEvent, Sender,
     api::{Api, RemoteError},
+    events::{Events, RemoteEvent},
     submission::Submission,
 };
 use crate::{
@@ -41,7 +41,7 @@ pub async fn collect(
     id: &str,
     submission: &Submission,
     context: Context<'_>,
-    run: &Sender,
+    events: &Events,
 ) -> Result<Collected, RemoteError> {
     let mut awaited: HashSet<_> = submission.rows(context.input).collect();
     let mut lines = api.results(id).await?;
@@ -58,7 +58,7 @@ pub async fn collect(
                 let is_marked = submission.has_markers && !context.sharing.places(row).is_empty();
                 collected.saved_by_cache += bill.map_or(0.0, |bill| bill.saved_by_cache);
                 let message = message.get().to_owned();
-                _ = run.send(RemoteEvent::Succeeded { row, id, message, tokens, bill, is_marked }).await;
+                events.send(RemoteEvent::Succeeded { row, id, message, tokens, bill, is_marked }).await;
                 continue;
             }
             ("errored", _) => {
@@ -112,21 +112,4 @@ async fn hide_quotes(
         *error = without_quotes(error, &api.headers, job.body.as_bytes());
     }
     Ok(())
-}
-
-/// Whether an ended batch is this submission.
-pub async fn is_made_of(api: &Api, id: &str, submission: &Submission) -> Result<bool, RemoteError> {
-    let mut lines = api.results(id).await?;
-    let mut read = 0;
-    while let Some(line) = lines.next().await? {
-        let Ok(ResultLine { custom_id, .. }) = serde_json::from_slice(&line) else { continue };
-        if submission.renamed_id(&custom_id).is_some() {
-            return Ok(true);
-        }
-        read += 1;
-    }
-    match read == submission.ranks.len() {
-        true => Ok(false),
-        false => Err(RemoteError::Unanswered("the results broke off".into())),
-    }
 }

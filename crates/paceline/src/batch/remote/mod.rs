@@ -5,71 +5,45 @@
 mod api;
 mod collecting;
 pub mod deadline;
+mod events;
+mod failures;
 mod pauses;
+mod searching;
 mod steering;
 mod submission;
 pub mod submission_file;
 mod submitting;
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashSet, VecDeque},
     time::{Duration, Instant, SystemTime},
 };
 
 pub use api::Api;
 use api::RemoteError;
-use collecting::{Collected, Unfinished, collect, is_made_of};
+use collecting::{Collected, collect};
 use deadline::{TimeEstimate, Work};
-use paceline_claude::{Bill, Fault};
-use paceline_core::Tokens;
-use paceline_journal::text::{count, span};
+use events::Events;
+pub use events::RemoteEvent;
+use failures::{Failures, Next};
+use paceline_journal::text::count;
 use pauses::Pauses;
-use steering::Steering;
+use searching::{Finding, Search};
+use steering::{Steering, outlook};
 use submission_file::SubmissionFile;
 use submitting::Submitter;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::sleep,
-};
+use tokio::{sync::mpsc, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{context::Context, outage::UNKNOWN_UPSTREAM_PATIENCE, summary::Stop};
 use crate::{session::ask_status, state::State};
 
 const TURN: Duration = Duration::from_millis(250);
-/// How often a request is submitted in one run, while the API fails it or lets it expire.
-const MOST_SUBMISSIONS: u8 = 3;
 /// A submission that the API has read shows in its list within this time.
 const LISTED_WITHIN: Duration = Duration::from_secs(15);
 /// Of each pool's requests, `--by` sends this share directly first, to learn the limits and the replies' length.
 const SAMPLE_PART: usize = 50;
 const LARGEST_SAMPLE: usize = 8;
-
-/// What the direct run is told.
-pub enum RemoteEvent {
-    Succeeded {
-        row: usize,
-        id: String,
-        message: String,
-        tokens: Tokens,
-        bill: Option<Bill>,
-        is_marked: bool,
-    },
-    Errored {
-        row: usize,
-        id: String,
-        error: String,
-    },
-    /// Asks whether all results so far are on the disk.
-    Keep(oneshot::Sender<bool>),
-    SendDirectly(Vec<u32>),
-    /// The number of requests that are at Message Batches.
-    Submitted(usize),
-    Say(String),
-    Stop(Stop),
-}
-
-type Sender = mpsc::Sender<RemoteEvent>;
 
 #[derive(Clone, Copy)]
 pub struct Route {
@@ -87,20 +61,18 @@ pub struct Remote<'a> {
     api: &'a Api,
     file: &'a mut SubmissionFile,
     gateway: State,
-    run: Sender,
+    events: Events,
     queue: VecDeque<u32>,
     /// Those that had no result when the run began.
     wanted: HashSet<u32>,
-    failures: HashMap<u32, u8>,
+    failures: Failures,
     submitter: Submitter,
     steering: Option<Steering>,
     polls: Pauses,
     /// When the last submission was made, or else the run began.
     submitted_at: Instant,
-    /// Batches that looked like a submission whose answer was lost, and were another's.
-    foreign: HashSet<String>,
+    search: Search,
     failing_since: Option<Instant>,
-    said: HashSet<String>,
 }
 
 impl<'a> Remote<'a> {
@@ -110,7 +82,7 @@ impl<'a> Remote<'a> {
         route: Route,
         (api, file): (&'a Api, &'a mut SubmissionFile),
         gateway: State,
-        run: Sender,
+        run: mpsc::Sender<RemoteEvent>,
         rows: &[u32],
     ) -> Self {
         let submitted: HashSet<_> = file.submissions.iter().flat_map(|it| it.rows(context.input)).collect();
@@ -122,30 +94,29 @@ impl<'a> Remote<'a> {
             api,
             file,
             gateway,
-            run,
+            events: Events::new(run),
             queue: rows.iter().copied().filter(|row| !submitted.contains(row)).collect(),
             wanted,
-            failures: HashMap::new(),
+            failures: Failures::default(),
             submitter: Submitter::new(),
             steering: route.by.filter(|_| !route.cancels).map(Steering::new),
             polls: Pauses::new(),
             submitted_at: Instant::now(),
-            foreign: HashSet::new(),
+            search: Search::default(),
             failing_since: None,
-            said: HashSet::new(),
         }
     }
 
     /// Leaves its batches running when `stopping`.
     pub async fn finish(mut self, stopping: CancellationToken) {
         if let Err(stop) = self.work(&stopping).await {
-            _ = self.run.send(RemoteEvent::Stop(stop)).await;
+            self.events.send(RemoteEvent::Stop(stop)).await;
         }
     }
 
     async fn work(&mut self, stopping: &CancellationToken) -> Result<(), Stop> {
         for id in self.file.submissions.iter().filter_map(|submission| submission.id.as_ref()) {
-            self.say(format!("going on with {id}, from an earlier run")).await;
+            self.events.say(format!("going on with {id}, from an earlier run")).await;
         }
         stopping.run_until_cancelled(self.try_some_directly()).await.transpose()?;
         while !stopping.is_cancelled() && self.has_work() {
@@ -153,7 +124,7 @@ impl<'a> Remote<'a> {
                 self.on_error(error).await?;
             }
             let submitted = self.file.submissions.iter().map(|submission| submission.ranks.len()).sum();
-            _ = self.run.send(RemoteEvent::Submitted(submitted)).await;
+            self.events.send(RemoteEvent::Submitted(submitted)).await;
             stopping.run_until_cancelled(sleep(TURN)).await;
         }
         match self.route.cancels {
@@ -215,26 +186,14 @@ impl<'a> Remote<'a> {
             let direct = self.context.direct.borrow();
             let estimate = TimeEstimate::new(steering.left(), steering.whole, &direct, input, &pools);
             let submitted = self.file.submissions.iter().flat_map(|submission| submission.rows(input));
-            let needed = estimate.least_time(&Work::of(input, submitted.chain(self.queue.iter().copied())));
-            let time = span(needed + estimate.reply);
-            let left = span(steering.left().as_secs_f64());
-            match needed > estimate.left {
-                true => format!(
-                    "the time cannot be met at your limits: direct calls need {time}, and {left} is left. It can be met \
-                     only if Message Batches is quick, so both are used"
-                ),
-                false => format!(
-                    "{left} is left; direct calls would need {time}, and the rest is sent directly if time runs short"
-                ),
-            }
+            outlook(&estimate, &Work::of(input, submitted.chain(self.queue.iter().copied())), steering.left())
         };
-        self.say(warning).await;
+        self.events.say(warning).await;
         let most_cost = self.queue.iter().map(|&row| self.context.most_cost(row as usize)).sum();
         if !self.context.limit.has_room_for(most_cost) {
-            self.say(
-                "direct calls cost twice as much, so if they take over, --max-cost may stop them".into(),
-            )
-            .await;
+            self.events
+                .say("direct calls cost twice as much, so if they take over, --max-cost may stop them".into())
+                .await;
         }
     }
 
@@ -272,7 +231,7 @@ impl<'a> Remote<'a> {
         if !rows.is_empty() {
             let work = Work::of(self.context.input, rows.iter().copied());
             self.context.direct.borrow_mut().backlog.extend(&work);
-            _ = self.run.send(RemoteEvent::SendDirectly(rows)).await;
+            self.events.send(RemoteEvent::SendDirectly(rows)).await;
         }
     }
 
@@ -280,12 +239,12 @@ impl<'a> Remote<'a> {
     async fn submit(&mut self, most: usize) -> Result<(), RemoteError> {
         let from = self.queue.len() - most;
         let mut direct = Vec::new();
-        let has_failed = |row| self.failures.contains_key(&row);
+        let has_failed = |row| self.failures.contains(row);
         let sources = (&mut self.queue, from, &mut direct);
         let made = self.submitter.submit(self.context, self.api, self.file, sources, has_failed).await;
         self.send_directly(direct).await;
         if let Some(obstacle) = self.submitter.obstacle.take() {
-            self.say_once(obstacle.into()).await;
+            self.events.say_once(obstacle.into()).await;
         }
         if matches!(made, Ok(Some(_)) | Err(RemoteError::Unanswered(_))) {
             self.submitted_at = Instant::now();
@@ -294,11 +253,13 @@ impl<'a> Remote<'a> {
         match made {
             Ok(Some((id, requests))) => {
                 self.failing_since = None;
-                self.say(format!("submitted {} as {id}", count(requests as u64, "request"))).await
+                self.events.say(format!("submitted {} as {id}", count(requests as u64, "request"))).await
             }
             Ok(None) => {}
             Err(RemoteError::NotFound | RemoteError::Forbidden(_)) if self.steering.is_some() => {
-                self.say("Message Batches cannot be used here, so the rest goes directly".into()).await;
+                self.events
+                    .say("Message Batches cannot be used here, so the rest goes directly".into())
+                    .await;
                 self.route.submits = false;
             }
             Err(RemoteError::NotFound) => {
@@ -328,7 +289,7 @@ impl<'a> Remote<'a> {
                     return Err(error);
                 }
             }
-            self.say(format!("cancelling {id}; what it has finished is kept")).await;
+            self.events.say(format!("cancelling {id}; what it has finished is kept")).await;
             self.polls = Pauses::new();
         }
         Ok(())
@@ -357,7 +318,7 @@ impl<'a> Remote<'a> {
             };
             has_seen_batch = true;
             if batch.has_ended() {
-                let collected = collect(self.api, &id, submission, self.context, &self.run).await?;
+                let collected = collect(self.api, &id, submission, self.context, &self.events).await?;
                 self.close(index, collected).await?;
             } else if submission.is_cancelled && !batch.is_cancelling() {
                 // A kill came between the note and the request.
@@ -367,62 +328,53 @@ impl<'a> Remote<'a> {
         self.failing_since.take_if(|_| has_seen_batch);
         // The others are collected first, so that deleting the file pays for none of them twice.
         if !missing.is_empty() && missing.len() == self.file.submissions.len() {
-            self.say(format!("cannot find {}", missing.join(" or "))).await;
+            self.events.say(format!("cannot find {}", missing.join(" or "))).await;
             return Err(RemoteError::NotFound);
         }
         Ok(())
     }
 
-    /// Looks for a submission whose answer was lost. The API's list shows only sizes and times, so a batch that
-    /// matches is taken for ours once its results prove it. Gives whether any matches.
+    /// For a submission whose answer was lost. Gives whether any batch matches it.
     async fn find(&mut self, index: usize) -> Result<bool, RemoteError> {
         let is_listed_by_now = self.submitted_at.elapsed() >= LISTED_WITHIN;
-        let submission = &self.file.submissions[index];
-        let mut candidates = self.api.created_after(submission.newest_before.as_ref()).await?;
-        let is_known = |id: &String| self.file.submissions.iter().any(|other| other.id.as_ref() == Some(id));
-        candidates.retain(|it| {
-            it.requests() == submission.ranks.len() && !is_known(&it.id) && !self.foreign.contains(&it.id)
-        });
-        for candidate in candidates.iter().filter(|candidate| candidate.has_ended()) {
-            if is_made_of(self.api, &candidate.id, submission).await? {
-                self.file.submissions[index].id = Some(candidate.id.clone());
-                self.say(format!("found {} again", candidate.id)).await;
-                return submitting::save(self.file).map(|()| true);
+        let submissions = &mut self.file.submissions;
+        let finding = self.search.look_for(self.api, &submissions[index], submissions).await?;
+        let has_match = !matches!(finding, Finding::Nothing);
+        match finding {
+            Finding::Found(id) => {
+                submissions[index].id = Some(id.clone());
+                self.events.say(format!("found {id} again")).await;
+                submitting::save(self.file)?;
             }
-            self.foreign.insert(candidate.id.clone());
-        }
-        let running: Vec<_> =
-            candidates.iter().filter(|it| !it.has_ended()).map(|it| it.id.as_str()).collect();
-        if !running.is_empty() {
-            let doubt = format!(
-                "the answer to a submission was lost. It may be {}, which only its results can show, so until then \
-                 it is neither cancelled nor sent again. If you know that it is yours, you can cancel it in the Console",
-                running.join(" or ")
-            );
-            if self.route.cancels && self.file.submissions.iter().all(|it| it.id.is_none()) {
-                return Err(RemoteError::Final(Stop::new("unproven_batch", &doubt)));
+            Finding::Running(ids) => {
+                let doubt = format!(
+                    "the answer to a submission was lost. It may be {}, which only its results can show, so until then \
+                     it is neither cancelled nor sent again. If you know that it is yours, you can cancel it in the Console",
+                    ids.join(" or ")
+                );
+                if self.route.cancels && submissions.iter().all(|it| it.id.is_none()) {
+                    return Err(RemoteError::Final(Stop::new("unproven_batch", &doubt)));
+                }
+                self.events.say_once(doubt).await;
             }
-            self.say_once(doubt).await;
+            Finding::Nothing if is_listed_by_now => {
+                // There may be no time to wait for another such.
+                self.route.submits &= self.steering.as_ref().is_none_or(|it| it.left() > 4 * LISTED_WITHIN);
+                let rows: Vec<_> = submissions.remove(index).rows(self.context.input).collect();
+                rows.iter().for_each(|&row| self.context.limit.release(self.context.most_batch_cost(row)));
+                self.queue.extend(rows);
+                submitting::save(self.file)?;
+            }
+            Finding::Nothing | Finding::OnlyForeign => {}
         }
-        let submission = &self.file.submissions[index];
-        if candidates.is_empty() && is_listed_by_now {
-            // There may be no time to wait for another such.
-            self.route.submits &= self.steering.as_ref().is_none_or(|it| it.left() > 4 * LISTED_WITHIN);
-            let rows: Vec<_> = submission.rows(self.context.input).collect();
-            self.file.submissions.remove(index);
-            rows.iter().for_each(|&row| self.context.limit.release(self.context.most_batch_cost(row)));
-            self.queue.extend(rows);
-            submitting::save(self.file)?;
-        }
-        Ok(!candidates.is_empty())
+        Ok(has_match)
     }
 
     async fn close(&mut self, index: usize, collected: Collected) -> Result<(), RemoteError> {
         let Collected { unfinished, saved_by_cache, mut stop } = collected;
         let submission = &self.file.submissions[index];
         let was_cancelled = submission.is_cancelled;
-        let has_markers = submission.has_markers;
-        self.submitter.adds_markers &= saved_by_cache >= 0.0 || !has_markers;
+        self.submitter.adds_markers &= saved_by_cache >= 0.0 || !submission.has_markers;
         if let Some(steering) =
             self.steering.as_mut().filter(|_| 2 * unfinished.len() < submission.ranks.len() && !was_cancelled)
         {
@@ -430,34 +382,17 @@ impl<'a> Remote<'a> {
         }
         let mut again = Vec::new();
         for (row, unfinished) in unfinished.into_iter().filter(|(row, _)| self.wanted.contains(row)) {
-            let earlier_failures = self.failures.get(&row).copied().unwrap_or(0);
-            let is_last = earlier_failures + 1 >= MOST_SUBMISSIONS;
-            // A request that has failed is submitted without markers.
-            let was_marked = has_markers && earlier_failures == 0;
-            if !matches!(unfinished, Unfinished::Cancelled) {
-                self.failures.insert(row, earlier_failures + 1);
-            }
-            match unfinished {
-                Unfinished::Errored { fault: Fault::Account(_), .. } => {}
-                Unfinished::Errored { id, error, fault }
-                    if is_last || (fault == Fault::Request && !was_marked) =>
-                {
-                    _ = self.run.send(RemoteEvent::Errored { row: row as usize, id, error }).await;
+            match self.failures.add(row, unfinished, submission) {
+                Next::WriteError { id, error } => {
+                    self.events.send(RemoteEvent::Errored { row: row as usize, id, error }).await;
                     continue;
                 }
-                Unfinished::Expired if is_last => {
-                    stop = Some(Stop::new("expired", "requests have expired three times"))
-                }
-                Unfinished::Cancelled if !was_cancelled => {
-                    stop = Some(Stop::new("cancelled", "someone cancelled a batch"))
-                }
-                _ => {}
+                Next::Stop(reason) => stop = Some(reason),
+                Next::SubmitAgain => {}
             }
             again.push(row);
         }
-        let (answer, is_kept) = oneshot::channel();
-        _ = self.run.send(RemoteEvent::Keep(answer)).await;
-        if is_kept.await != Ok(true) {
+        if !self.events.keep_results().await {
             return Err(RemoteError::Final(Stop::new("cannot_write", "")));
         }
         let closed = self.file.submissions.remove(index);
@@ -485,7 +420,9 @@ impl<'a> Remote<'a> {
         };
         self.polls.begin(wait);
         if self.failing_since.is_none() {
-            self.say(format!("Message Batches does not answer as it should; trying again: {message}")).await;
+            self.events
+                .say(format!("Message Batches does not answer as it should; trying again: {message}"))
+                .await;
         }
         let lasted = self.failing_since.get_or_insert_with(Instant::now).elapsed();
         let patience = match self.submitter.has_had_answer || !self.file.submissions.is_empty() {
@@ -497,15 +434,5 @@ impl<'a> Remote<'a> {
             true => Err(Stop::new("outage", &message)),
             false => Ok(()),
         }
-    }
-
-    async fn say_once(&mut self, text: String) {
-        if self.said.insert(text.clone()) {
-            self.say(text).await;
-        }
-    }
-
-    async fn say(&self, text: String) {
-        _ = self.run.send(RemoteEvent::Say(text)).await;
     }
 }

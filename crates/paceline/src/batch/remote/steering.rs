@@ -5,6 +5,8 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use paceline_journal::text::span;
+
 use super::deadline::{TimeEstimate, Work};
 use crate::batch::input::Input;
 
@@ -85,5 +87,21 @@ impl Steering {
             send_directly: rows_until(&|work| estimate.is_kept_busy_by(work)).min(kept),
             submit: queue.len() - kept,
         }
+    }
+}
+
+/// Tells the user whether direct calls could do all the work in the time that is left.
+pub fn outlook(estimate: &TimeEstimate, work: &Work, left: Duration) -> String {
+    let needed = estimate.least_time(work);
+    let time = span(needed + estimate.reply);
+    let left = span(left.as_secs_f64());
+    match needed > estimate.left {
+        true => format!(
+            "the time cannot be met at your limits: direct calls need {time}, and {left} is left. It can be met only if \
+             Message Batches is quick, so both are used"
+        ),
+        false => format!(
+            "{left} is left; direct calls would need {time}, and the rest is sent directly if time runs short"
+        ),
     }
 }
