@@ -143,6 +143,10 @@ impl Limits {
         self.waves.get_or_insert_with(|| Waves::new(now)).restart(now, calls, round_trip);
     }
 
+    pub fn set_aside(&mut self, cause: Cause) {
+        self.throttles.iter_mut().filter(|throttle| throttle.cause == cause).for_each(Throttle::set_aside);
+    }
+
     pub fn status(&self, now: Time, dimension: Dimension, workspace: Option<Digest>) -> Option<BudgetStatus> {
         let budget = self.budget(dimension);
         let of_dimension = || self.throttles.iter().filter(|throttle| throttle.dimension == dimension);

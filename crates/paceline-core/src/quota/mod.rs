@@ -453,10 +453,7 @@ impl Quota {
             Lesson::Limit => refusal.retry_after,
             Lesson::ShorterWait(wait) => Some(wait),
             Lesson::Chance => {
-                // A pause stays, since the call that it was asked of is waiting in line.
-                let is_kept = |throttle: &Throttle| throttle.cause != refusal.cause || throttle.is_paused();
-                let unlearn = |limits: &mut Limits| limits.throttles.retain(is_kept);
-                return self.for_limits_of(reservation.sender, unlearn);
+                return self.for_limits_of(reservation.sender, |limits| limits.set_aside(refusal.cause));
             }
         };
         let Sender { priority, key, workspace } = reservation.sender;

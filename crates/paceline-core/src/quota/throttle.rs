@@ -121,7 +121,7 @@ pub(super) struct Throttle {
     figure: Option<f64>,
     /// The level of the stated budget at the last refusal. Whatever a header shows above that is room.
     refused_level: Option<f64>,
-    /// The stated budget knows better when calls may go on.
+    /// The stated budget knows better when calls may go on, or refusals come by chance.
     only_pauses: bool,
     /// What a minute allows, once a long pause has shown that the limiter counts by minutes.
     window: Option<f64>,
@@ -200,8 +200,9 @@ impl Throttle {
         self.figure
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.pause.is_some()
+    /// Until the next refusal. What it has learned is kept, in case a limit is to blame after all.
+    pub fn set_aside(&mut self) {
+        self.only_pauses = true;
     }
 
     pub fn has_expired(&self, now: Time) -> bool {

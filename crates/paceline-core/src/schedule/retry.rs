@@ -104,6 +104,8 @@ pub(super) fn final_relay(cx: &Context, call: &Call) -> Option<Verdict> {
     let is_stale = cx.now.since(last) > last.since(call.arrived).max(HELD_IN_LINE);
     // If we never retried it, or the line left us no time to, the caller can be the layer that does.
     let had_time = first.since(call.arrived) < call.latest_start.since(first);
-    let is_final = call.attempts > 1 && (had_time || is_spent) && !cx.shared.is_draining;
+    // Nor is its time spent if it is only the next wait that would be too long.
+    let used_time = cx.now.since(first) >= call.latest_start.since(cx.now);
+    let is_final = call.attempts > 1 && ((had_time && used_time) || is_spent) && !cx.shared.is_draining;
     (cause.is_failure() || !is_stale).then_some(Verdict::Relay { cause, is_final, is_exhausted: true })
 }

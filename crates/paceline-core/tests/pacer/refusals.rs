@@ -52,6 +52,16 @@ fn attempts_last_as_long_as_the_deadline_and_only_one_layer_retries() {
 }
 
 #[test]
+fn a_wait_that_is_too_long_for_us_is_left_to_the_caller() {
+    let mut rig = Rig::new();
+    let id = rig.submit(Caller { patience: Some(seconds(30.0)), ..Caller::default() }, request(100));
+    rig.leaves(id);
+    rig.refuse(id, &Head::default(), &refusal(Cause::InputTokens, 1.0));
+    let (attempts, last) = refuse_to_the_end(&mut rig, id, &refusal(Cause::InputTokens, 40.0));
+    assert_eq!((attempts.len(), last), (1, gave_up(Cause::InputTokens, false)));
+}
+
+#[test]
 fn a_person_hears_of_a_failure_within_a_second_and_may_try_again() {
     let mut rig = Rig::new();
     let id = rig.submit(Caller { priority: Priority::Interactive, ..Caller::default() }, request(100));

@@ -10,7 +10,7 @@ use random_refusals::RandomRefusals;
 use stated_waits::StatedWaits;
 
 use super::{MOST_SCOPES, Reservation, Slots};
-use crate::{Cause, Dimension, Head, Refusal, Time, recent::Recent};
+use crate::{Cause, Dimension, Head, Reading, Refusal, Time, recent::Recent};
 
 /// What a refusal means for other calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,12 +64,17 @@ impl Doubts {
             return Lesson::Limit;
         }
         let key = self.0.entry(refused.sender.key);
-        if refusal.cause == Cause::Unknown && key.refusals.is_chance(now, refused.stamp.at) {
+        let may_be_chance = refusal.cause == Cause::Unknown && !head.readings.iter().any(is_nearly_spent);
+        if may_be_chance && key.refusals.is_chance(now, refused.stamp.at) {
             return Lesson::Chance;
         }
         let shorter = refusal.retry_after.and_then(|wait| key.waits.shorter_wait(now, refused, wait, slots));
         shorter.map_or(Lesson::Limit, Lesson::ShorterWait)
     }
+}
+
+fn is_nearly_spent(reading: &Reading) -> bool {
+    reading.remaining.zip(reading.limit).is_some_and(|(remaining, limit)| remaining < limit / 10)
 }
 
 /// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while output is left,
