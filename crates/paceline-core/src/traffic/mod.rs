@@ -295,7 +295,8 @@ impl Traffic {
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: true });
         let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
         let refusal = Refusal { cause, ..refusal.clone() };
-        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, slots);
+        let max_tokens = flight.candidate.request.max_tokens;
+        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, max_tokens, slots);
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown
                 && refusal.retry_after.is_none()

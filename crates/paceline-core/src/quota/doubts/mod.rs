@@ -58,9 +58,10 @@ impl Doubts {
         refused: &Reservation,
         head: &Head,
         refusal: &Refusal,
+        max_tokens: Option<u64>,
         slots: &Slots,
     ) -> Lesson {
-        if is_explained(head, refusal) {
+        if is_explained(head, refusal, max_tokens.unwrap_or(0)) {
             return Lesson::Limit;
         }
         let key = self.0.entry(refused.sender.key);
@@ -77,14 +78,16 @@ fn is_nearly_spent(reading: &Reading) -> bool {
     reading.remaining.zip(reading.limit).is_some_and(|(remaining, limit)| remaining < limit / 10)
 }
 
-/// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while output is left,
-/// which the API does not.
-fn is_explained(head: &Head, refusal: &Refusal) -> bool {
-    let output_left = head.readings[Dimension::OutputTokens as usize].remaining;
+/// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while less than that is
+/// left, which the API does not.
+fn is_explained(head: &Head, refusal: &Refusal, max_tokens: u64) -> bool {
+    let Reading { remaining, limit, .. } = head.readings[Dimension::OutputTokens as usize];
+    let may_reserve = remaining.is_some_and(|left| (1..max_tokens).contains(&left))
+        && limit.is_none_or(|limit| max_tokens <= limit);
     match refusal.cause {
         _ if refusal.is_final => true,
         Cause::Unknown => false,
-        Cause::OutputTokens => refusal.dimension.is_some() && output_left.unwrap_or(0) == 0,
+        Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve,
         _ => true,
     }
 }
