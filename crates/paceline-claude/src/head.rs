@@ -52,7 +52,9 @@ pub fn read_budgets(headers: &HeaderMap, fast: bool) -> [Reading; 4] {
     let [requests, input, output, combined] =
         Dimension::ALL.map(|dimension| reading(families[dimension as usize], dimension, date));
     let is_alone = families[1..3].as_flattened().iter().all(Option::is_none);
-    let is_own_budget = is_alone || is_below_sum(combined, [input, output]);
+    // As the tightest of the limits it may repeat the output's, which input does not spend.
+    let is_output = (combined.limit, combined.remaining) == (output.limit, output.remaining);
+    let is_own_budget = is_alone || (is_below_sum(combined, [input, output]) && !is_output);
     [requests, input, output, if is_own_budget { combined } else { Reading::default() }]
 }
 

@@ -55,6 +55,7 @@ fn the_combined_family_counts_only_when_it_cannot_be_a_sum() {
     for (parts, limit, is_budget) in [
         (input.clone() + &output, 280_000, false),
         (input.clone() + &output, 250_000, true),
+        (input.clone() + &budget("output-tokens", 40_000, 80_000), 80_000, false),
         (input.clone(), 280_000, false),
         (input, 50_000, true),
         ("arl-input-tokens-limit: junk\n".to_owned(), 280_000, false),

@@ -517,7 +517,10 @@ fn throttled_dimension(refusal: &Refusal) -> Option<Dimension> {
         Cause::Requests | Cause::Unknown => Some(Dimension::Requests),
         Cause::InputTokens => Some(Dimension::InputTokens),
         Cause::OutputTokens => Some(Dimension::OutputTokens),
-        Cause::Workspace => Some(Dimension::Tokens),
+        Cause::Workspace => match refusal.dimension {
+            Some(Dimension::Requests | Dimension::OutputTokens) => refusal.dimension,
+            _ => Some(Dimension::Tokens),
+        },
         Cause::Ramp if refusal.dimension == Some(Dimension::OutputTokens) => refusal.dimension,
         Cause::Ramp => Some(Dimension::InputTokens),
         _ => None,
