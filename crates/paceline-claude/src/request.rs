@@ -106,6 +106,8 @@ fn kind(request: &Json, model: &str, unseen_sources: [bool; 3], hasher: &Hasher)
     let mut likeness = Transcript::with_capacity(512);
     likeness.text(model.as_bytes());
     let system = prompt::system_blocks(request).iter().flat_map(|block| blocks::text_of(block).bytes());
+    // Digits are mostly a date or a count.
+    let system = system.filter(|byte| !byte.is_ascii_digit());
     likeness.text(&system.take(KIND_SYSTEM_BYTES).collect::<Vec<_>>());
     for tool in request["tools"].items().iter().chain(request["mcp_servers"].items()) {
         likeness.value(&tool["name"]);

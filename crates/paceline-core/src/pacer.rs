@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{
     Action, CallId, Caller, Cursor, Day, Digest, Dimension, Ending, FleetStatus, Head, HeaderPrecision,
     LogEntry, Memory, Page, Policy, PoolStatus, Refusal, Request, Spent, TenantStatus, Time, Tokens, Verdict,
+    estimate::Likeness,
     fleet::{Fleet, Progress},
     keys::REMEMBERED,
     pools::Pools,
@@ -18,11 +19,12 @@ use crate::{
 pub struct Pacer {
     pools: Pools,
     fleet: Option<Fleet>,
+    likeness: Likeness,
 }
 
 impl Pacer {
     pub fn new(policy: Policy, precision: HeaderPrecision, seed: u64) -> Self {
-        Self { pools: Pools::new(policy, precision, seed), fleet: None }
+        Self { pools: Pools::new(policy, precision, seed), fleet: None, likeness: Likeness::new() }
     }
 
     /// No call is dropped, and nothing that has been learned or spent is forgotten.
@@ -42,7 +44,7 @@ impl Pacer {
     /// `bytes` is the size of the body that is held while the call waits.
     pub fn submit(&mut self, now: Time, caller: Caller, request: Request, bytes: u64) -> CallId {
         let (id, key, standing) = self.pools.register(caller, request.model.pool.clone());
-        let call = Call::new(now, id, caller, request, bytes, standing);
+        let call = Call::new(now, id, caller, request, bytes, standing, &mut self.likeness);
         self.pools.change(now, &key, |pool, cx| pool.schedule.submit(cx, &pool.traffic, call));
         self.on_time(now);
         id

@@ -229,7 +229,7 @@ impl Pool {
             key: call.caller.key,
             account: flow.account,
             priority: flow.sender.priority,
-            fingerprint: call.fingerprint(),
+            fingerprint: call.fingerprint,
             number: flight.map_or(0, |_| call.attempts),
             sdk_retries: call.caller.retry_count,
             streamed: call.request.streamed,

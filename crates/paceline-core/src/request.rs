@@ -80,7 +80,7 @@ pub struct Prompt {
     pub size: Size,
     /// A first guess at the input that the body does not show: server tools, URLs, file ids.
     pub hidden_tokens: f64,
-    /// Some of that is a document, whose length has no useful bound. It plays no part in pacing.
+    /// Some of that is a document, whose length has no useful bound.
     #[serde(skip)]
     pub has_hidden_document: bool,
     /// Whether the API may overcharge it for a moment: it has a PDF, an image or a server tool.

@@ -47,6 +47,7 @@ fn prior(feature: Feature) -> (f64, f64, f64) {
         ToolResult => (15.0, 0.5, 1.0),
         ThinkingBudget => (30.0, 0.5, 1.0),
         ThinkingBlock => (15.0, 0.5, 1.0),
+        SealedThinking => (0.23, 0.0, 1.55),
         Document => (30.0, 0.5, 1.0),
         Citations => (500.0, 0.5, 1.15),
         Summary => (100.0, 0.5, 1.15),

@@ -6,6 +6,8 @@ use crate::{json::Json, models::Profile};
 /// First guesses for sources given by URL or file id: a photograph, and a document of a few pages.
 const UNSEEN_IMAGE_TOKENS: u32 = 1200;
 const UNSEEN_DOCUMENT_TOKENS: u32 = 6000;
+/// A signature is the whole thinking, encrypted and in base64. Recorded ones have about this much besides.
+const EMPTY_SIGNATURE: usize = 300;
 
 pub(super) struct Meter {
     pub profile: Profile,
@@ -69,6 +71,10 @@ impl Meter {
             "thinking" | "redacted_thinking" => {
                 self.tally.add(Feature::ThinkingBlock, 1);
                 self.json(&block["thinking"]);
+                let signature = block["signature"].as_str().unwrap_or(block["data"].text());
+                let bytes = signature.len().saturating_sub(EMPTY_SIGNATURE) / 4 * 3;
+                let unseen = bytes.saturating_sub(block["thinking"].text().len());
+                self.tally.add(Feature::SealedThinking, unseen as u32);
             }
             "image" => self.image(&block["source"]),
             "document" | "search_result" => self.document(block),

@@ -57,6 +57,8 @@ features! {
     /// Thinking with a fixed budget is switched on.
     ThinkingBudget: Framing,
     ThinkingBlock: Framing,
+    /// A byte of thinking that is only in its signature. If the API does not count those, that spoils no text's weight.
+    SealedThinking: Framing,
     /// A document or search result.
     Document: Framing,
     /// The instructions that come with citations.

@@ -26,6 +26,7 @@ pub const WEIGHTS: [[f32; 2]; super::Feature::COUNT] = [
     [16.046, 16.000], // ToolResult
     [28.964, 28.964], // ThinkingBudget
     [12.727, 12.726], // ThinkingBlock
+    [0.230, 0.357], // SealedThinking
     [39.124, 39.646], // Document
     [537.637, 739.807], // Citations
     [99.835, 114.811], // Summary

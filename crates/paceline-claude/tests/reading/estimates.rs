@@ -123,8 +123,6 @@ fn pdfs_cost_their_pages_or_else_a_default() {
 fn opaque_data_is_never_text() {
     let opaque = "QUJD".repeat(50_000);
     for block in [
-        json!({"type": "thinking", "thinking": "", "signature": opaque}),
-        json!({"type": "redacted_thinking", "data": opaque}),
         json!({"type": "web_search_tool_result", "content": [{"type": "web_search_result", "encrypted_content": opaque}]}),
         json!({"type": "audio", "source": {"type": "base64", "data": opaque}}),
     ] {
@@ -142,6 +140,21 @@ fn earlier_thinking_counts_only_where_the_model_keeps_it() {
     assert!(is_counted("claude-sonnet-4-6", "Go on".into()));
     assert!(!is_counted("claude-haiku-4-5", "Go on".into()));
     assert!(is_counted("claude-haiku-4-5", json!([{"type": "tool_result", "content": "4"}])));
+}
+
+#[test]
+fn thinking_is_priced_from_its_signature_where_its_text_is_left_out() {
+    let priced = |text: String| {
+        let block = json!({"type": "thinking", "thinking": text, "signature": "A".repeat(8_000)});
+        tokens(&json!({"model": "claude-sonnet-5", "messages": [{"role": "assistant", "content": [block]}]}))
+    };
+    // A recorded signature of this length held 2,474 tokens.
+    for sentences in [0, 50, 250] {
+        let tokens = priced("Let me think it through. ".repeat(sentences));
+        assert!((1_700.0..2_700.0).contains(&tokens), "{sentences}: {tokens}");
+    }
+    let redacted = json!({"type": "redacted_thinking", "data": "A".repeat(8_000)});
+    assert!((1_300.0..2_700.0).contains(&tokens(&ask([redacted]))));
 }
 
 #[test]

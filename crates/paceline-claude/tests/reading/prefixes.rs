@@ -106,6 +106,7 @@ fn calls_are_alike_whatever_the_user_says() {
     let kind = |key, value| read(&with(three_levels(), key, value)).kind;
     let usual = read(&three_levels()).kind;
     assert_eq!(kind("messages", json!([{"role": "user", "content": "Something else"}])), usual);
+    assert_eq!(kind("system", json!("It is 9:59.")), kind("system", json!("It is 10:00.")));
     for (key, value) in [
         ("model", json!("claude-opus-5")),
         ("system", json!("Write essays.")),

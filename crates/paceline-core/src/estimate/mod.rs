@@ -2,6 +2,7 @@
 
 mod average;
 mod calibration;
+mod likeness;
 mod output;
 mod prefixes;
 mod repeats;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub(crate) use average::Average;
 use calibration::Calibration;
+pub(crate) use likeness::Likeness;
 use output::Replies;
 pub(crate) use output::{OutputPlan, Pace};
 pub(crate) use prefixes::Writer;
@@ -58,7 +60,8 @@ pub(crate) struct Estimate {
 #[derive(Debug, Default)]
 struct Kind {
     replies: Replies,
-    hidden_input: Average,
+    /// Of calls that were not expected to read from the cache, and of those that were.
+    hidden_input: [Average; 2],
 }
 
 #[derive(Debug, Default)]
@@ -126,13 +129,20 @@ impl Estimator {
         let kind = self.kinds.get(request.kind);
         if request.has_hidden_input() {
             let prior = Guess { tokens: prompt.hidden_tokens, variance: prompt.hidden_tokens.powi(2) };
-            let hidden = kind.and_then(|kind| kind.hidden_input.guess()).unwrap_or(prior);
+            let learned = kind.and_then(|kind| kind.hidden_input[usize::from(read.is_some())].guess());
+            let hidden = learned.unwrap_or(prior);
             input = Guess {
                 tokens: (visible + hidden.tokens).max(0.0),
                 variance: input.variance + hidden.variance,
             };
         }
-        let writer = writer.filter(|_| self.miss_rate < 0.5);
+        let is_worth_waiting = |&(index, _): &(usize, Writer)| {
+            let readable = readable.map(|index| prompt.prefixes[index].size).unwrap_or_default();
+            let gain = self.calibration.tokens(&prompt.prefixes[index].size.beyond(&readable));
+            let saves_much = gain >= f64::from(request.model.cache_minimum) || prompt.has_hidden_document;
+            saves_much && self.miss_rate < 0.5
+        };
+        let writer = writer.filter(is_worth_waiting).map(|(_, writer)| writer);
         Estimate { input, output: self.output(request, is_cautious), lapses, writer, visible, read, anchor }
     }
 
@@ -220,7 +230,7 @@ impl Estimator {
         let kind = self.kinds.entry(request.kind);
         kind.replies.learn(output.min(output::longest_reply(request)));
         if request.has_hidden_input() {
-            kind.hidden_input.add(input - estimate.visible);
+            kind.hidden_input[usize::from(estimate.read.is_some())].add(input - estimate.visible);
         }
         self.pace.learn(output, now.since(sent));
         if let Some(reply) = usage.reply {
@@ -240,5 +250,11 @@ pub(crate) fn counted(cache_reads_count: bool, tokens: &Tokens) -> Amounts {
 }
 
 fn is_cacheable(calibration: &Calibration, request: &Request) -> impl Fn(&Prefix) -> bool {
-    |prefix| calibration.tokens(&prefix.size) >= f64::from(request.model.cache_minimum)
+    // A document that is given by its id is probably what the last breakpoint is for.
+    let last = request.prompt.prefixes.iter().rfind(|prefix| prefix.breakpoint.is_some());
+    let with_document = last.filter(|_| request.prompt.has_hidden_document);
+    move |prefix| {
+        with_document.is_some_and(|last| last.digest == prefix.digest)
+            || calibration.tokens(&prefix.size) >= f64::from(request.model.cache_minimum)
+    }
 }

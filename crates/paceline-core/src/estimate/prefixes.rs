@@ -46,8 +46,8 @@ pub(super) struct Lookup {
     /// The longest prefix that it can expect to read now.
     pub readable: Option<usize>,
     pub lapses: Option<Time>,
-    /// Of a longer one.
-    pub writer: Option<Writer>,
+    /// A longer one that a call is writing.
+    pub writer: Option<(usize, Writer)>,
 }
 
 /// One workspace's view of a prompt: caches are not shared between workspaces.
@@ -91,7 +91,7 @@ impl Prefixes {
                 Some(writer) if writer.readable_by <= now => {
                     return Lookup { readable: Some(index), ..found };
                 }
-                writer => found.writer = found.writer.or(writer),
+                writer => found.writer = found.writer.or(writer.map(|writer| (index, writer))),
             }
         }
         found

@@ -8,7 +8,8 @@ use super::{
 };
 use crate::{
     CallId, Caller, Cause, Digest, Effort, FailurePatience, Policy, Priority, Request, Time,
-    estimate::Estimate, time::SECOND,
+    estimate::{Estimate, Likeness},
+    time::SECOND,
 };
 
 /// A call goes first when its cache entry, its thread or its last try has this long to live.
@@ -67,6 +68,8 @@ pub(super) struct Setbacks {
 pub(crate) struct Call {
     pub caller: Caller,
     pub request: Arc<Request>,
+    /// Tells identical calls of one caller from all others.
+    pub fingerprint: Digest,
     pub standing: Standing,
     pub attempts: u32,
     /// Its arrival, or its last refusal.
@@ -98,11 +101,18 @@ impl Call {
         request: Request,
         bytes: u64,
         standing: Standing,
+        likeness: &mut Likeness,
     ) -> Self {
-        // Other callers' calls are not like calls, whatever they look like.
-        let kind = request.kind.with(standing.flow.callers().0);
+        let callers = standing.flow.callers();
+        let kind = likeness.kind_of(&request, callers);
+        let prompt = request.prompt.prefixes.last().map(|whole| whole.digest).unwrap_or_default();
+        let fingerprint = prompt
+            .with(request.kind.with(callers.0).0)
+            .with(caller.account.unwrap_or(caller.key).0)
+            .with(bytes);
         Self {
             caller,
+            fingerprint,
             request: Arc::new(Request { kind, ..request }),
             standing,
             attempts: 0,
@@ -168,15 +178,6 @@ impl Call {
 
     pub(super) fn waits_out_outages(&self) -> bool {
         self.priority() != Priority::Interactive && !self.caller.recovers_itself
-    }
-
-    /// Tells identical calls of one caller from all others.
-    pub fn fingerprint(&self) -> Digest {
-        let prompt = self.request.prompt.prefixes.last().map(|whole| whole.digest).unwrap_or_default();
-        prompt
-            .with(self.request.kind.0)
-            .with(self.caller.account.unwrap_or(self.caller.key).0)
-            .with(self.bytes)
     }
 
     /// How long after its arrival it may start. `silence` is how long its caller will then hear nothing: a caller

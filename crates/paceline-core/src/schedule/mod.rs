@@ -150,7 +150,7 @@ impl Schedule {
         let id = call.id();
         let flow = call.standing.flow;
         call.causes_then = self.causes.of(flow.account).totals(cx.now);
-        match self.tickets.redeem(cx.now, call.fingerprint(), call.caller.retry_count) {
+        match self.tickets.redeem(cx.now, call.fingerprint, call.caller.retry_count) {
             Some(ticket) => {
                 call.place.arrival = ticket.arrival;
                 call.position = ticket.position;

@@ -58,7 +58,7 @@ impl Tickets {
         // The header has whole seconds, and the caller's timer may run a little fast.
         let away = if retries_regardless { retry_after.min(SOONEST_RETURN) } else { retry_after };
         let opens = now + Duration::from_secs(away.as_secs()).mul_f64(0.95);
-        let key = (call.fingerprint(), opens, ticket.arrival);
+        let key = (call.fingerprint, opens, ticket.arrival);
         let expires = now + retry_after + if was_given_up { LONGEST_BACKOFF } else { GRACE };
         self.by_expiry.insert((expires, key));
         self.by_call.insert(key, (ticket, expires));

@@ -299,3 +299,35 @@ fn calls_that_hang_do_not_hold_a_full_output_budget() {
         rig.pass(30.0);
     }
 }
+
+#[test]
+fn calls_that_are_each_of_a_new_kind_learn_from_each_other() {
+    let full = head(Dimension::OutputTokens, reading(8_000, 8_000));
+    let mut rig = Rig::new();
+    let background = Caller { priority: Priority::Background, ..Caller::default() };
+    let submit = |rig: &mut Rig, kind| rig.submit(background, Request { kind: Digest(kind), ..request(10) });
+    for kind in 0..100 {
+        let id = submit(&mut rig, kind);
+        rig.leaves(id);
+        rig.pass(1.0);
+        rig.finish(id, &full, uncached(10));
+    }
+    let calls: Vec<_> = (100..110).map(|kind| submit(&mut rig, kind)).collect();
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 10);
+}
+
+#[test]
+fn a_workspaces_limit_on_requests_is_not_taken_for_one_on_tokens() {
+    let mut rig = Rig::new().warm(&ample());
+    let calls = rig.calls(30, 1_000);
+    rig.pass(1.0);
+    let refusal =
+        Refusal { dimension: Some(Dimension::Requests), limit: Some(600), ..refusal(Cause::Workspace, 1.0) };
+    for &id in &calls {
+        rig.leaves(id);
+    }
+    calls[20..].iter().for_each(|&id| rig.refuse(id, &ample(), &refusal));
+    rig.pass(4.0);
+    assert_eq!(rig.sent(&calls[20..]), 10);
+}

@@ -199,3 +199,32 @@ fn a_burst_stops_going_first_once_its_cache_entry_is_renewed() {
     rig.end(burst[0], Tokens { cache_read: 20_000, cache_write: 0, ..WROTE });
     assert!(rig.wait_of(other) < 5.0);
 }
+
+#[test]
+fn nobody_waits_for_a_writer_that_adds_little_to_what_is_cached() {
+    for (added, sent) in [(50, 5), (5_000, 1)] {
+        let mut rig = Rig::new().warm(&ample());
+        let first = ask(&mut rig, 0);
+        rig.end(first, WROTE);
+        let samples = [(); 5].map(|()| rig.submit(Caller::default(), conversation(&[20_000, added], 1, 7)));
+        rig.pass(1.0);
+        assert_eq!(rig.sent(&samples), sent);
+    }
+}
+
+#[test]
+fn a_document_that_is_given_by_its_id_is_written_once_and_then_costs_little() {
+    let mut rig = Rig::new().warm(&input_budget(300_000, 300_000));
+    let about_document = |question: u64| {
+        let mut request = conversation(&[40, 20], 0, 100 + question);
+        (request.prompt.hidden_tokens, request.prompt.has_hidden_document) = (6_000.0, true);
+        request
+    };
+    let calls: Vec<_> =
+        (0..8).map(|question| rig.submit(Caller::default(), about_document(question))).collect();
+    rig.pass(2.0);
+    assert_eq!(rig.sent(&calls), 1);
+    rig.end(calls[0], Tokens { cache_write: 139_000, ..WROTE });
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 8);
+}
