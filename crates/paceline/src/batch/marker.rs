@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
+use rustix::fs::{XattrFlags, fgetxattr, fremovexattr, fsetxattr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -29,6 +29,9 @@ pub struct Note {
     /// Some results came from an upstream on this machine, as `paceline emulate` is.
     #[serde(default)]
     pub local: bool,
+    /// Some came from another machine.
+    #[serde(default)]
+    pub remote: bool,
     /// Calls that were sent and have no result.
     pub in_flight: usize,
 }
@@ -36,7 +39,15 @@ pub struct Note {
 impl Note {
     pub fn new(digest: u128, requests: usize, emulated: bool) -> Self {
         let input_digest = format!("{digest:032x}");
-        Self { paceline_batch_format: FORMAT, input_digest, requests, emulated, local: false, in_flight: 0 }
+        Self {
+            paceline_batch_format: FORMAT,
+            input_digest,
+            requests,
+            emulated,
+            local: false,
+            remote: false,
+            in_flight: 0,
+        }
     }
 
     /// Keeps a copy among the results' own attributes, which follow them when they are moved, if the file system
@@ -44,6 +55,10 @@ impl Note {
     pub fn attach_to(&self, results: &File) {
         let text = serde_json::to_vec(self).unwrap_or_default();
         _ = fsetxattr(results, ATTRIBUTE, &text, XattrFlags::empty());
+    }
+
+    pub fn detach_from(results: &File) {
+        _ = fremovexattr(results, ATTRIBUTE);
     }
 
     pub fn attached_to(results: &File) -> Option<Self> {

@@ -250,7 +250,11 @@ impl Batch {
             by: self.by,
             try_first: self.try_first,
             cancels: self.cancel,
-            longest_outage: self.max_outage.map_or(USUAL_PATIENCE, Duration::from_secs),
+            // Zero is about requests that always fail, and one failed poll must not end a run.
+            longest_outage: self
+                .max_outage
+                .filter(|&seconds| seconds > 0)
+                .map_or(USUAL_PATIENCE, Duration::from_secs),
         }
     }
 
@@ -282,6 +286,9 @@ impl Batch {
             !(uses_batches && would_reach_api(&headers, &upstream)),
             "that key is a token for a team's gateway, which does not open Message Batches; use a key of your own"
         );
+        if uses_batches {
+            results.detach_note();
+        }
         let caller = Caller::new(session.address, headers.clone())?;
         let has_answered =
             results.left() < context.input.count() || status.pools.iter().any(|pool| pool.headroom.is_some());
@@ -297,6 +304,8 @@ impl Batch {
         let stopping = run.stopping.clone();
         let remote = Remote::new(context, route, (&api, &mut file), state.clone(), sender, &rows);
         let finished = tokio::select! {
+            // The run listens for signals before anything is sent.
+            biased;
             finished = run.finish(state, remote_events) => finished,
             () = async { remote.finish(stopping).await; pending().await } => Ok(()),
         };

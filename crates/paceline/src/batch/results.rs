@@ -49,6 +49,7 @@ pub struct Results {
     note: Note,
     /// This run's upstream is on this machine.
     is_local: bool,
+    is_note_attached: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -110,7 +111,13 @@ impl Results {
                     "{name} has results from an upstream on this machine, such as the emulator; choose another output or, \
                      if those results are real, add --trust-output"
                 );
+                ensure!(
+                    !earlier.remote || !resuming.is_local || resuming.trusts_output,
+                    "{name} has results from a remote upstream, and this one is on this machine; choose another output \
+                     or, if its replies are real, add --trust-output"
+                );
                 note.local = earlier.local && !resuming.trusts_output;
+                note.remote = earlier.remote && !resuming.trusts_output;
             }
             None => ensure!(resuming.trusts_output, unrelated()),
         }
@@ -131,6 +138,7 @@ impl Results {
             marker,
             note,
             is_local: resuming.is_local,
+            is_note_attached: true,
         };
         results.read(input)?;
         results
@@ -144,6 +152,12 @@ impl Results {
         }
         results.note.attach_to(&results.file);
         Ok(results)
+    }
+
+    /// Results that are moved away from their list of Message Batches must not resume unasked, and pay for those again.
+    pub fn detach_note(&mut self) {
+        self.is_note_attached = false;
+        Note::detach_from(&self.file);
     }
 
     fn read(&mut self, input: &Input) -> Result<()> {
@@ -266,10 +280,13 @@ impl Results {
         let line = format!("{LINE_START}{id},\"result\":{{\"type\":\"{kind}\",\"{member}\":{json}}}}}\n");
         self.has_result[row] = true;
         self.unwritten.push_back((line, outcome.is_ok()));
-        if self.is_local && outcome.is_ok() && !self.note.local {
-            self.note.local = true;
+        let is_noted = if self.is_local { &mut self.note.local } else { &mut self.note.remote };
+        if outcome.is_ok() && !*is_noted {
+            *is_noted = true;
             self.marker.write(&self.note)?;
-            self.note.attach_to(&self.file);
+            if self.is_note_attached {
+                self.note.attach_to(&self.file);
+            }
         }
         self.flush()
     }
@@ -431,5 +448,8 @@ mod tests {
         assert_eq!(open(false, false).unwrap().left(), 0);
         open(true, false).unwrap().add(0, "request-1", Ok("{}".into())).unwrap();
         assert!(open(false, false).err().unwrap().to_string().contains("such as the emulator"));
+        fs::remove_file(&output).unwrap();
+        open(false, false).unwrap().add(0, "request-1", Ok("{}".into())).unwrap();
+        assert!(open(true, false).err().unwrap().to_string().contains("this one is on this machine"));
     }
 }

@@ -85,6 +85,9 @@ impl<'a> Remote<'a> {
         run: mpsc::Sender<RemoteEvent>,
         rows: &[u32],
     ) -> Self {
+        // The trial came before those submissions, and would now wait for the money that they hold.
+        let route =
+            Route { try_first: if file.submissions.is_empty() { route.try_first } else { 0 }, ..route };
         let submitted: HashSet<_> = file.submissions.iter().flat_map(|it| it.rows(context.input)).collect();
         let wanted: HashSet<_> = rows.iter().copied().collect();
         submitted.intersection(&wanted).for_each(|&row| context.limit.reserve(context.most_batch_cost(row)));
@@ -139,9 +142,8 @@ impl<'a> Remote<'a> {
 
     async fn take_turn(&mut self, stopping: &CancellationToken) -> Result<(), RemoteError> {
         let (cancel, submit) = self.steer().await;
-        // Not cut short by a stop, so that its answer is not lost.
         if submit > 0 && self.submitter.pauses.is_over() {
-            self.submit(submit).await?;
+            self.submit(submit, stopping).await?;
         }
         let following = async {
             self.cancel_newest(cancel).await?;
@@ -236,12 +238,17 @@ impl<'a> Remote<'a> {
     }
 
     /// Up to `most` from the queue's end, so that the direct calls keep its start.
-    async fn submit(&mut self, most: usize) -> Result<(), RemoteError> {
+    async fn submit(&mut self, most: usize, stopping: &CancellationToken) -> Result<(), RemoteError> {
         let from = self.queue.len() - most;
         let mut direct = Vec::new();
         let has_failed = |row| self.failures.contains(row);
         let sources = (&mut self.queue, from, &mut direct);
-        let made = self.submitter.submit(self.context, self.api, self.file, sources, has_failed).await;
+        let made =
+            self.submitter.submit(self.context, self.api, self.file, sources, has_failed, stopping).await;
+        if !direct.is_empty() {
+            let news = "Message Batches does not take some requests, so they go directly, at full price";
+            self.events.say_once(news.into()).await;
+        }
         self.send_directly(direct).await;
         if let Some(obstacle) = self.submitter.obstacle.take() {
             self.events.say_once(obstacle.into()).await;
@@ -429,8 +436,8 @@ impl<'a> Remote<'a> {
             true => self.route.longest_outage,
             false => self.route.longest_outage.min(UNKNOWN_UPSTREAM_PATIENCE),
         };
-        // With a time to meet, direct calls take over.
-        match lasted >= patience && self.steering.is_none() {
+        // While there is a time to meet, direct calls may take over.
+        match lasted >= patience && self.steering.as_ref().is_none_or(|it| it.left().is_zero()) {
             true => Err(Stop::new("outage", &message)),
             false => Ok(()),
         }

@@ -20,8 +20,8 @@ pub enum Finding {
 
 #[derive(Default)]
 pub struct Search {
-    /// Batches that matched, and were another's.
-    foreign: HashSet<String>,
+    /// A submission's token, and a batch that matched and was not it. That may still be another of ours.
+    foreign: HashSet<(String, String)>,
 }
 
 impl Search {
@@ -34,7 +34,9 @@ impl Search {
         let mut candidates = api.created_after(lost.newest_before.as_ref()).await?;
         let is_known = |id: &String| all.iter().any(|other| other.id.as_ref() == Some(id));
         candidates.retain(|it| {
-            it.requests() == lost.ranks.len() && !is_known(&it.id) && !self.foreign.contains(&it.id)
+            it.requests() == lost.ranks.len()
+                && !is_known(&it.id)
+                && !self.foreign.contains(&(lost.token.clone(), it.id.clone()))
         });
         if candidates.is_empty() {
             return Ok(Finding::Nothing);
@@ -46,7 +48,7 @@ impl Search {
             } else if is_made_of(api, &candidate.id, lost).await? {
                 return Ok(Finding::Found(candidate.id));
             } else {
-                self.foreign.insert(candidate.id);
+                self.foreign.insert((lost.token.clone(), candidate.id));
             }
         }
         Ok(if running.is_empty() { Finding::OnlyForeign } else { Finding::Running(running) })

@@ -19,7 +19,7 @@ pub struct Submission {
     /// The API's. `None` while its answer is missing.
     pub id: Option<String>,
     /// It is in the id of the first request, so that the results show whose batch this is.
-    token: String,
+    pub token: String,
     /// The workspace's newest batch before this one.
     #[serde(rename = "landmark")]
     pub newest_before: Option<KnownBatch>,
@@ -102,6 +102,9 @@ fn params_of(body: &str) -> Option<String> {
     let mut request = Object::parse(body)?;
     request.remove("custom_id");
     request.remove("stream");
+    if request.json("speed") == Some(r#""standard""#) {
+        request.remove("speed");
+    }
     let is_set = |name| request.json(name).is_some_and(|json| json != "null");
     let is_direct_only = is_set("speed") || is_set("thread") || request.get("max_tokens") == Some(0);
     (!is_direct_only).then(|| request.to_string())

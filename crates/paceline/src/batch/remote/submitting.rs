@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     api::{Api, KnownBatch, RemoteError},
@@ -54,6 +55,7 @@ impl Submitter {
         file: &mut SubmissionFile,
         (queue, from, direct): (&mut VecDeque<u32>, usize, &mut Vec<u32>),
         has_failed: impl Fn(u32) -> bool,
+        stopping: &CancellationToken,
     ) -> Result<Option<(String, usize)>, RemoteError> {
         if !context.limit.has_room_for(context.most_batch_cost(queue[from])) {
             return if context.limit.is_settled() {
@@ -69,7 +71,10 @@ impl Submitter {
         let draft =
             draft.map_err(|error| RemoteError::Final(Stop::new("input_changed", &format!("{error:#}"))))?;
         direct.iter().for_each(|&row| context.limit.release(context.most_batch_cost(row)));
-        let Some((submission, body)) = draft.finish() else { return Ok(None) };
+        // From here on a stop waits, so that the API's answer is not lost.
+        let Some((submission, body)) = draft.finish().filter(|_| !stopping.is_cancelled()) else {
+            return Ok(None);
+        };
         let rows: Vec<_> = submission.rows(context.input).collect();
         let index = file.submissions.len();
         file.submissions.push(submission);

@@ -1,5 +1,7 @@
 //! `--via batches`, against an API that misbehaves as the emulator does not.
 
+use rustix::process::Signal;
+
 use super::*;
 
 fn json_reply(body: Value) -> Message {
@@ -101,4 +103,49 @@ fn the_forecast_does_not_halve_the_cost_of_fast_mode_which_goes_directly() {
         let cost = |flags: &[&str]| site.run(flags, &[]).summary["most_cost_usd"].as_f64().unwrap();
         assert_eq!(cost(&["--dry-run", "--via", "batches"]), factor * cost(&["--dry-run"]));
     }
+}
+
+#[test]
+fn a_signal_before_the_upload_makes_no_batch() {
+    let site = Site::new("", 2);
+    let flags = ["in.jsonl", "-o", "out.jsonl", "--via", "batches"];
+    let api = Api::start();
+    let mut process = Process::start(&mut site.command(&api.url(), &flags));
+    let mut listing = api.hold();
+    process.signal(Signal::INT);
+    process.wait_for("stopping");
+    listing.send(&json_reply(json!({ "data": [], "has_more": false })));
+    assert_eq!(finish(process).summary["remaining"], 2);
+    api.assert_idle();
+}
+
+#[test]
+fn two_submissions_of_one_size_whose_answers_were_lost_are_both_found() {
+    let site = Site::new("", 2);
+    let api = Api::start();
+    let mut command = site.command(&api.url(), &["in.jsonl", "-o", "out.jsonl", "--via", "batches"]);
+    let message: Value = serde_json::from_slice(&success().body).unwrap();
+    thread::spawn(move || {
+        let mut submissions = Vec::new();
+        for mut peer in api.connections().map(Peer::over) {
+            let request = peer.read();
+            let path = request.line.split(' ').nth(1).unwrap().replace("/v1/messages/batches", "");
+            submissions.extend(path.is_empty().then_some(request));
+            let ended = |id| json!({ "id": id, "created_at": "", "processing_status": "ended", "request_counts": { "succeeded": 1 } });
+            let listed = if submissions.len() < 3 { vec![] } else { vec![ended("1"), ended("2")] };
+            peer.send(&match (&*path, submissions.len()) {
+                // So that the two requests are submitted apart.
+                ("", 1) => error(400, "invalid_request_error", "Too many"),
+                ("", 2 | 3) => Message::reply(504),
+                ("", _) => error(401, "authentication_error", "Submitted twice"),
+                ("/1" | "/2", _) => json_reply(ended(&path[1..])),
+                ("/1/results" | "/2/results", _) => {
+                    let submission = &submissions[path[1..2].parse::<usize>().unwrap()];
+                    result(submission, json!({ "type": "succeeded", "message": message }))
+                }
+                _ => json_reply(json!({ "data": listed, "has_more": false })),
+            });
+        }
+    });
+    finish(Process::start(&mut command)).assert_is(0, [2, 0, 0]);
 }

@@ -138,6 +138,7 @@ fn batches_cost_half_and_take_any_id_and_any_line() {
         3 => line["custom_id"] = "x".repeat(65).into(),
         4 => line["params"]["stream"] = true.into(),
         5 => line["params"]["speed"] = "standard".into(),
+        6 => line["params"]["speed"] = "fast".into(),
         _ => {}
     };
     let [direct, batched] = ["direct", "batches"].map(|via| {
@@ -162,6 +163,27 @@ fn what_expires_is_sent_again_and_a_bad_line_is_an_error() {
     let stage = Stage::new("", 9, bad);
     stage.run("--via batches --try-first 3").assert_is(4, [2, 1, 6]);
     assert_eq!(stage.stats()["batches"]["created"], 0);
+}
+
+#[test]
+fn a_resumed_run_makes_no_second_trial_and_needs_its_list_of_batches() {
+    let stage = Stage::new("--batch-seconds 2", 20, |_, line| line["params"]["max_tokens"] = 10_000.into());
+    let flags = "--via batches --try-first 2 --max-cost 1";
+    let mut process = stage.start(flags);
+    process.wait_for("submitted");
+    process.signal(Signal::INT);
+    finish(process);
+    let home = &stage.site.home;
+    let rename = |from, to| {
+        for file in ["paceline", "batches"] {
+            fs::rename(home.path(&format!("{from}.{file}")), home.path(&format!("{to}.{file}"))).unwrap();
+        }
+    };
+    rename("out.jsonl", "elsewhere");
+    stage.run(flags).assert_refused("add --trust-output");
+    rename("elsewhere", "out.jsonl");
+    stage.run(&format!("{flags}.2")).assert_is(0, [20, 0, 0]);
+    assert_eq!([&stage.stats()["accepted"], &stage.stats()["batches"]["succeeded"]], [2, 18]);
 }
 
 #[test]
