@@ -9,6 +9,7 @@ mod clients;
 mod encoding;
 mod error_text;
 mod fault;
+mod has_run;
 mod hasher;
 mod head;
 mod headers;
@@ -25,6 +26,7 @@ pub use clients::{BASE_URL_VARIABLES, Habits, LongWaits, PATIENT_VARIABLES, SHOR
 pub use encoding::narrow_accept_encoding;
 pub use error_text::{read_error_message, storable_error_text};
 pub use fault::{Fault, read_fault};
+pub use has_run::{may_blame_breakpoints, read_refusal_after};
 pub use hasher::Hasher;
 pub use head::{HEADER_PRECISION, read_budgets, read_head};
 pub use headers::retry_after;

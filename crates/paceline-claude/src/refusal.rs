@@ -15,6 +15,7 @@ pub(crate) const MAX_ERROR_BYTES: usize = 256 << 10;
 /// Sub-minute enforcement also refuses on a full bucket, but asks for seconds. Recorded oversize refusals
 /// ask for 41 s and more, or say not to retry.
 const OVERSIZE_WAIT: Duration = Duration::from_secs(30);
+const BRIEF_WAIT: Duration = Duration::from_secs(60);
 /// A budget this low explains a refusal whose message does not.
 const DRAINED_SHARE: f64 = 0.05;
 
@@ -78,6 +79,9 @@ fn classify(status: u16, headers: &HeaderMap, error: &Json, wording: &Wording) -
         (_, 500.., "timeout_error") => Cause::Interrupted,
         (_, 529, _) | (_, 500 | 503, "overloaded_error") => Cause::Overloaded,
         (_, 503, _) if wording.is_broken_connection() => Cause::Interrupted,
+        (_, 503, _) if headers::text(headers, "paceline-cause") == Some(Cause::Interrupted.name()) => {
+            Cause::Interrupted
+        }
         (_, 500, "api_error") | (_, 503, _) => Cause::ServerError,
         // Some hop in between failed, and cannot know whether the call ran.
         (_, 500 | 502 | 504 | 520.., _) => Cause::Interrupted,
@@ -97,7 +101,9 @@ fn throttle_cause(refusal: &Refusal, headers: &HeaderMap, wording: &Wording) -> 
     if headers::text(headers, "anthropic-ratelimit-unified-status") == Some("rejected") {
         return Cause::Subscription;
     }
-    if let Some(cause) = wording.cause() {
+    // A company's gateway may use a subscription's words for a limit that is soon over.
+    let is_brief = refusal.dimension.is_some() || refusal.retry_after.is_some_and(|wait| wait <= BRIEF_WAIT);
+    if let Some(cause) = wording.cause().filter(|&cause| cause != Cause::Subscription || !is_brief) {
         return cause;
     }
     let fast = head::read_budgets(headers, true);

@@ -51,7 +51,7 @@ impl Builder {
     }
 
     /// For a call's queueing and retrying together. The default, and the most, is a day. Unless this is set, a
-    /// call that only fails is given up after ten minutes.
+    /// call that only fails is given up at its first try after ten minutes.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.policy
             .effort

@@ -30,6 +30,8 @@ pub struct Controls {
     pub auto_cache: Option<AutoCache>,
     /// The id of the policy's tenant that the caller is, whatever its key. No header sets it.
     pub account: Option<Digest>,
+    /// How long it has waited at other gateways, which counts against its deadline and its caller's timeout.
+    pub waited: Duration,
 }
 
 fn parse_switch(text: &str) -> Result<AutoCache, &'static str> {

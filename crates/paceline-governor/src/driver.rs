@@ -2,7 +2,7 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -14,6 +14,7 @@ use paceline_core::{
 };
 use tokio::{
     sync::{Notify, oneshot},
+    task::JoinHandle,
     time::Instant,
 };
 
@@ -27,6 +28,7 @@ pub(crate) struct State {
     pub waiters: HashMap<CallId, oneshot::Sender<Verdict>>,
     /// For each call's reservation to add its details to.
     pub attempts: HashMap<CallId, Box<Attempt>>,
+    timer_task: Option<JoinHandle<()>>,
     /// When the timer task will next wake by itself.
     alarm: Option<Time>,
     /// The time and the entry that the task which talks to the store is waiting for.
@@ -62,6 +64,7 @@ pub(crate) struct Inner {
     pub histories: Histories,
     pub recorder: OnceLock<Recorder>,
     pub log: LogBudget,
+    pub has_had_reply: AtomicBool,
     /// Models that were asked for fast mode, and ran at standard speed.
     standard_speed_only: Mutex<HashSet<Arc<str>>>,
     cache_planner: Mutex<CachePlanner>,
@@ -93,17 +96,17 @@ impl Inner {
             pacer: Pacer::new(policy, HEADER_PRECISION, seed),
             waiters: HashMap::default(),
             attempts: HashMap::default(),
+            timer_task: None,
             alarm: None,
             awaited: (None, None),
             membership: None,
             has_failed: false,
             is_cutting_off: false,
         };
-        let reset_alarm = Arc::new(Notify::new());
         let inner = Arc::new(Self {
             state: Mutex::new(state),
             epoch: Instant::now(),
-            reset_alarm: reset_alarm.clone(),
+            reset_alarm: Arc::default(),
             exchange_due: Arc::default(),
             spending_changed: Notify::new(),
             settings,
@@ -111,11 +114,19 @@ impl Inner {
             hasher,
             recorder: OnceLock::new(),
             log: LogBudget::new(),
+            has_had_reply: false.into(),
             standard_speed_only: Mutex::default(),
             cache_planner: Mutex::default(),
         });
-        tokio::spawn(keep_time(Arc::downgrade(&inner), reset_alarm));
+        inner.act(|state, _| inner.ensure_timer(state));
         inner
+    }
+
+    /// A governor in a `static` may outlive the runtime that it was made in.
+    pub fn ensure_timer(self: &Arc<Self>, state: &mut State) {
+        if state.timer_task.as_ref().is_none_or(JoinHandle::is_finished) {
+            state.timer_task = Some(tokio::spawn(keep_time(Arc::downgrade(self), self.reset_alarm.clone())));
+        }
     }
 
     pub fn models(&self) -> Arc<Models> {

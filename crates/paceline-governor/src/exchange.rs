@@ -1,12 +1,16 @@
 //! The one place where a call is sent and retried.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderValue, Response, Version, header};
 use http_body::Body;
-use paceline_claude::{Opening, read_refusal, storable_error_text};
-use paceline_core::{CacheAction, Head, Record, Verdict};
+use paceline_claude::{Opening, may_blame_breakpoints, read_refusal_after, storable_error_text};
+use paceline_core::{CacheAction, Head, Record, Refusal, Verdict};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -19,15 +23,16 @@ use crate::{
 /// The most that is read ahead of the caller: an error body, or a stream's first event.
 pub(crate) const HELD_BYTES: usize = 256 * 1024;
 const HELD_FOR: Duration = Duration::from_secs(15);
-/// The statuses by which the API, or a gateway before it, rejects a body.
-const ABOUT_THE_BODY: [u16; 4] = [400, 403, 413, 422];
 
 enum Opened {
     /// The reservation stays with the reply's body.
     Running,
     Refused(Box<Reservation>),
     /// By an error that has nothing to do with limits.
-    Rejected(Box<Reservation>),
+    Rejected {
+        rejected: Box<Reservation>,
+        may_be_markers: bool,
+    },
 }
 
 pub(crate) async fn send<B, E, F>(
@@ -44,7 +49,6 @@ where
     let mut original = call.original().map(|original| (original, Instant::now()));
     let mut reservation = Reservation::request(inner.clone(), call);
     let mut attempts = 0;
-    let mut refusals = 0;
     let mut waited = Duration::ZERO;
     let mut waited_for = None;
     let mut headroom = None;
@@ -75,6 +79,7 @@ where
             (Verdict::Relay { .. }, None) => unreachable!("the core relays only a call that was refused"),
         }
         attempts += 1;
+        let sent = Instant::now();
         let mut attempt = pin!(transport(reservation.additions()));
         let answer = match timeout(NOTABLE_SILENCE, &mut attempt).await {
             Ok(answer) => answer,
@@ -85,19 +90,19 @@ where
         };
         reservation = match answer {
             Ok(reply) => {
+                inner.has_had_reply.store(true, Relaxed);
                 let head = reservation.read_head(reply.headers());
                 headroom = head.headroom();
                 read_reply(&mut reservation.details, reply.status(), reply.headers());
-                let (reply, opened) = open(reservation, &head, reply.map(Relay::new), &mut history).await;
+                let (reply, opened) =
+                    open(reservation, &head, reply.map(Relay::new), sent.elapsed(), &mut history).await;
                 match opened {
                     Opened::Running => break (Answer::Reply(reply), None),
                     Opened::Refused(reservation) => {
                         last = Some(Ok(reply));
                         reservation
                     }
-                    Opened::Rejected(mut rejected) => {
-                        let may_be_markers =
-                            rejected.is_marked() && ABOUT_THE_BODY.contains(&reply.status().as_u16());
+                    Opened::Rejected { mut rejected, may_be_markers } => {
                         let Some((mut original, arrived)) = original.take_if(|_| may_be_markers) else {
                             break (Answer::Reply(reply), None);
                         };
@@ -113,27 +118,18 @@ where
                 }
             }
             Err(failure) => {
-                let (Failure::Unreachable(error) | Failure::Interrupted(error)) = &failure;
+                let (Failure::Unreachable(error) | Failure::Blocked(error) | Failure::Interrupted(error)) =
+                    &failure;
                 reservation.details.message = Some(clipped(&error.to_string()));
-                history.extend(reservation.on_refusal(&Head::default(), &failure.cause().into()));
+                let is_final = matches!(failure, Failure::Blocked(_)) && !inner.has_had_reply.load(Relaxed);
+                let refusal = Refusal { is_final, ..failure.cause().into() };
+                history.extend(reservation.on_refusal(&Head::default(), &refusal));
                 last = Some(Err(failure));
                 reservation
             }
         };
-        refusals += 1;
     };
-    Outcome {
-        answer,
-        attempts,
-        refusals,
-        waited,
-        waited_for,
-        cause,
-        headroom,
-        history,
-        is_exhausted,
-        long_waits,
-    }
+    Outcome { answer, attempts, waited, waited_for, cause, headroom, history, is_exhausted, long_waits }
 }
 
 /// Reads enough of a reply to tell whether the call runs.
@@ -141,6 +137,7 @@ async fn open<B>(
     mut reservation: Box<Reservation>,
     head: &Head,
     mut reply: Response<Relay<B>>,
+    took: Duration,
     history: &mut Vec<Record>,
 ) -> (Response<Relay<B>>, Opened)
 where
@@ -149,11 +146,13 @@ where
     if !reply.status().is_success() {
         _ = timeout(HELD_FOR, reply.body_mut().hold(HELD_BYTES, |_| false)).await;
         let body: Vec<u8> = reply.body().held_data().flatten().copied().collect();
-        let refusal = read_refusal(reply.status(), reply.headers(), &body);
+        let refusal = read_refusal_after(took, reply.status(), reply.headers(), &body);
         reservation.details.message = storable_error_text(reply.headers(), &body, refusal.is_some());
         let Some(refusal) = refusal else {
             reservation.on_rejection(head);
-            return (reply, Opened::Rejected(reservation));
+            let may_be_markers = reservation.is_marked()
+                && may_blame_breakpoints(reply.status(), reply.headers(), &body, took);
+            return (reply, Opened::Rejected { rejected: reservation, may_be_markers });
         };
         history.extend(reservation.on_refusal(head, &refusal));
         return (reply, Opened::Refused(reservation));

@@ -67,7 +67,8 @@ impl Governor {
         options: &Options,
     ) -> Result<Permit, TurnedAway> {
         // Its holder sends the body, so nothing can be added to that.
-        let controls = Controls { options: options.clone(), auto_cache: Some(AutoCache::Off), account: None };
+        let controls =
+            Controls { options: options.clone(), auto_cache: Some(AutoCache::Off), ..Controls::default() };
         let call = self.read(headers, body, &controls);
         Permit::wait(call.map(|call| Reservation::request(self.0.clone(), call))).await
     }
@@ -77,7 +78,7 @@ impl Governor {
     pub fn read(&self, headers: &HeaderMap, body: &[u8], controls: &Controls) -> Option<Call> {
         let hasher = &self.0.hasher;
         let Settings { models, may_auto_cache, has_tenants } = &**self.0.settings.load();
-        let Controls { options, auto_cache, account } = controls;
+        let Controls { options, auto_cache, account, waited } = controls;
         let asked = auto_cache.as_ref().map(|choice| *choice != AutoCache::Off);
         let adds_breakpoints = asked.unwrap_or(*may_auto_cache) && {
             let caller = Caller { account: *account, ..read_caller(headers, false, hasher) };
@@ -104,7 +105,7 @@ impl Governor {
         let choice = auto_cache.as_ref().unwrap_or(&AutoCache::On);
         let marking =
             layout.map(|layout| Marking::plan(&self.0, choice, &caller, &mut request, layout, body));
-        Some(Call {
+        let mut call = Call {
             caller,
             request,
             settings,
@@ -114,7 +115,9 @@ impl Governor {
             on_refusal: None,
             on_record: None,
             marking,
-        })
+        };
+        call.count_wait(*waited);
+        Some(call)
     }
 
     /// Sends the call through `transport` when its turn comes, and again while that is safe and of

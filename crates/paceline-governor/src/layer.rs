@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use paceline_claude::narrow_accept_encoding;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
-use crate::{Additions, Controls, Failure, Governor, OwnError, call::is_messages_call, was_never_begun};
+use crate::{Additions, Controls, Governor, OwnError, call::is_messages_call, failure_kind};
 
 type Reply = Response<UnsyncBoxBody<Bytes, BoxError>>;
 
@@ -82,19 +82,13 @@ where
                 let mut head = head.clone();
                 let body = additions.apply(&mut head.headers, &body);
                 let reply = send(Request::from_parts(head, body.into()));
-                async move { reply.await.map_err(failure) }
+                async move { reply.await.map_err(|error| failure_kind(&*error)(error)) }
             };
-            governor.send(call, transport).await.into_reply(
-                boxed,
-                own,
-                |failure, _| Err(failure.into_inner()),
-            )
+            let mut outcome = governor.send(call, transport).await;
+            outcome.read_unless_streamed().await;
+            outcome.into_reply(boxed, own, |failure, _| Err(failure.into_inner()))
         })
     }
-}
-
-fn failure(error: BoxError) -> Failure<BoxError> {
-    if was_never_begun(&*error) { Failure::Unreachable(error) } else { Failure::Interrupted(error) }
 }
 
 fn boxed<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static>(reply: Response<B>) -> Reply {

@@ -64,4 +64,4 @@ pub use record::Recorder;
 pub use relay::Relay;
 pub use store::{Store, StoreError};
 #[cfg(feature = "h2")]
-pub use transport_errors::was_never_begun;
+pub use transport_errors::failure_kind;

@@ -7,7 +7,7 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::sync::Mutex;
 
-use crate::{Additions, Controls, Failure, Governor, call::is_messages_call, was_never_begun};
+use crate::{Additions, Controls, Governor, call::is_messages_call, failure_kind};
 
 /// Paces and retries `POST …/v1/messages`, and reads and adds the gateway's `paceline-*` headers.
 ///
@@ -57,14 +57,13 @@ impl Middleware for Governor {
             async {
                 match next.clone().run(attempt, *extensions.lock().await).await {
                     Ok(reply) => Ok(http::Response::<Body>::from(reply)),
-                    Err(error) if error.is_connect() || was_never_begun(&error) => {
-                        Err(Failure::Unreachable(error))
-                    }
-                    Err(error) => Err(Failure::Interrupted(error)),
+                    Err(error) => Err(failure_kind(&error)(error)),
                 }
             }
         };
-        let reply = self.send(call, transport).await.into_reply(
+        let mut outcome = self.send(call, transport).await;
+        outcome.read_unless_streamed().await;
+        let reply = outcome.into_reply(
             |reply| reply.map(Body::wrap),
             |error| error.reply().map(Body::from),
             |failure, _| Err(failure.into_inner()),

@@ -14,6 +14,9 @@ use crate::{OwnError, Relay, controls};
 pub enum Failure<E> {
     /// Nothing was sent, so it is safe to try again.
     Unreachable(E),
+    /// Nothing was sent, and a setting seems to be wrong. It is retried only if an earlier call got a reply, since a
+    /// bad certificate is then more likely a network's login page.
+    Blocked(E),
     /// The call may have run.
     Interrupted(E),
 }
@@ -21,14 +24,14 @@ pub enum Failure<E> {
 impl<E> Failure<E> {
     /// The transport's own error.
     pub fn into_inner(self) -> E {
-        let (Self::Unreachable(error) | Self::Interrupted(error)) = self;
+        let (Self::Unreachable(error) | Self::Blocked(error) | Self::Interrupted(error)) = self;
         error
     }
 
     /// As the journal and `paceline-cause` name it.
     pub fn cause(&self) -> Cause {
         match self {
-            Self::Unreachable(_) => Cause::Unreachable,
+            Self::Unreachable(_) | Self::Blocked(_) => Cause::Unreachable,
             Self::Interrupted(_) => Cause::Interrupted,
         }
     }
@@ -62,8 +65,6 @@ pub struct Outcome<B: Body, E> {
     pub answer: Answer<B, E>,
     /// How often it was sent.
     pub attempts: u32,
-    /// Attempts that were refused or failed.
-    pub refusals: u32,
     /// In line and between attempts.
     pub waited: Duration,
     /// What most of that wait was for.
@@ -77,6 +78,20 @@ pub struct Outcome<B: Body, E> {
     /// Its attempts or its deadline ran out, so that waiting longer might have helped.
     pub is_exhausted: bool,
     pub(crate) long_waits: LongWaits,
+}
+
+#[cfg(any(feature = "reqwest", feature = "tower"))]
+impl<B: Body<Data = bytes::Bytes> + Unpin, E> Outcome<B, E> {
+    /// A program may await all its replies before it reads any, and they must not count as running until then.
+    pub(crate) async fn read_unless_streamed(&mut self) {
+        let Answer::Reply(reply) = &mut self.answer else { return };
+        let kind = reply.headers().get(http::header::CONTENT_TYPE);
+        if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
+            let relay = reply.body_mut();
+            relay.hold(usize::MAX, |relay| relay.reservation.is_none()).await;
+            relay.reservation = None;
+        }
+    }
 }
 
 impl<B: Body, E> Outcome<B, E> {

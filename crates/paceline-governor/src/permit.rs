@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use paceline_claude::{Opening, read_refusal};
+use paceline_claude::{Opening, read_refusal_after};
 use paceline_core::{Cause, Head, Refusal, Verdict};
+use tokio::time::Instant;
 
 use crate::{exchange::HELD_BYTES, reservation::Reservation};
 
@@ -23,6 +24,9 @@ pub struct TurnedAway {
 pub struct Permit {
     /// None for a body that is not a Messages request, which is for the API to say.
     reservation: Option<Box<Reservation>>,
+    given: Instant,
+    /// Until the reply's head.
+    took: Duration,
     head: Head,
     error: Option<(StatusCode, HeaderMap, Vec<u8>)>,
 }
@@ -38,12 +42,13 @@ impl Permit {
     }
 
     fn new(reservation: Option<Box<Reservation>>) -> Self {
-        Self { reservation, head: Head::default(), error: None }
+        Self { reservation, given: Instant::now(), took: Duration::ZERO, head: Head::default(), error: None }
     }
 
     /// Takes the reply's status and headers. Call it as soon as they arrive, since other calls may wait for them.
     pub fn on_head(&mut self, status: StatusCode, headers: &HeaderMap) {
         let Some(reservation) = &mut self.reservation else { return };
+        self.took = self.given.elapsed();
         self.head = reservation.read_head(headers);
         if status.is_success() {
             reservation.on_success(&self.head, headers);
@@ -67,10 +72,11 @@ impl Permit {
         let reservation = self.reservation.as_mut()?;
         reservation.on_last_byte(false);
         let refusal = match (&self.error, reservation.opening()) {
-            (Some((status, headers, body)), _) => read_refusal(*status, headers, body).or_else(|| {
-                reservation.on_rejection(&self.head);
-                None
-            }),
+            (Some((status, headers, body)), _) => read_refusal_after(self.took, *status, headers, body)
+                .or_else(|| {
+                    reservation.on_rejection(&self.head);
+                    None
+                }),
             (None, Opening::Failed(refusal)) => Some(refusal),
             (None, _) => None,
         };

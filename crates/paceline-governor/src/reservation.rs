@@ -62,6 +62,7 @@ impl Reservation {
         let model = request.model.clone();
         let (waiter, verdict) = oneshot::channel();
         let id = inner.act(|state, now| {
+            inner.ensure_timer(state);
             if caller.price.is_some() {
                 state.pacer.set_day(budgets::today());
             }

@@ -196,3 +196,25 @@ async fn an_image_is_priced_by_its_pixels_and_not_by_its_base64() {
         assert_eq!(times[0] > 1.0, must_wait, "{times:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_503_that_comes_late_may_be_a_timeout_and_is_not_resent() {
+    for (seconds, header, attempts) in [(1, "server", 2), (30, "server", 1), (30, "paceline-attempts", 2)] {
+        let governor = governor(0);
+        let body = br#"{"model":"claude-sonnet-4-5","messages":[{"role":"user","content":"Hi"}]}"#;
+        let call = governor.read(&HeaderMap::new(), body, &Controls::default()).unwrap();
+        let mut replies = [reply(503, &[(header, "1")], Vec::new()), success(10)].into_iter();
+        let transport = |_| {
+            let reply = replies.next().unwrap();
+            async move {
+                sleep(Duration::from_secs(seconds)).await;
+                Ok(reply)
+            }
+        };
+        let outcome: Outcome<Script, String> = governor.send(call, transport).await;
+        assert_eq!(
+            (outcome.attempts, outcome.cause),
+            (attempts, (attempts == 1).then_some(Cause::Interrupted))
+        );
+    }
+}

@@ -129,6 +129,12 @@ fn each_status_and_code_has_its_cause() {
 }
 
 #[test]
+fn a_limit_that_is_soon_over_is_no_spent_subscription() {
+    assert_eq!(throttle("retry-after: 5", "You've hit your limit").cause, Cause::Unknown);
+    assert_eq!(throttle("", "You've hit your limit of 60 requests per minute").cause, Cause::Requests);
+}
+
+#[test]
 fn a_spent_subscription_is_known_by_its_header() {
     let refusal = throttle("arl-unified-status: rejected\nretry-after: 287441", "Error");
     assert_eq!(

@@ -1,16 +1,25 @@
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http_body_util::{BodyExt, Full};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo},
+};
 use paceline_emulator::{Emulator, Settings};
 use paceline_governor::{Governor, Headroom};
 use paceline_test_redis::Server;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
 };
 use tower::{ServiceBuilder, ServiceExt};
 
@@ -189,4 +198,46 @@ async fn a_shared_prefix_is_cached_only_if_that_is_asked_for() {
         assert_eq!(used.cache_writing_calls, u64::from(is_on));
         assert_eq!(used.cache_read_tokens, 2 * used.cache_write_tokens);
     }
+}
+
+#[tokio::test]
+async fn replies_that_are_read_only_at_the_end_hold_up_no_others() {
+    let (_api, url) = api(Settings::default()).await;
+    let client = client(Governor::builder().max_in_flight(1).deadline(Duration::from_secs(10)).build());
+    for reply in join_all((0..4).map(|_| call(&client, &url).send())).await {
+        assert!(reply.unwrap().text().await.unwrap().contains("end_turn"));
+    }
+}
+
+#[tokio::test]
+async fn the_tower_layer_retries_any_failure_to_connect_except_a_bad_certificate() {
+    for (failure, attempts) in [("dns error", 2), ("invalid peer certificate: UnknownIssuer", 1)] {
+        let tries = Arc::new(AtomicU32::new(0));
+        let counted = tries.clone();
+        let connector = tower::service_fn(move |_| {
+            counted.fetch_add(1, Relaxed);
+            std::future::ready(Err::<TokioIo<TcpStream>, _>(std::io::Error::other(failure)))
+        });
+        let client = Client::builder(TokioExecutor::new()).build::<_, Full<Bytes>>(connector);
+        let client = ServiceBuilder::new().layer(Governor::builder().max_attempts(2).build()).service(client);
+        let request = http::Request::post("http://127.0.0.1/v1/messages").body(Full::from(REQUEST)).unwrap();
+        assert!(client.oneshot(request).await.is_err());
+        assert_eq!(tries.load(Relaxed), attempts);
+    }
+}
+
+#[tokio::test]
+async fn the_reqwest_layer_retries_a_failure_to_connect() {
+    let (listener, url) = listen().await;
+    drop(listener);
+    let attempts = Arc::new(AtomicU32::new(0));
+    let counted = attempts.clone();
+    let counting = tower::util::MapRequestLayer::new(move |target| {
+        counted.fetch_add(1, Relaxed);
+        target
+    });
+    let plain = reqwest::Client::builder().no_proxy().connector_layer(counting).build().unwrap();
+    let client = ClientBuilder::new(plain).with(Governor::builder().max_attempts(2).build()).build();
+    assert!(call(&client, &url).send().await.unwrap_err().is_connect());
+    assert_eq!(attempts.load(Relaxed), 2);
 }

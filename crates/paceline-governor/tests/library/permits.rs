@@ -68,3 +68,25 @@ async fn each_ceiling_holds_its_own_budget() {
         assert!((9.5..11.0).contains(&(began.elapsed().as_secs_f64() / 60.0)), "{:?}", began.elapsed());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_503_that_comes_late_gives_no_other_permit() {
+    for (seconds, is_resent) in [(1, true), (60, false)] {
+        let first = permit(&Governor::new()).await;
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        assert_eq!(answer(first, 503, &[], "").await.is_some(), is_resent);
+    }
+}
+
+#[test]
+fn a_governor_outlives_the_runtime_that_made_it() {
+    let runtime =
+        || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let governor = runtime().block_on(async { Governor::new() });
+    let retried = async { answer(permit(&governor).await, 429, &[("retry-after", "2")], REFUSAL).await };
+    assert!(
+        runtime().block_on(async {
+            tokio::time::timeout(Duration::from_secs(60), retried).await.unwrap().is_some()
+        })
+    );
+}

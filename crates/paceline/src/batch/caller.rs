@@ -85,7 +85,7 @@ impl Caller {
         let (reply, answer) =
             match self.gateway.send(&head, Either::Right(Full::new(body.bytes.clone()))).await {
                 Ok(reply) => reply.into_parts(),
-                Err(Failure::Unreachable(_)) => return Ending::GatewayGone,
+                Err(Failure::Unreachable(_) | Failure::Blocked(_)) => return Ending::GatewayGone,
                 Err(Failure::Interrupted(_)) => return interrupted(None),
             };
         let content_type = reply.headers.get("content-type").map_or(&[][..], |value| value.as_bytes());

@@ -34,7 +34,7 @@ use super::{Target, auto_cache::AutoCacheFlag};
 use crate::{
     fleet::RedisSettings,
     net::{bind_loopback, raise_descriptor_limit},
-    session::{Joining, SessionOptions, point_at},
+    session::{Joining, SessionOptions, ensure_no_other_upstream, point_at},
 };
 
 #[derive(Args)]
@@ -65,6 +65,9 @@ pub struct Exec {
 impl Exec {
     pub async fn run(self) -> Result<ExitCode> {
         let joining = Joining::new(&self.target, &self.redis, &BASE_URL_VARIABLES).await?;
+        if joining.is_default_upstream {
+            ensure_no_other_upstream(&self.command)?;
+        }
         let (listener, address) = bind_loopback()?;
         let Self { priority, deadline, .. } = self;
         let options = SessionOptions {

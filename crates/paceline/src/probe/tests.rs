@@ -143,9 +143,7 @@ impl Transport for World {
             Options { priority: Some(Priority::Background), deadline: Some(DEADLINE), ..Options::default() };
         let headers = HeaderMap::from_iter([("x-api-key".try_into()?, "key".try_into()?)]);
         let (call, body) = (
-            self.governor
-                .read(&headers, &body, &Controls { options, auto_cache: None, account: None })
-                .unwrap(),
+            self.governor.read(&headers, &body, &Controls { options, ..Controls::default() }).unwrap(),
             serde_json::from_slice(&body)?,
         );
         let outcome = self.governor.send(call, |_| self.answer(&body, output)).await;

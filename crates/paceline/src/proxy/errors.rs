@@ -66,7 +66,7 @@ pub fn body_too_large(most_bytes: usize) -> OwnError {
 
 pub fn no_reply(failure: &Failure<String>, is_final: bool) -> OwnError {
     let message = match failure {
-        Failure::Unreachable(error) => {
+        Failure::Unreachable(error) | Failure::Blocked(error) => {
             format!("the upstream is unreachable, so the call was not sent: {error}")
         }
         Failure::Interrupted(error) => {

@@ -26,7 +26,7 @@ use std::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
@@ -37,14 +37,14 @@ pub use connections::Connections;
 pub use endpoint::{CallEnding, Effort, Endpoint, Event, SendFailure};
 use held_key::Admitted;
 pub use held_key::{HeldKey, TOKEN_PREFIX, TokenDigest, token_digest, would_reach_api};
-use http::{Method, Request, Response, StatusCode, request::Parts};
+use http::{HeaderMap, Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 pub use letters::LetterRecorder;
 pub use origin::Origin;
 use paceline_claude::narrow_accept_encoding;
 use paceline_core::Shed;
-use paceline_governor::{Additions, Call, Controls, Failure, Governor, Options, OwnError, Relay};
+use paceline_governor::{Additions, Call, Controls, Failure, Governor, OwnError, Relay};
 use parse_pool::ParseLane;
 pub use recent::LastMinute;
 use recent::Recent;
@@ -125,7 +125,11 @@ impl Gateway {
 
     async fn handle(&self, request: Request<Incoming>, endpoint: &Endpoint) -> Reply {
         let rules = self.rules.load_full();
+        let page = browsers::allowed_page(request.headers(), &rules.allowed_origins);
         let mut reply = self.forward(request, endpoint, &rules).await;
+        if let Some(page) = page.filter(|_| reply.extensions().get::<Own>().is_some()) {
+            browsers::show_to(page, reply.headers_mut());
+        }
         let Some(first_key) = &rules.held_key else { return reply };
         // It may have left before or after a reload replaced the key.
         let newest = self.rules.load_full();
@@ -138,6 +142,12 @@ impl Gateway {
 
     async fn forward(&self, request: Request<Incoming>, endpoint: &Endpoint, rules: &Arc<Rules>) -> Reply {
         let (mut head, body) = request.into_parts();
+        // It has no token, so it cannot be forwarded.
+        if rules.held_key.is_some()
+            && let Some(reply) = browsers::answer_preflight(&head, &rules.allowed_origins)
+        {
+            return reply.map(own_body);
+        }
         let tracked = TrackedCall::of(endpoint, &mut head.headers);
         let declined = |error: OwnError| {
             endpoint.tell(|| Event::Declined(error.message.clone()));
@@ -152,7 +162,7 @@ impl Gateway {
         };
         if !paths::is_messages_call(&head.method, &head.uri) {
             headers::prepare_request(&mut head.headers);
-            self.via.sign(&mut head.headers, &Options::default(), false);
+            self.via.sign(&mut head.headers, &Controls::default(), Duration::ZERO, false);
             return self
                 .pass_through(&head, Either::Left(body), Unpaced::of(head.uri.path()), endpoint)
                 .await;
@@ -162,14 +172,15 @@ impl Gateway {
             Err(error) => return declined(error),
         };
         headers::prepare_request(&mut head.headers);
-        self.via.sign(&mut head.headers, &controls.options, endpoint.events.is_some());
         controls.auto_cache =
             tracked.as_ref().and_then(TrackedCall::planned_breakpoints).or(controls.auto_cache);
-        let Some(mut call) = self.read(&head, &body, controls).await else {
+        let arrived = Instant::now();
+        let Some(mut call) = self.read(&head, &body, &controls).await else {
             // The API might read what we cannot, and no budget would count it.
             if rules.held_key.is_some() {
                 return declined(errors::unreadable_call());
             }
+            self.via.sign(&mut head.headers, &controls, Duration::ZERO, false);
             let body = Either::Right(Full::new(body));
             return self.pass_through(&head, body, Unpaced::UnreadableMessages, endpoint).await;
         };
@@ -180,9 +191,14 @@ impl Gateway {
         let report = endpoint.report(&mut call);
         let pending =
             self.letters.receive(&call, &head, &body, tracked.as_ref().map(TrackedCall::source), rules).await;
+        let attempt = |additions| {
+            let mut headers = head.headers.clone();
+            self.via.sign(&mut headers, &controls, arrived.elapsed(), endpoint.events.is_some());
+            self.attempt(&head, headers, &body, additions)
+        };
         let mut outcome = match tracked {
-            None => self.governor.send(call, |additions| self.attempt(&head, &body, additions)).await,
-            Some(tracked) => match Box::pin(self.send_tracked(call, &head, &body, tracked)).await {
+            None => self.governor.send(call, attempt).await,
+            Some(tracked) => match Box::pin(self.send_tracked(call, attempt, tracked)).await {
                 Some(outcome) => outcome,
                 None => return own(OwnError::turned_away(Shed::ShuttingDown, None, Duration::ZERO)),
             },
@@ -219,7 +235,7 @@ impl Gateway {
         } else if would_reach_api(&head.headers, &self.upstream.origin) {
             return Err(errors::token_without_key());
         }
-        via::take_options(&mut head.headers, &mut controls.options);
+        via::take_controls(&mut head.headers, &mut controls);
         controls.overridden_by(&mut head.headers)
     }
 
@@ -231,29 +247,29 @@ impl Gateway {
         }
     }
 
-    async fn read(&self, head: &Parts, body: &Bytes, controls: Controls) -> Option<Call> {
+    async fn read(&self, head: &Parts, body: &Bytes, controls: &Controls) -> Option<Call> {
         let Some(lane) = ParseLane::of(&head.headers, body) else {
-            return self.governor.read(&head.headers, body, &controls);
+            return self.governor.read(&head.headers, body, controls);
         };
         let governor = self.governor.clone();
         let headers = head.headers.clone();
         let body = body.clone();
+        let controls = controls.clone();
         lane.run(move || governor.read(&headers, &body, &controls)).await?
     }
 
     /// `None` if its batch takes it back.
-    async fn send_tracked(
+    async fn send_tracked<F: Future<Output = Result<Response<Download>, Failure<String>>>>(
         &self,
         mut call: Call,
-        head: &Parts,
-        body: &Bytes,
+        attempt: impl Fn(Additions) -> F,
         tracked: TrackedCall<'_>,
     ) -> Option<Outcome> {
         tracked.follow(&mut call);
         let patience = TrackedCall::head_patience(call.request());
         tokio::select! {
             biased;
-            outcome = self.governor.send(call, |additions| tracked.attempt(patience, self.attempt(head, body, additions))) => Some(outcome),
+            outcome = self.governor.send(call, |additions| tracked.attempt(patience, attempt(additions))) => Some(outcome),
             () = tracked.withdrawn() => None,
         }
     }
@@ -261,10 +277,10 @@ impl Gateway {
     async fn attempt(
         &self,
         head: &Parts,
+        mut headers: HeaderMap,
         body: &Bytes,
         additions: Additions,
     ) -> Result<Response<Download>, Failure<String>> {
-        let mut headers = head.headers.clone();
         // The key may have been replaced while the call waited. One that came with its own key keeps that.
         if head.extensions.get::<Admitted>().is_some()
             && let Some(held_key) = &self.rules.load().held_key
@@ -295,8 +311,14 @@ fn relay(mut reply: Response<Relay<Download>>) -> Reply {
     reply.map(Either::Left)
 }
 
+/// Marks an error that the upstream has had no part in.
+#[derive(Clone)]
+struct Own;
+
 fn own(error: OwnError) -> Reply {
-    error.reply().map(own_body)
+    let mut reply = error.reply().map(own_body);
+    reply.extensions_mut().insert(Own);
+    reply
 }
 
 fn own_body(bytes: Bytes) -> ReplyBody {

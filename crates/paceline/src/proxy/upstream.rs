@@ -26,7 +26,7 @@ use hyper_util::{
     },
     rt::{TokioExecutor, TokioTimer},
 };
-use paceline_governor::{Failure, was_never_begun};
+use paceline_governor::{Failure, failure_kind};
 use tower::{BoxError, Service, timeout::Timeout, util::BoxCloneSyncService};
 
 use super::Origin;
@@ -180,10 +180,7 @@ impl Upstream {
         let reply = sender(request).await.map_err(|error| {
             let cause = successors(Some(&error as &dyn Error), |&error| error.source()).last();
             let detail = format!("{}: {}", self.route, cause.unwrap_or(&error));
-            match error.is_connect() || was_never_begun(&error) {
-                true => Failure::Unreachable(detail),
-                false => Failure::Interrupted(detail),
-            }
+            failure_kind(&error)(detail)
         })?;
         Ok(reply.map(|body| Download { body, _sender: sender }))
     }

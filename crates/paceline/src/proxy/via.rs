@@ -1,12 +1,15 @@
 //! What gateways tell each other in the `via` header, which any other upstream passes over.
 //!
 //! An entry catches a gateway that is its own upstream, under whatever name and through however many hops. Its
-//! comment takes a call's priority and tenant to a Paceline upstream.
+//! comment takes a call's controls, and the time that it has waited, to a Paceline upstream.
 
-use std::sync::{Once, OnceLock};
+use std::{
+    sync::{Once, OnceLock},
+    time::Duration,
+};
 
 use http::{HeaderMap, HeaderValue, Response, header::VIA};
-use paceline_governor::{Options, parse_tenant};
+use paceline_governor::{AutoCache, Controls, parse_deadline, parse_tenant};
 
 use super::Origin;
 
@@ -28,12 +31,20 @@ impl Via {
     }
 
     /// Until a reply shows what the upstream is, only a command's own calls pass their options on.
-    pub fn sign(&self, headers: &mut HeaderMap, options: &Options, is_commands: bool) {
+    pub fn sign(&self, headers: &mut HeaderMap, controls: &Controls, waited: Duration, is_commands: bool) {
         let Some(mut entry) = self.entry.clone() else { return };
         if *self.is_upstream_paceline.get().unwrap_or(&is_commands) {
+            let Controls { options, auto_cache, .. } = controls;
+            let seconds = |time: Duration| format!("{:.3}", time.as_secs_f64());
+            let waited = Some(controls.waited + waited).filter(|waited| waited.as_secs() > 0);
             let mut comment = form_urlencoded::Serializer::new(String::new());
             comment.extend_pairs(options.priority.map(|priority| ("priority", priority.name())));
             comment.extend_pairs(options.tenant.as_ref().map(|tenant| ("tenant", tenant)));
+            comment.extend_pairs(options.deadline.map(|deadline| ("deadline", seconds(deadline))));
+            comment.extend_pairs(waited.map(|waited| ("waited", seconds(waited))));
+            if *auto_cache == Some(AutoCache::Off) {
+                comment.append_pair("auto-cache", "off");
+            }
             entry.extend(Some(comment.finish()).filter(|it| !it.is_empty()).map(|it| format!(" ({it})")));
         }
         headers.append(VIA, entry.try_into().expect("it is plain text"));
@@ -62,7 +73,7 @@ impl Via {
 }
 
 /// Takes on what an earlier gateway has passed on, and removes that from the header.
-pub fn take_options(headers: &mut HeaderMap, options: &mut Options) {
+pub fn take_controls(headers: &mut HeaderMap, controls: &mut Controls) {
     let mut comments = Vec::new();
     let entries = lines(headers).flat_map(|line| line.split(',')).map(|entry| match entry.split_once(" (") {
         Some((name, comment)) if name.contains(NAME) => {
@@ -76,8 +87,11 @@ pub fn take_options(headers: &mut HeaderMap, options: &mut Options) {
     headers.insert(VIA, plain);
     for (name, value) in form_urlencoded::parse(comment.as_bytes()) {
         match &*name {
-            "priority" => options.priority = value.parse().ok(),
-            "tenant" => options.tenant = parse_tenant(&value).ok(),
+            "priority" => controls.options.priority = value.parse().ok(),
+            "tenant" => controls.options.tenant = parse_tenant(&value).ok(),
+            "deadline" => controls.options.deadline = parse_deadline(&value).ok(),
+            "waited" => controls.waited = parse_deadline(&value).unwrap_or_default(),
+            "auto-cache" => controls.auto_cache = Some(AutoCache::Off),
             _ => {}
         }
     }
@@ -94,7 +108,30 @@ mod tests {
     #[test]
     fn the_api_itself_is_sent_no_entry() {
         let mut headers = HeaderMap::new();
-        Via::new(&Origin::anthropic()).sign(&mut headers, &Options::default(), true);
+        Via::new(&Origin::anthropic()).sign(&mut headers, &Controls::default(), Duration::ZERO, true);
         assert!(headers.is_empty());
+    }
+
+    #[test]
+    fn the_next_gateway_hears_the_deadline_the_whole_wait_and_a_refusal_to_cache() {
+        let mut sent = Controls {
+            auto_cache: Some(AutoCache::Off),
+            waited: Duration::from_secs(3),
+            ..Controls::default()
+        };
+        sent.options.deadline = Some(Duration::from_millis(20_500));
+        let mut headers = HeaderMap::new();
+        Via::new(&Origin::at(([127, 0, 0, 1], 1).into())).sign(
+            &mut headers,
+            &sent,
+            Duration::from_secs(4),
+            true,
+        );
+        let mut heard = Controls::default();
+        take_controls(&mut headers, &mut heard);
+        assert_eq!(
+            (heard.options.deadline, heard.waited.as_secs(), heard.auto_cache),
+            (sent.options.deadline, 7, sent.auto_cache)
+        );
     }
 }

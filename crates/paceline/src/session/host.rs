@@ -143,7 +143,7 @@ impl Host {
         let (sender, mut events) = mpsc::unbounded_channel();
         let auto_cache = auto_cache.map(|is_on| if is_on { AutoCache::On } else { AutoCache::Off });
         let defaults =
-            Controls { options: Options { priority, tenant, deadline }, auto_cache, account: None };
+            Controls { options: Options { priority, tenant, deadline }, auto_cache, ..Controls::default() };
         let endpoint = Arc::new(Endpoint {
             defaults,
             events: Some(sender),

@@ -28,6 +28,8 @@ pub struct Joining<'a> {
     /// The state directory.
     pub root: PathBuf,
     pub upstream: Origin,
+    /// No flag, setting or variable has named it.
+    pub is_default_upstream: bool,
     /// A gateway that this command starts would hold a key.
     pub has_key: bool,
 }
@@ -45,14 +47,16 @@ impl<'a> Joining<'a> {
         config.policy(&config.models(), &Hasher::new([0; 32]))?;
         let fleet = redis.fleet(&config.redis)?.map(|fleet| fleet.id);
         let root = State::root(config.state_dir.as_deref())?;
-        let upstream = match &config.upstream {
-            Some(upstream) => Origin::parse(upstream, "--upstream")?,
+        let named = match &config.upstream {
+            Some(upstream) => Some(Origin::parse(upstream, "--upstream")?),
             None => match inherited_base_url(variables)? {
-                Some(inherited) => upstream_behind(&root, inherited).await,
-                None => Origin::anthropic(),
+                Some(inherited) => Some(upstream_behind(&root, inherited).await),
+                None => None,
             },
         };
-        Ok(Self { target, redis, fleet, root, upstream, has_key: config.holds_key() })
+        let is_default_upstream = named.is_none();
+        let upstream = named.unwrap_or_else(Origin::anthropic);
+        Ok(Self { target, redis, fleet, root, upstream, is_default_upstream, has_key: config.holds_key() })
     }
 
     pub fn state(&self) -> State {

@@ -3,12 +3,14 @@
 //! gets a port of its own, so its calls can be given defaults and counted without being altered.
 
 mod client;
+mod env_files;
 mod environment;
 mod host;
 mod joining;
 mod protocol;
 
 pub use client::{Session, ask_status, ask_to_yield, upstream_behind};
+pub use env_files::ensure_no_other_upstream;
 pub use environment::point_at;
 pub use host::Host;
 pub use joining::Joining;

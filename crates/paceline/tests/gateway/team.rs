@@ -363,3 +363,23 @@ fn a_second_host_on_the_same_state_does_not_start_the_budgets_afresh() {
     assert!(!has_started);
     assert_says(&words, "another gateway for");
 }
+
+#[test]
+fn an_allowed_page_passes_its_preflight_and_can_read_the_gateways_errors() {
+    let team = Team::new("");
+    team.configure(&format!(
+        "allowed_origins = ['https://ours.test']\n[tenants.a]\ntoken_sha256 = ['{}']",
+        team.digest
+    ));
+    let gateway = team.start();
+    let preflight =
+        Message::request("OPTIONS", "/v1/messages").with("access-control-request-headers", "x-api-key");
+    for (request, origin, status, allowed) in [
+        (&preflight, "https://ours.test", 200, "https://ours.test"),
+        (&preflight, "https://other.test", 403, ""),
+        (&call(), "https://ours.test", 401, "https://ours.test"),
+    ] {
+        let reply = gateway.exchange(&team.api, &request.clone().with("origin", origin), &[]);
+        assert_eq!((reply.status(), &*reply.header("access-control-allow-origin")), (status, allowed));
+    }
+}

@@ -65,13 +65,35 @@ fn a_trusted_upstream_is_reached_and_no_proxy_is_honoured() {
 
 #[test]
 fn an_untrusted_or_misnamed_certificate_is_sent_nothing() {
-    let (home, api, trusted) = (Home::new("max_attempts = 1"), Api::start(), Authority::new());
+    let (home, api, trusted) = (Home::new(""), Api::start(), Authority::new());
     let gateway = Gateway::start(&mut trusted.serve(&home, &api));
     for (authority, name) in [(&Authority::new(), "127.0.0.1"), (&trusted, "other.test")] {
         let mut caller = gateway.send(&call());
         assert!(std::io::BufRead::fill_buf(&mut authority.secure(api.accept(), name).0).is_err());
         assert_says(&assert_own_error(&caller.read(), 502, "api_error", "unreachable"), "certificate");
     }
+}
+
+#[test]
+fn a_bad_certificate_is_retried_only_after_the_upstream_has_answered() {
+    let (home, api, trusted) = (Home::new(""), Api::start(), Authority::new());
+    let gateway = Gateway::start(&mut trusted.serve(&home, &api));
+    let mut first = gateway.send(&call());
+    trusted.answer(api.accept());
+    first.read();
+    let mut second = gateway.send(&call());
+    assert!(std::io::BufRead::fill_buf(&mut Authority::new().secure(api.accept(), "127.0.0.1").0).is_err());
+    trusted.answer(api.accept());
+    assert_eq!(second.read().status(), 200);
+}
+
+#[test]
+fn a_proxy_that_wants_a_password_is_reported_at_once() {
+    let (home, api, proxy) = (Home::new(""), Api::start(), Api::start());
+    let gateway = Gateway::start(Authority::new().serve(&home, &api).env("HTTPS_PROXY", proxy.url()));
+    let mut caller = gateway.send(&call());
+    proxy.answer(&Message::reply(407));
+    assert_says(&assert_own_error(&caller.read(), 502, "api_error", "unreachable"), "authorization");
 }
 
 #[test]

@@ -142,7 +142,7 @@ impl Api {
             self.upstream.send_with(&head, self.headers.clone(), Either::Right(Full::new(body.clone())));
         let (reply, answer) = match timeout(patience, sending).await {
             Ok(Ok(reply)) => reply.into_parts(),
-            Ok(Err(Failure::Unreachable(message))) => {
+            Ok(Err(Failure::Unreachable(message) | Failure::Blocked(message))) => {
                 return Err(RemoteError::Later { message, wait: None, is_limit: false });
             }
             Ok(Err(Failure::Interrupted(message))) => return Err(RemoteError::Unanswered(message)),
