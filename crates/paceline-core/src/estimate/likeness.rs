@@ -11,7 +11,7 @@ const MOSTLY_NEW: f64 = 0.3;
 #[derive(Debug)]
 pub(crate) struct Likeness {
     seen_kinds: Recent<bool>,
-    /// For each caller and model.
+    /// For each shared kind.
     new_shares: Recent<f64>,
 }
 
@@ -26,7 +26,8 @@ impl Likeness {
         // Other callers' calls are not like calls, whatever they look like.
         let own = request.kind.with(callers.0);
         let model = request.model.name.bytes().fold(callers, |digest, byte| digest.with(byte.into()));
-        let shared = model.with(request.prompt.hidden_tokens.to_bits());
+        let doublings = request.max_tokens.and_then(u64::checked_ilog2).unwrap_or(0);
+        let shared = model.with(request.prompt.hidden_tokens.to_bits()).with(doublings.into());
         let is_new = !std::mem::replace(self.seen_kinds.entry(own), true);
         let new_share = self.new_shares.entry(shared);
         *new_share += WEIGHT * (f64::from(is_new) - *new_share);

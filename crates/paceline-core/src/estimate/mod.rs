@@ -60,8 +60,9 @@ pub(crate) struct Estimate {
 #[derive(Debug, Default)]
 struct Kind {
     replies: Replies,
-    /// Of calls that were not expected to read from the cache, and of those that were.
-    hidden_input: [Average; 2],
+    hidden_input: Average,
+    /// The part of that which was not cached, as a shared document may be.
+    hidden_beyond_cache: Average,
 }
 
 #[derive(Debug, Default)]
@@ -129,8 +130,10 @@ impl Estimator {
         let kind = self.kinds.get(request.kind);
         if request.has_hidden_input() {
             let prior = Guess { tokens: prompt.hidden_tokens, variance: prompt.hidden_tokens.powi(2) };
-            let learned = kind.and_then(|kind| kind.hidden_input[usize::from(read.is_some())].guess());
-            let hidden = learned.unwrap_or(prior);
+            let may_read_it = read.is_some() && prompt.has_hidden_document;
+            let learned =
+                kind.map(|kind| if may_read_it { kind.hidden_beyond_cache } else { kind.hidden_input });
+            let hidden = learned.and_then(|average| average.guess()).unwrap_or(prior);
             input = Guess {
                 tokens: (visible + hidden.tokens).max(0.0),
                 variance: input.variance + hidden.variance,
@@ -230,7 +233,13 @@ impl Estimator {
         let kind = self.kinds.entry(request.kind);
         kind.replies.learn(output.min(output::longest_reply(request)));
         if request.has_hidden_input() {
-            kind.hidden_input[usize::from(estimate.read.is_some())].add(input - estimate.visible);
+            let hidden = input - estimate.visible;
+            // The next call will read what the first one wrote.
+            let written = if estimate.read.is_some() { 0.0 } else { tokens.cache_write as f64 };
+            kind.hidden_beyond_cache.add((hidden - written).max(0.0));
+            if estimate.read.is_none() || !request.prompt.has_hidden_document {
+                kind.hidden_input.add(hidden);
+            }
         }
         self.pace.learn(output, now.since(sent));
         if let Some(reply) = usage.reply {

@@ -214,7 +214,7 @@ fn nobody_waits_for_a_writer_that_adds_little_to_what_is_cached() {
 
 #[test]
 fn a_document_that_is_given_by_its_id_is_written_once_and_then_costs_little() {
-    let mut rig = Rig::new().warm(&input_budget(300_000, 300_000));
+    let mut rig = Rig::new().warm(&input_budget(200_000, 200_000));
     let about_document = |question: u64| {
         let mut request = conversation(&[40, 20], 0, 100 + question);
         (request.prompt.hidden_tokens, request.prompt.has_hidden_document) = (6_000.0, true);
@@ -227,4 +227,19 @@ fn a_document_that_is_given_by_its_id_is_written_once_and_then_costs_little() {
     rig.end(calls[0], Tokens { cache_write: 139_000, ..WROTE });
     rig.pass(1.0);
     assert_eq!(rig.sent(&calls), 8);
+}
+
+#[test]
+fn a_document_after_the_cached_prefix_still_counts() {
+    let mut rig = Rig::new().warm(&input_budget(200_000, 200_000));
+    let submit = |rig: &mut Rig, question: u64| {
+        let mut request = conversation(&[2_000, 20], 0, 100 + question);
+        (request.prompt.hidden_tokens, request.prompt.has_hidden_document) = (6_000.0, true);
+        rig.submit(Caller::default(), request)
+    };
+    let first = submit(&mut rig, 0);
+    rig.end(first, Tokens { input: 60_000, cache_write: 2_000, ..WROTE });
+    let calls = [1, 2, 3, 4, 5, 6].map(|question| submit(&mut rig, question));
+    rig.pass(1.0);
+    assert!(rig.sent(&calls) <= 2);
 }
