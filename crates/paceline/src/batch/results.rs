@@ -20,6 +20,7 @@ use tempfile::NamedTempFile;
 use super::{
     input::Input,
     marker::{Marker, Note},
+    remote::submission_file::SubmissionFile,
     result_line::ResultLine,
 };
 use crate::files::lines::name_of;
@@ -123,6 +124,7 @@ impl Results {
         }
         let earlier = earlier.filter(|earlier| check_origin(earlier, &note, &name, input).is_ok());
         note.in_flight = earlier.map_or(0, |earlier| earlier.in_flight);
+        let is_note_attached = !SubmissionFile::path(&path).exists();
         let mut results = Self {
             name,
             succeeded: 0,
@@ -138,7 +140,7 @@ impl Results {
             marker,
             note,
             is_local: resuming.is_local,
-            is_note_attached: true,
+            is_note_attached,
         };
         results.read(input)?;
         results
@@ -150,7 +152,9 @@ impl Results {
         if resuming.drops_errors && results.errored > 0 {
             results.drop_errors(input).context(cannot_write)?;
         }
-        results.note.attach_to(&results.file);
+        if is_note_attached {
+            results.note.attach_to(&results.file);
+        }
         Ok(results)
     }
 

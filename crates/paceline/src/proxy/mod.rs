@@ -191,9 +191,14 @@ impl Gateway {
         let report = endpoint.report(&mut call);
         let pending =
             self.letters.receive(&call, &head, &body, tracked.as_ref().map(TrackedCall::source), rules).await;
+        let is_tracked = tracked.is_some();
+        if is_tracked {
+            controls.options.deadline = Some(TrackedCall::UPSTREAM_DEADLINE);
+        }
         let attempt = |additions| {
             let mut headers = head.headers.clone();
-            self.via.sign(&mut headers, &controls, arrived.elapsed(), endpoint.events.is_some());
+            let waited = if is_tracked { Duration::ZERO } else { arrived.elapsed() };
+            self.via.sign(&mut headers, &controls, waited, endpoint.events.is_some());
             self.attempt(&head, headers, &body, additions)
         };
         let mut outcome = match tracked {

@@ -103,6 +103,9 @@ impl<'a> TrackedCall<'a> {
         });
     }
 
+    /// For each attempt. An upstream that is a Paceline then turns the call away before its silence counts as a failure.
+    pub const UPSTREAM_DEADLINE: Duration = LONGEST_SILENCE.saturating_sub(Duration::from_secs(30));
+
     pub fn head_patience(request: &Request) -> Duration {
         match request.streamed {
             true => LONGEST_SILENCE,

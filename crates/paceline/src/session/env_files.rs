@@ -38,7 +38,8 @@ pub fn ensure_no_other_upstream(command: &[OsString]) -> Result<()> {
 fn other_base_url(file: &Path) -> Option<String> {
     // Reading a pipe, which a password manager may put there, would use it up.
     let bytes = file.is_file().then(|| fs::read(file))?.ok()?;
-    let text = String::from_utf8_lossy(&bytes);
+    // A value that is made of other variables could be anything.
+    let text = String::from_utf8_lossy(&bytes).replace('$', "_");
     let is_api = |url: &str| Origin::parse(url, "").is_ok_and(|it| it.has_same_host(&Origin::anthropic()));
     // Line by line, so that one odd line hides no others.
     let lines = text.trim_start_matches('\u{feff}').lines();
@@ -63,6 +64,7 @@ mod tests {
             ("ANTHROPIC_BASE_URL=https://llm.test", true),
             ("\u{feff}export ANTHROPIC_BASE_URL = \"https://llm.test\" # ours\r\nA=1\r\n", true),
             ("A=it's odd\n\nanthropic_api_base='https://llm.test/v1'", true),
+            ("GATEWAY=https://llm.test\nANTHROPIC_BASE_URL=${GATEWAY}", true),
             ("ANTHROPIC_BASE_URL=https://api.anthropic.com/v1\r\n", false),
             ("# ANTHROPIC_BASE_URL=https://llm.test\nANTHROPIC_BASE_URL=\nANTHROPIC_API_KEY=k", false),
         ] {

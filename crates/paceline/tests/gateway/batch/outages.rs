@@ -109,3 +109,11 @@ fn a_file_of_nothing_but_failing_requests_ends() {
     refused.assert_is(4, [0, 0, 40]);
     assert_eq!(refused.summary["stopped"]["cause"], "bad_key");
 }
+
+#[test]
+fn a_gateway_upstream_is_told_to_answer_before_the_batch_would_hang_up() {
+    let site = Site::new("", 1);
+    let process = site.start(&[]);
+    assert_says(&site.api.answer(&success()).header("via"), "deadline=270.000");
+    finish(process).assert_is(0, [1, 0, 0]);
+}
