@@ -1,10 +1,19 @@
-//! Refusals that name nothing.
+//! Refusals that name nothing, or whose waits mislead.
 
 use super::*;
 
 /// Twenty workers for `minutes`, whose replies take a second. `limiter` gives each attempt's refusal, if it has one.
 /// Returns the calls finished and the refusals.
-fn run(minutes: f64, mut limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (usize, usize) {
+fn run(minutes: f64, limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (usize, usize) {
+    run_with(Cause::Unknown, &Head::default(), minutes, limiter)
+}
+
+fn run_with(
+    cause: Cause,
+    head: &Head,
+    minutes: f64,
+    mut limiter: impl FnMut(f64) -> Option<Option<f64>>,
+) -> (usize, usize) {
     let mut rig = Rig::new();
     // Each call, when its reply ends, and when it may be sent again.
     let mut workers: Vec<_> = rig.calls(20, 100).into_iter().map(|id| (id, f64::MAX, 0.0)).collect();
@@ -13,7 +22,7 @@ fn run(minutes: f64, mut limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (us
         rig.pass(0.02);
         for (id, ends, asked) in &mut workers {
             if rig.now >= *ends {
-                rig.finish(*id, &Head::default(), uncached(100));
+                rig.finish(*id, head, uncached(100));
                 finished += 1;
                 (*id, *ends, *asked) = (rig.call(100), f64::MAX, 0.0);
             } else if let Some((at, verdict)) = rig.verdicts.remove(id) {
@@ -24,11 +33,7 @@ fn run(minutes: f64, mut limiter: impl FnMut(f64) -> Option<Option<f64>>) -> (us
                 };
                 refusals += 1;
                 *asked = rig.now + wait.unwrap_or(0.0);
-                rig.refuse(
-                    *id,
-                    &Head::default(),
-                    &Refusal { retry_after: wait.map(seconds), ..Cause::Unknown.into() },
-                );
+                rig.refuse(*id, head, &Refusal { retry_after: wait.map(seconds), ..cause.into() });
             }
         }
     }
@@ -93,4 +98,18 @@ fn no_call_is_sent_before_its_wait_is_over_when_refusals_turn_out_to_be_chance()
         let (_, refusals) = run(1.0, |_| (random.f64() < 0.08).then(|| Some(1.0 + 3.0 * random.f64())));
         assert!(refusals > 0);
     }
+}
+
+#[test]
+fn a_wait_that_is_always_the_same_is_doubted_even_if_the_limit_is_named() {
+    let (finished, _) = run_with(Cause::Requests, &Head::default(), 10.0, window(50, 10.0, |_| 30.0));
+    assert!(finished > 2_250, "{finished} of 3,000");
+}
+
+#[test]
+fn a_budget_that_holds_only_seconds_does_not_explain_refusals_by_chance() {
+    let shallow = head(Dimension::Requests, reading(600_000, 20_000));
+    let mut random = fastrand::Rng::with_seed(1);
+    let (finished, _) = run_with(Cause::Unknown, &shallow, 5.0, |_| (random.f64() < 0.06).then_some(None));
+    assert!(finished > 4_400, "{finished}");
 }

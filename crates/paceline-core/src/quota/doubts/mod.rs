@@ -9,8 +9,13 @@ use std::time::Duration;
 use random_refusals::RandomRefusals;
 use stated_waits::StatedWaits;
 
-use super::{MOST_SCOPES, Reservation, Slots};
+use super::{MOST_SCOPES, Reservation, SHORT_WAIT, Slots};
 use crate::{Cause, Dimension, Head, Reading, Refusal, Time, recent::Recent};
+
+/// Room for more calls than this is more than a header's delay explains.
+const FEW_CALLS: f64 = 50.0;
+/// In tokens.
+const SMALL_CALL: f64 = 1_000.0;
 
 /// What a refusal means for other calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +45,7 @@ impl Doubts {
     pub fn on_sent(&mut self, sent: &Reservation) {
         if let Some(key) = self.0.get_mut(sent.sender.key) {
             key.waits.on_sent(sent);
-            key.refusals.on_sent();
+            key.refusals.on_sent(sent.stamp);
         }
     }
 
@@ -61,12 +66,16 @@ impl Doubts {
         max_tokens: Option<u64>,
         slots: &Slots,
     ) -> Lesson {
-        if is_explained(head, refusal, max_tokens.unwrap_or(0)) {
+        let key = self.0.entry(refused.sender.key);
+        let is_budget = matches!(refusal.cause, Cause::Requests | Cause::InputTokens | Cause::OutputTokens);
+        let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);
+        if refusal.is_final || (is_explained(head, refusal, max_tokens.unwrap_or(0)) && !is_wait_fixed) {
             return Lesson::Limit;
         }
-        let key = self.0.entry(refused.sender.key);
-        let may_be_chance = refusal.cause == Cause::Unknown && !head.readings.iter().any(is_nearly_spent);
-        if may_be_chance && key.refusals.is_chance(now, refused.stamp.at) {
+        // A wrong belief would cost each call that it lets go the whole wait.
+        let is_brief = refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT);
+        let may_be_chance = refusal.cause == Cause::Unknown && is_brief && !shows_spent_budget(head, refused);
+        if may_be_chance && key.refusals.is_chance(now, refused.stamp) {
             return Lesson::Chance;
         }
         let shorter = refusal.retry_after.and_then(|wait| key.waits.shorter_wait(now, refused, wait, slots));
@@ -74,8 +83,13 @@ impl Doubts {
     }
 }
 
-fn is_nearly_spent(reading: &Reading) -> bool {
-    reading.remaining.zip(reading.limit).is_some_and(|(remaining, limit)| remaining < limit / 10)
+/// A budget that holds only a few seconds' worth always shows little of its limit, so the calls that fit count too.
+fn shows_spent_budget(head: &Head, refused: &Reservation) -> bool {
+    Dimension::ALL.into_iter().zip(head.readings).any(|(dimension, reading)| {
+        let call = if dimension == Dimension::Requests { 1.0 } else { refused.cost.input.max(SMALL_CALL) };
+        let is_spent = |(left, limit): (u64, u64)| left < limit / 10 && (left as f64) < FEW_CALLS * call;
+        reading.remaining.zip(reading.limit).is_some_and(is_spent)
+    })
 }
 
 /// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while less than that is
@@ -85,7 +99,6 @@ fn is_explained(head: &Head, refusal: &Refusal, max_tokens: u64) -> bool {
     let may_reserve = remaining.is_some_and(|left| (1..max_tokens).contains(&left))
         && limit.is_none_or(|limit| max_tokens <= limit);
     match refusal.cause {
-        _ if refusal.is_final => true,
         Cause::Unknown => false,
         Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve,
         _ => true,

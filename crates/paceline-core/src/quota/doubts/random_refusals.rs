@@ -3,24 +3,25 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::{Time, time::MINUTE};
+use crate::{Time, quota::Stamp, time::MINUTE};
 
 /// A throttle that draws so many refusals in so short a time is not preventing them.
-const REFUSALS: usize = 5;
-const WITHIN: Duration = Duration::from_secs(30);
+const REFUSALS: usize = 4;
+const WITHIN: Duration = Duration::from_secs(40);
 /// The calls that must have left between the first of them and the last, for chance to be the cause.
-const LEAST_CALLS: u64 = 20;
-/// The weight of each call in the recent share that was refused.
-const WEIGHT: f64 = 0.05;
-/// More than luck makes of that share, where one call in ten is refused.
-const MOST_SHARE: f64 = 0.3;
+const LEAST_CALLS: u64 = 15;
+/// So many refusals among so many calls in a row are more than luck makes of one in ten.
+const DENSE: (usize, usize) = (10, 32);
+/// More calls than leave while a refusal comes back.
+const CALLS_KEPT: usize = 512;
 /// The time without a belief after one has proved wrong. It doubles each time, up to half an hour.
 const FIRST_GAP: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Default)]
 pub(super) struct RandomRefusals {
     sent: u64,
-    recent_share: f64,
+    /// The order of each of the last calls, and whether it was refused.
+    calls: VecDeque<(u64, bool)>,
     /// When each of the last refusals came, and how many calls had been sent by then.
     refusals: VecDeque<(Time, u64)>,
     believed_until: Option<Time>,
@@ -30,17 +31,30 @@ pub(super) struct RandomRefusals {
 }
 
 impl RandomRefusals {
-    pub fn on_sent(&mut self) {
+    pub fn on_sent(&mut self, sent: Stamp) {
         self.sent += 1;
-        self.recent_share *= 1.0 - WEIGHT;
+        if self.calls.len() == CALLS_KEPT {
+            self.calls.pop_front();
+        }
+        self.calls.push_back((sent.order, false));
     }
 
-    pub fn is_chance(&mut self, now: Time, sent: Time) -> bool {
-        self.recent_share += WEIGHT;
+    /// Refusals are judged in the order in which their calls left, since those of a burst all come back together.
+    fn is_dense(&mut self, sent: Stamp) -> bool {
+        let Some(index) = self.calls.iter().rposition(|&(order, _)| order == sent.order) else {
+            return false;
+        };
+        self.calls[index].1 = true;
+        let (refusals, calls) = DENSE;
+        self.calls.range(..=index).rev().take(calls).filter(|&&(_, is_refused)| is_refused).count()
+            >= refusals
+    }
+
+    pub fn is_chance(&mut self, now: Time, sent: Stamp) -> bool {
         if self.believed_until.take_if(|until| *until < now).is_some() {
             self.lasting_beliefs = (self.lasting_beliefs + 1).min(3);
         }
-        if self.recent_share > MOST_SHARE {
+        if self.is_dense(sent) {
             self.refusals.clear();
             if self.believed_until.take().is_some() {
                 self.next_belief = now + FIRST_GAP * 2u32.pow(self.wrong_beliefs);
@@ -48,7 +62,7 @@ impl RandomRefusals {
             }
         }
         // Refusals of calls that left together are one signal.
-        if self.believed_until.is_none() && self.refusals.back().is_none_or(|&(last, _)| sent > last) {
+        if self.believed_until.is_none() && self.refusals.back().is_none_or(|&(last, _)| sent.at > last) {
             self.count(now);
         }
         self.believed_until.is_some()

@@ -16,7 +16,7 @@ const NEVER_TESTED: Duration = Duration::from_secs(2);
 /// Until a test has gone against the waits, others try after this long, and only in a wait of twice that.
 const FIRST_TRY: Duration = Duration::from_millis(2_400);
 /// Each further test that bears the waits out makes them believed this many times as long.
-const CONFIRMATION: u32 = 5;
+const CONFIRMATION: u32 = 2;
 /// The most tests that count, for or against.
 const MOST_CREDIT: i32 = 3;
 /// A call with less than this share of the refused one's input may fit where that did not.
@@ -48,6 +48,10 @@ pub(super) struct StatedWaits {
     /// Above zero if the last tests bore the waits out, and below if they did not.
     credit: i32,
     believed_until: Time,
+    /// When the last refusal that named a budget came, and what it asked for.
+    last_named: (Time, Option<Duration>),
+    /// How many before it asked for the same.
+    repeats: u32,
 }
 
 impl StatedWaits {
@@ -61,6 +65,16 @@ impl StatedWaits {
         if let Some(test) = &mut self.test {
             test.tries = test.tries.saturating_sub(test.is_try(sent).into());
         }
+    }
+
+    /// A refusal that names its limit is believed, unless the last three have asked for the same wait.
+    pub fn seem_fixed(&mut self, now: Time, refused: &Reservation, wait: Option<Duration>) -> bool {
+        let (last, last_wait) = self.last_named;
+        if refused.stamp.at > last {
+            self.repeats = if wait == last_wait { self.repeats.saturating_add(1) } else { 0 };
+            self.last_named = (now, wait);
+        }
+        self.repeats >= 2
     }
 
     /// How long other calls wait, if that is not as long as the refused one was asked to.
