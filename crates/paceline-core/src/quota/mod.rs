@@ -9,6 +9,7 @@ mod doubts;
 mod history;
 mod limits;
 mod outage;
+mod output_only;
 mod outside;
 mod own_limits;
 mod pool_turns;
@@ -28,6 +29,7 @@ pub(crate) use doubts::{Doubts, Lesson};
 use history::History;
 use limits::Limits;
 use outage::Outage;
+use output_only::OutputOnly;
 use own_limits::OwnLimits;
 pub(crate) use pool_turns::Contender;
 pub(crate) use portion::Portion;
@@ -110,6 +112,7 @@ pub(crate) struct Quota {
     scopes: BTreeMap<Digest, Limits>,
     own: OwnLimits,
     outage: Outage,
+    output_only: OutputOnly,
     history: History,
     stamps: u64,
     /// For the pool to pass on.
@@ -126,6 +129,7 @@ impl Quota {
             scopes: BTreeMap::new(),
             own: OwnLimits::new(now, ceilings),
             outage: Outage::default(),
+            output_only: OutputOnly::new(),
             history: History::default(),
             stamps: 0,
             notices: Vec::new(),
@@ -296,6 +300,7 @@ impl Quota {
             }
             Event::Refused { head, refusal, cost, lesson } => {
                 self.outage.forget(reservation);
+                self.output_only.on_refusal(reservation.sender.workspace, refusal);
                 self.throttle(now, reservation, head, refusal, cost, lesson);
             }
             Event::Withdrawn => {
@@ -364,7 +369,15 @@ impl Quota {
     fn on_headers(&mut self, now: Time, reservation: &Reservation, head: &Head, is_refusal: bool) {
         let workspace = reservation.sender.workspace;
         let is_partial_view = self.own.is_partial_view(now);
-        for (dimension, reading) in Dimension::ALL.into_iter().zip(head.readings) {
+        let mut readings = head.readings;
+        if self.output_only.observe(reservation, &readings, is_refusal) {
+            let [requests, input, _, tokens] = readings;
+            readings = [requests, input, tokens, Reading::default()];
+            if let Some(limits) = self.scopes.get_mut(&workspace) {
+                *limits.budget_mut(Dimension::Tokens) = Budget::new(Dimension::Tokens, self.precision);
+            }
+        }
+        for (dimension, reading) in Dimension::ALL.into_iter().zip(readings) {
             let dates_from_reply = self.precision.dates_from_reply[dimension as usize];
             let taken = if dates_from_reply { self.stamp(now) } else { reservation.stamp };
             let last_minute = self.history.last_minute.of(dimension);

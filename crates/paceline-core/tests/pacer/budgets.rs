@@ -331,3 +331,29 @@ fn a_workspaces_limit_on_requests_is_not_taken_for_one_on_tokens() {
     rig.pass(4.0);
     assert_eq!(rig.sent(&calls[20..]), 10);
 }
+
+#[test]
+fn a_workspaces_limit_is_on_output_alone_if_input_leaves_it_full() {
+    for (tokens_left, input_left, is_output_only) in
+        [(20_000, 1_975_000, true), (0, 1_975_000, false), (20_000, 2_000_000, false)]
+    {
+        let mut stated = head(Dimension::Tokens, reading(20_000, tokens_left));
+        stated.readings[Dimension::InputTokens as usize] = reading(2_000_000, input_left);
+        let mut rig = Rig::new().warm(&ample());
+        let first = rig.call(25_000);
+        rig.finish(first, &stated, uncached(25_000));
+        let next = rig.call(25_000);
+        assert_eq!(rig.wait_of(next) < 1.0, is_output_only, "{tokens_left} {input_left}");
+        if is_output_only {
+            rig.refuse(
+                next,
+                &Head { readings: Default::default(), ..stated },
+                &refusal(Cause::Workspace, 1.0),
+            );
+            rig.leaves(next);
+            rig.finish(next, &stated, uncached(25_000));
+            let last = rig.call(25_000);
+            assert!(rig.wait_of(last) > 1.0);
+        }
+    }
+}
