@@ -6,10 +6,10 @@ use std::{collections::VecDeque, time::Duration};
 use crate::{Time, quota::Stamp, time::MINUTE};
 
 /// A throttle that draws so many refusals in so short a time is not preventing them.
-const REFUSALS: usize = 4;
-const WITHIN: Duration = Duration::from_secs(40);
+const REFUSALS: usize = 5;
+const WITHIN: Duration = Duration::from_secs(60);
 /// The calls that must have left between the first of them and the last, for chance to be the cause.
-const LEAST_CALLS: u64 = 15;
+const LEAST_CALLS: u64 = 20;
 /// So many refusals among so many calls in a row are more than luck makes of one in ten.
 const DENSE: (usize, usize) = (10, 32);
 /// More calls than leave while a refusal comes back.
