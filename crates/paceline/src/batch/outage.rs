@@ -47,7 +47,13 @@ impl OutageClock {
     }
 
     pub fn stop(&self, failure: &SendFailure) -> Option<Stop> {
-        let hint = if self.has_ever_answered { "" } else { "; check --upstream and ANTHROPIC_BASE_URL" };
+        let hint = match self.has_ever_answered {
+            true => "",
+            false if failure.message.contains("certificate") => {
+                "; set SSL_CERT_FILE to its issuer's certificate"
+            }
+            false => "; check --upstream and ANTHROPIC_BASE_URL",
+        };
         let is_over = !self.is_off() && self.lasted >= self.patience();
         is_over.then(|| Stop::new("outage", &format!("{}{hint}", failure.message)))
     }
