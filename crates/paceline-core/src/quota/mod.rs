@@ -171,6 +171,11 @@ impl Quota {
         narrower.fold(whole.longer(self.own.forecast(now, in_pool)), Wait::longer)
     }
 
+    /// What a reply's headers are taken to say.
+    pub fn readings(&self, workspace: Digest, head: &Head) -> [Reading; 4] {
+        self.output_only.corrected(workspace, head.readings).unwrap_or(head.readings)
+    }
+
     pub fn spent_last_minute(&self) -> Amounts {
         self.history.last_minute
     }
@@ -369,13 +374,12 @@ impl Quota {
     fn on_headers(&mut self, now: Time, reservation: &Reservation, head: &Head, is_refusal: bool) {
         let workspace = reservation.sender.workspace;
         let is_partial_view = self.own.is_partial_view(now);
-        let mut readings = head.readings;
-        if self.output_only.observe(reservation, &readings, is_refusal) {
-            let [requests, input, _, tokens] = readings;
-            readings = [requests, input, tokens, Reading::default()];
-            if let Some(limits) = self.scopes.get_mut(&workspace) {
-                *limits.budget_mut(Dimension::Tokens) = Budget::new(Dimension::Tokens, self.precision);
-            }
+        if !is_refusal {
+            self.output_only.on_accepted(reservation, head.readings);
+        }
+        let readings = self.readings(workspace, head);
+        if let Some(limits) = self.scopes.get_mut(&workspace).filter(|_| readings != head.readings) {
+            *limits.budget_mut(Dimension::Tokens) = Budget::new(Dimension::Tokens, self.precision);
         }
         for (dimension, reading) in Dimension::ALL.into_iter().zip(readings) {
             let dates_from_reply = self.precision.dates_from_reply[dimension as usize];

@@ -11,7 +11,7 @@ const UNCHARGED: f64 = 0.75;
 
 #[derive(Debug, Default)]
 struct Belief {
-    limit: Option<u64>,
+    limit: u64,
     /// A refusal has shown that it counts input after all.
     is_disproved: bool,
 }
@@ -25,19 +25,23 @@ impl OutputOnly {
         Self(Recent::new(MOST_SCOPES))
     }
 
-    /// Whether the limit on tokens in these readings is on output alone.
-    pub fn observe(&mut self, call: &Reservation, readings: &[Reading; 4], is_refusal: bool) -> bool {
-        let [_, input, _, tokens] = *readings;
-        let Some(limit) = tokens.limit else { return false };
+    /// The readings with the limit on tokens in the place of the output's, if that is what it is.
+    pub fn corrected(&self, workspace: Digest, readings: [Reading; 4]) -> Option<[Reading; 4]> {
+        let [requests, input, _, tokens] = readings;
+        let belief = self.0.get(workspace).filter(|belief| !belief.is_disproved)?;
+        (tokens.limit == Some(belief.limit)).then_some([requests, input, tokens, Reading::default()])
+    }
+
+    pub fn on_accepted(&mut self, call: &Reservation, [_, input, _, tokens]: [Reading; 4]) {
+        let Some(limit) = tokens.limit else { return };
         let drawn = |reading: Reading| Some(reading.limit?.saturating_sub(reading.remaining?) as f64);
         // The input budget shows whether these headers are new enough to include the call.
         let charged = drawn(input).map_or(0.0, |drawn| drawn.min(call.cost.input));
         let is_uncharged = drawn(tokens).is_some_and(|drawn| drawn + UNCERTAIN_TOKENS < UNCHARGED * charged);
-        let belief = self.0.entry(call.sender.workspace);
-        if is_uncharged && !is_refusal && belief.limit != Some(limit) {
-            *belief = Belief { limit: Some(limit), is_disproved: false };
+        let workspace = call.sender.workspace;
+        if is_uncharged && self.0.get(workspace).is_none_or(|belief| belief.limit != limit) {
+            *self.0.entry(workspace) = Belief { limit, is_disproved: false };
         }
-        belief.limit == Some(limit) && !belief.is_disproved
     }
 
     pub fn on_refusal(&mut self, workspace: Digest, refusal: &Refusal) {

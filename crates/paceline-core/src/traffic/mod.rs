@@ -242,8 +242,8 @@ impl Traffic {
 
     pub fn on_head(&mut self, now: Time, id: CallId, head: &Head) {
         let Some(flight) = self.flights.get_mut(id) else { return };
-        flight.readings = head.readings;
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: false });
+        flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
     }
 
     /// The reply has begun: the prompt's length is known, and what it wrote to the cache is readable.
@@ -291,8 +291,8 @@ impl Traffic {
         // An interrupted call may have run.
         let spent = (refusal.cause != Cause::Interrupted).then(Amounts::default);
         let mut flight = self.settle(now, slots, id, spent)?;
-        flight.readings = head.readings;
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: true });
+        flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
         let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
         let refusal = Refusal { cause, ..refusal.clone() };
         let max_tokens = flight.candidate.request.max_tokens;
