@@ -1,4 +1,4 @@
-//! The core behind a lock, with a clock and one timer.
+//! The core behind a lock, with a clock and a timer.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
@@ -13,6 +13,7 @@ use paceline_core::{
     Action, Attempt, CachePlanner, CallId, Cursor, Notice, Pacer, Policy, Shed, Time, Verdict,
 };
 use tokio::{
+    runtime::{self, Handle},
     sync::{Notify, oneshot},
     task::JoinHandle,
     time::Instant,
@@ -28,8 +29,8 @@ pub(crate) struct State {
     pub waiters: HashMap<CallId, oneshot::Sender<Verdict>>,
     /// For each call's reservation to add its details to.
     pub attempts: HashMap<CallId, Box<Attempt>>,
-    timer_task: Option<JoinHandle<()>>,
-    /// When the timer task will next wake by itself.
+    timer_tasks: Vec<(runtime::Id, JoinHandle<()>)>,
+    /// When they will next wake by themselves.
     alarm: Option<Time>,
     /// The time and the entry that the task which talks to the store is waiting for.
     pub awaited: (Option<Time>, Option<Cursor>),
@@ -96,7 +97,7 @@ impl Inner {
             pacer: Pacer::new(policy, HEADER_PRECISION, seed),
             waiters: HashMap::default(),
             attempts: HashMap::default(),
-            timer_task: None,
+            timer_tasks: Vec::new(),
             alarm: None,
             awaited: (None, None),
             membership: None,
@@ -118,14 +119,17 @@ impl Inner {
             standard_speed_only: Mutex::default(),
             cache_planner: Mutex::default(),
         });
-        inner.act(|state, _| inner.ensure_timer(state));
+        let runtime = Handle::current();
+        inner.act(|state, _| inner.ensure_timer(state, &runtime));
         inner
     }
 
-    /// A governor in a `static` may outlive the runtime that it was made in.
-    pub fn ensure_timer(self: &Arc<Self>, state: &mut State) {
-        if state.timer_task.as_ref().is_none_or(JoinHandle::is_finished) {
-            state.timer_task = Some(tokio::spawn(keep_time(Arc::downgrade(self), self.reset_alarm.clone())));
+    /// Each runtime that has calls gets a timer, since any other may end or stand idle while they wait.
+    pub fn ensure_timer(self: &Arc<Self>, state: &mut State, runtime: &Handle) {
+        state.timer_tasks.retain(|(_, task)| !task.is_finished());
+        if !state.timer_tasks.iter().any(|&(id, _)| id == runtime.id()) {
+            let task = runtime.spawn(keep_time(Arc::downgrade(self), self.reset_alarm.clone()));
+            state.timer_tasks.push((runtime.id(), task));
         }
     }
 
@@ -183,7 +187,7 @@ impl Inner {
             state.pacer.next_wake().filter(|&wake| state.alarm.is_none_or(|alarm| wake < alarm))
         {
             state.alarm = Some(wake);
-            self.reset_alarm.notify_one();
+            self.reset_alarm.notify_waiters();
         }
         let awaited = (state.pacer.next_exchange(), state.pacer.awaited_news());
         // With no time, that task is in an exchange, and will look again by itself.
@@ -213,7 +217,7 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.exchange_due.notify_one();
-        self.reset_alarm.notify_one();
+        self.reset_alarm.notify_waiters();
     }
 }
 
@@ -226,10 +230,13 @@ async fn keep_time(inner: Weak<Inner>, reset_alarm: Arc<Notify>) {
         });
         alarm.map(|alarm| inner.instant(alarm))
     };
-    while let Some(alarm) = inner.upgrade().map(tick) {
-        match alarm {
-            Some(alarm) => _ = tokio::time::timeout_at(alarm, reset_alarm.notified()).await,
-            None => reset_alarm.notified().await,
+    loop {
+        // Made first, so that it hears of any change after the tick.
+        let reset = reset_alarm.notified();
+        match inner.upgrade().map(tick) {
+            Some(Some(alarm)) => _ = tokio::time::timeout_at(alarm, reset).await,
+            Some(None) => reset.await,
+            None => return,
         }
     }
 }

@@ -27,7 +27,7 @@ impl Governor {
     /// One with the default settings.
     ///
     /// # Panics
-    /// Outside a Tokio runtime, on which its timer runs until the last clone is dropped.
+    /// Outside a Tokio runtime.
     #[expect(clippy::new_without_default, reason = "`default` would not be expected to need a runtime")]
     pub fn new() -> Self {
         Self::builder().build()

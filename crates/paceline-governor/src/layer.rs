@@ -12,7 +12,9 @@ use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use paceline_claude::narrow_accept_encoding;
 use tower::{BoxError, Layer, Service, ServiceExt};
 
-use crate::{Additions, Controls, Governor, OwnError, call::is_messages_call, failure_kind};
+use crate::{
+    Additions, Controls, Governor, OwnError, call::is_messages_call, failure_kind, read_ahead::ReadAhead,
+};
 
 type Reply = Response<UnsyncBoxBody<Bytes, BoxError>>;
 
@@ -84,9 +86,11 @@ where
                 let reply = send(Request::from_parts(head, body.into()));
                 async move { reply.await.map_err(|error| failure_kind(&*error)(error)) }
             };
-            let mut outcome = governor.send(call, transport).await;
-            outcome.read_unless_streamed().await;
-            outcome.into_reply(boxed, own, |failure, _| Err(failure.into_inner()))
+            governor.send(call, transport).await.into_reply(
+                |reply| boxed(reply.map(ReadAhead::new)),
+                own,
+                |failure, _| Err(failure.into_inner()),
+            )
         })
     }
 }

@@ -41,6 +41,8 @@ mod middleware;
 mod outcome;
 mod own_error;
 mod permit;
+#[cfg(any(feature = "reqwest", feature = "tower"))]
+mod read_ahead;
 mod record;
 mod relay;
 mod reservation;

@@ -7,7 +7,7 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Middleware, Next, Result};
 use tokio::sync::Mutex;
 
-use crate::{Additions, Controls, Governor, call::is_messages_call, failure_kind};
+use crate::{Additions, Controls, Governor, call::is_messages_call, failure_kind, read_ahead::ReadAhead};
 
 /// Paces and retries `POST …/v1/messages`, and reads and adds the gateway's `paceline-*` headers.
 ///
@@ -61,10 +61,8 @@ impl Middleware for Governor {
                 }
             }
         };
-        let mut outcome = self.send(call, transport).await;
-        outcome.read_unless_streamed().await;
-        let reply = outcome.into_reply(
-            |reply| reply.map(Body::wrap),
+        let reply = self.send(call, transport).await.into_reply(
+            |reply| reply.map(|body| Body::wrap(ReadAhead::new(body))),
             |error| error.reply().map(Body::from),
             |failure, _| Err(failure.into_inner()),
         );

@@ -80,20 +80,6 @@ pub struct Outcome<B: Body, E> {
     pub(crate) long_waits: LongWaits,
 }
 
-#[cfg(any(feature = "reqwest", feature = "tower"))]
-impl<B: Body<Data = bytes::Bytes> + Unpin, E> Outcome<B, E> {
-    /// A program may await all its replies before it reads any, and they must not count as running until then.
-    pub(crate) async fn read_unless_streamed(&mut self) {
-        let Answer::Reply(reply) = &mut self.answer else { return };
-        let kind = reply.headers().get(http::header::CONTENT_TYPE);
-        if kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
-            let relay = reply.body_mut();
-            relay.hold(usize::MAX, |relay| relay.reservation.is_none()).await;
-            relay.reservation = None;
-        }
-    }
-}
-
 impl<B: Body, E> Outcome<B, E> {
     /// The caller's reply, with the `paceline-*` headers. `failed` is also told whether a failure is final.
     pub fn into_reply<C, F>(

@@ -31,7 +31,10 @@ impl OwnError {
 
     /// For a call that was not sent. `cause` is the limit that it would have waited for.
     pub fn turned_away(reason: Shed, cause: Option<Cause>, retry_after: Duration) -> Self {
-        let limit = cause.map(|cause| format!(" (calls are waiting for the {} limit)", cause.name()));
+        let limit = cause.map(|cause| match cause.is_failure() {
+            true => format!(" (calls are waiting for the {} failures to end)", cause.name()),
+            false => format!(" (calls are waiting for the {} limit)", cause.name()),
+        });
         let later = |why| {
             let limit = limit.unwrap_or_default();
             let message = format!("{why}{limit}; it was not sent, so try it again after retry-after");

@@ -8,7 +8,7 @@ use paceline_core::{
     CacheAction, CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Shed, Time, Tokens,
     Verdict,
 };
-use tokio::{sync::oneshot, time::Instant};
+use tokio::{runtime::Handle, sync::oneshot, time::Instant};
 
 use crate::{
     Additions, Call, OwnError,
@@ -62,7 +62,9 @@ impl Reservation {
         let model = request.model.clone();
         let (waiter, verdict) = oneshot::channel();
         let id = inner.act(|state, now| {
-            inner.ensure_timer(state);
+            if let Ok(runtime) = Handle::try_current() {
+                inner.ensure_timer(state, &runtime);
+            }
             if caller.price.is_some() {
                 state.pacer.set_day(budgets::today());
             }

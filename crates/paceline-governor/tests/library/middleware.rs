@@ -204,9 +204,33 @@ async fn a_shared_prefix_is_cached_only_if_that_is_asked_for() {
 async fn replies_that_are_read_only_at_the_end_hold_up_no_others() {
     let (_api, url) = api(Settings::default()).await;
     let client = client(Governor::builder().max_in_flight(1).deadline(Duration::from_secs(10)).build());
-    for reply in join_all((0..4).map(|_| call(&client, &url).send())).await {
+    let streamed = REQUEST.replacen('{', r#"{"stream":true,"#, 1);
+    let bodies = [REQUEST, &streamed, &streamed, REQUEST].map(String::from);
+    for reply in join_all(bodies.map(|body| call(&client, &url).body(body).send())).await {
         assert!(reply.unwrap().text().await.unwrap().contains("end_turn"));
     }
+}
+
+#[tokio::test]
+async fn a_stream_that_is_dropped_frees_its_place() {
+    let (_api, url) = api(Settings { tokens_per_second: 0.1, ..Settings::default() }).await;
+    let client = client(Governor::builder().max_in_flight(1).deadline(Duration::from_secs(10)).build());
+    for _ in 0..2 {
+        let reply = call(&client, &url).body(REQUEST.replacen('{', r#"{"stream":true,"#, 1)).send().await;
+        assert_eq!(reply.unwrap().status(), 200);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_that_is_cut_is_an_error() {
+    let (listener, url) = listen().await;
+    let cut = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        assert!(stream.read(&mut [0; 4_096]).await.unwrap() > 0);
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{").await.unwrap();
+    };
+    let (reply, ()) = tokio::join!(call(&client(Governor::new()), &url).send(), cut);
+    assert!(reply.unwrap().bytes().await.is_err());
 }
 
 #[tokio::test]

@@ -79,10 +79,11 @@ async fn a_503_that_comes_late_gives_no_other_permit() {
 }
 
 #[test]
-fn a_governor_outlives_the_runtime_that_made_it() {
+fn a_call_needs_no_runtime_but_its_own() {
     let runtime =
         || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let governor = runtime().block_on(async { Governor::new() });
+    let idle = runtime();
+    let governor = idle.block_on(async { Governor::new() });
     let retried = async { answer(permit(&governor).await, 429, &[("retry-after", "2")], REFUSAL).await };
     assert!(
         runtime().block_on(async {
