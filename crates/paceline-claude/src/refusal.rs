@@ -68,7 +68,10 @@ fn classify(status: u16, headers: &HeaderMap, error: &Json, wording: &Wording) -
     };
     refusal.cause = match (error["details"]["error_code"].text(), status, error.kind()) {
         ("ramp_limit_exceeded", ..) => Cause::Ramp,
-        ("schema_compilation_rate_limit_exceeded", ..) => Cause::Unknown,
+        ("schema_compilation_rate_limit_exceeded", ..) => {
+            refusal.spares_others = true;
+            Cause::Unknown
+        }
         ("change_outcome_unknown", ..) => Cause::Interrupted,
         ("paceline_unreachable", ..) => Cause::Unreachable,
         (.., "budget_exceeded" | "insufficient_quota") => Cause::SpendCap,

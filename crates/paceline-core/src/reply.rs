@@ -136,6 +136,9 @@ pub struct Refusal {
     pub ramp: RampFigures,
     /// The API said `x-should-retry: false`.
     pub is_final: bool,
+    /// Its limit is on something that few calls have, such as a new schema, so no other call need wait.
+    #[serde(default)]
+    pub spares_others: bool,
 }
 
 impl From<Cause> for Refusal {
@@ -147,6 +150,7 @@ impl From<Cause> for Refusal {
             limit: None,
             ramp: RampFigures::default(),
             is_final: false,
+            spares_others: false,
         }
     }
 }

@@ -129,6 +129,16 @@ fn each_status_and_code_has_its_cause() {
 }
 
 #[test]
+fn only_the_limit_on_new_schemas_spares_other_calls() {
+    for (code, spares_others) in [("schema_compilation_rate_limit_exceeded", true), ("another", false)] {
+        let status = http::StatusCode::TOO_MANY_REQUESTS;
+        let refusal =
+            paceline_claude::read_refusal(status, &Default::default(), coded(code, ITPM).as_bytes());
+        assert_eq!(refusal.unwrap().spares_others, spares_others);
+    }
+}
+
+#[test]
 fn a_limit_that_is_soon_over_is_no_spent_subscription() {
     assert_eq!(throttle("retry-after: 5", "You've hit your limit").cause, Cause::Unknown);
     assert_eq!(throttle("", "You've hit your limit of 60 requests per minute").cause, Cause::Requests);

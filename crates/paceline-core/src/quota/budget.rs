@@ -75,7 +75,8 @@ struct Reported {
 
 #[derive(Debug)]
 pub(super) struct Budget {
-    dimension: Dimension,
+    /// What it counts.
+    pub dimension: Dimension,
     precision: HeaderPrecision,
     /// Holds only our debits. `None` until a limit is known.
     own: Option<Bucket>,

@@ -51,11 +51,10 @@ impl Limits {
     /// Until `work` can have been spent. A ramp's rate says nothing of the minutes to come.
     pub fn forecast(&self, now: Time, priority: Priority, work: Amounts, counts_throttles: bool) -> Wait {
         let mut wait = Wait::default();
-        for dimension in Dimension::ALL {
+        for budget in &self.budgets {
             // The highest `remaining` may be a second's worth, so nobody is turned away on that.
-            let budget = self.budget(dimension);
             let stated = budget.stated_limit().and(budget.room(now));
-            wait = stated.map_or(wait, |room| wait.longer(room.wait_to_spend(dimension, work)));
+            wait = stated.map_or(wait, |room| wait.longer(room.wait_to_spend(budget.dimension, work)));
         }
         for throttle in &self.throttles {
             wait = wait.longer(throttle.pause(now, priority));
@@ -99,8 +98,8 @@ impl Limits {
 
     /// Each of our debits counts `weight` times against a throttle, which no header corrects.
     pub fn debit(&mut self, stamp: Stamp, amounts: Amounts, weight: f64) {
-        for dimension in Dimension::ALL {
-            self.budget_mut(dimension).debit(stamp, amounts.of(dimension));
+        for budget in &mut self.budgets {
+            budget.debit(stamp, amounts.of(budget.dimension));
         }
         self.throttles.iter_mut().for_each(|throttle| throttle.debit(stamp.at, amounts.scaled(weight)));
     }
@@ -109,10 +108,9 @@ impl Limits {
     pub fn correct(&mut self, start: Stamp, end: Stamp, error: Amounts, weight: f64) {
         let on_admission = error.without_output();
         let since = Amounts::output(error.output);
-        for dimension in Dimension::ALL {
-            let budget = self.budget_mut(dimension);
-            budget.correct(end.at, start, on_admission.of(dimension));
-            budget.correct_spread(start, end, since.of(dimension));
+        for budget in &mut self.budgets {
+            budget.correct(end.at, start, on_admission.of(budget.dimension));
+            budget.correct_spread(start, end, since.of(budget.dimension));
         }
         for throttle in &mut self.throttles {
             throttle.correct(end.at, start, on_admission.scaled(weight));

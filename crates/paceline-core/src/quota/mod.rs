@@ -9,7 +9,6 @@ mod doubts;
 mod history;
 mod limits;
 mod outage;
-mod output_only;
 mod outside;
 mod own_limits;
 mod pool_turns;
@@ -19,6 +18,7 @@ mod slots;
 mod spending;
 mod tenants;
 mod throttle;
+mod token_limits;
 mod waves;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -29,7 +29,6 @@ pub(crate) use doubts::{Doubts, Lesson};
 use history::History;
 use limits::Limits;
 use outage::Outage;
-use output_only::OutputOnly;
 use own_limits::OwnLimits;
 pub(crate) use pool_turns::Contender;
 pub(crate) use portion::Portion;
@@ -37,6 +36,7 @@ pub(crate) use slots::{Slot, Slots, rounds_before};
 pub use spending::{Day, Spent};
 pub(crate) use tenants::Tenants;
 use throttle::{Signal, Throttle};
+use token_limits::TokenLimits;
 use waves::Waves;
 
 use crate::{
@@ -112,7 +112,7 @@ pub(crate) struct Quota {
     scopes: BTreeMap<Digest, Limits>,
     own: OwnLimits,
     outage: Outage,
-    output_only: OutputOnly,
+    token_limits: TokenLimits,
     history: History,
     stamps: u64,
     /// For the pool to pass on.
@@ -129,7 +129,7 @@ impl Quota {
             scopes: BTreeMap::new(),
             own: OwnLimits::new(now, ceilings),
             outage: Outage::default(),
-            output_only: OutputOnly::new(),
+            token_limits: TokenLimits::new(),
             history: History::default(),
             stamps: 0,
             notices: Vec::new(),
@@ -173,7 +173,11 @@ impl Quota {
 
     /// What a reply's headers are taken to say.
     pub fn readings(&self, workspace: Digest, head: &Head) -> [Reading; 4] {
-        self.output_only.corrected(workspace, head.readings).unwrap_or(head.readings)
+        let [requests, input, _, tokens] = head.readings;
+        match self.token_limits.counted(workspace, head) {
+            Dimension::OutputTokens => [requests, input, tokens, Reading::default()],
+            _ => head.readings,
+        }
     }
 
     pub fn spent_last_minute(&self) -> Amounts {
@@ -305,7 +309,7 @@ impl Quota {
             }
             Event::Refused { head, refusal, cost, lesson } => {
                 self.outage.forget(reservation);
-                self.output_only.on_refusal(reservation.sender.workspace, refusal);
+                self.token_limits.on_refusal(reservation.sender.workspace, head, refusal);
                 self.throttle(now, reservation, head, refusal, cost, lesson);
             }
             Event::Withdrawn => {
@@ -375,13 +379,19 @@ impl Quota {
         let workspace = reservation.sender.workspace;
         let is_partial_view = self.own.is_partial_view(now);
         if !is_refusal {
-            self.output_only.on_accepted(reservation, head.readings);
+            self.token_limits.on_accepted(reservation, head);
         }
         let readings = self.readings(workspace, head);
-        if let Some(limits) = self.scopes.get_mut(&workspace).filter(|_| readings != head.readings) {
-            *limits.budget_mut(Dimension::Tokens) = Budget::new(Dimension::Tokens, self.precision);
+        let counted = self.token_limits.counted(workspace, head);
+        if head.readings[Dimension::Tokens as usize] != Reading::default() {
+            let precision = self.precision;
+            let budget = self.scope_mut(now, workspace).budget_mut(Dimension::Tokens);
+            if budget.dimension != counted {
+                *budget = Budget::new(counted, precision);
+            }
         }
-        for (dimension, reading) in Dimension::ALL.into_iter().zip(readings) {
+        for (stated_as, reading) in Dimension::ALL.into_iter().zip(readings) {
+            let dimension = if stated_as == Dimension::Tokens { counted } else { stated_as };
             let dates_from_reply = self.precision.dates_from_reply[dimension as usize];
             let taken = if dates_from_reply { self.stamp(now) } else { reservation.stamp };
             let last_minute = self.history.last_minute.of(dimension);
@@ -396,9 +406,9 @@ impl Quota {
                 just_before,
                 cost: reservation.cost.of(dimension),
             };
-            self.observe(now, dimension, sample);
-            if let Some(shown) = self.budget_of(workspace, dimension).shown(now) {
-                self.for_limits_of(reservation.sender, |limits| limits.on_header(now, dimension, shown));
+            self.observe(now, stated_as, sample);
+            if let Some(shown) = self.budget_of(workspace, stated_as).shown(now) {
+                self.for_limits_of(reservation.sender, |limits| limits.on_header(now, stated_as, shown));
             }
         }
         if !is_refusal {
@@ -474,8 +484,13 @@ impl Quota {
             }
         };
         let Sender { priority, key, workspace } = reservation.sender;
+        let budget = self.budget_of(workspace, dimension);
+        let is_narrower =
+            refusal.limit.zip(budget.stated_limit()).is_some_and(|(named, stated)| (named as f64) < stated);
         let scope = match refusal.cause {
             Cause::Workspace => Some(workspace),
+            // The limit that it names is not the one that the headers state for everyone.
+            _ if is_narrower => Some(if head.organization.is_some() { workspace } else { key }),
             // The keys share the budgets that it states, and a short wait does little harm to any.
             _ if head.readings.iter().any(|it| it.remaining.is_some())
                 && refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT) =>
@@ -486,9 +501,8 @@ impl Quota {
             cause if cause == Cause::Unknown || head.organization.is_none() => Some(key),
             _ => None,
         };
-        let budget = self.budget_of(workspace, dimension);
         let is_about_budget = !matches!(refusal.cause, Cause::Ramp | Cause::Unknown);
-        let room = budget.room(now).filter(|_| is_about_budget && budget.is_sampled());
+        let room = budget.room(now).filter(|_| is_about_budget && !is_narrower && budget.is_sampled());
         let figure = match is_about_budget {
             true => refusal.limit.map(|limit| limit as f64).or(budget.stated_limit()),
             false => refusal.ramp.allowance.map(|allowance| allowance as f64),
@@ -534,10 +548,7 @@ fn throttled_dimension(refusal: &Refusal) -> Option<Dimension> {
         Cause::Requests | Cause::Unknown => Some(Dimension::Requests),
         Cause::InputTokens => Some(Dimension::InputTokens),
         Cause::OutputTokens => Some(Dimension::OutputTokens),
-        Cause::Workspace => match refusal.dimension {
-            Some(Dimension::Requests | Dimension::OutputTokens) => refusal.dimension,
-            _ => Some(Dimension::Tokens),
-        },
+        Cause::Workspace => refusal.dimension.or(Some(Dimension::InputTokens)),
         Cause::Ramp if refusal.dimension == Some(Dimension::OutputTokens) => refusal.dimension,
         Cause::Ramp => Some(Dimension::InputTokens),
         _ => None,

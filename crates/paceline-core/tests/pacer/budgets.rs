@@ -335,7 +335,7 @@ fn a_workspaces_limit_on_requests_is_not_taken_for_one_on_tokens() {
 #[test]
 fn a_workspaces_limit_is_on_output_alone_if_input_leaves_it_full() {
     for (tokens_left, input_left, is_output_only) in
-        [(20_000, 1_975_000, true), (0, 1_975_000, false), (20_000, 2_000_000, false)]
+        [(20_000, 1_975_000, true), (1_000, 1_975_000, false), (20_000, 2_000_000, false)]
     {
         let mut stated = head(Dimension::Tokens, reading(20_000, tokens_left));
         stated.readings[Dimension::InputTokens as usize] = reading(2_000_000, input_left);
@@ -345,15 +345,31 @@ fn a_workspaces_limit_is_on_output_alone_if_input_leaves_it_full() {
         let next = rig.call(25_000);
         assert_eq!(rig.wait_of(next) < 1.0, is_output_only, "{tokens_left} {input_left}");
         if is_output_only {
-            rig.refuse(
-                next,
-                &Head { readings: Default::default(), ..stated },
-                &refusal(Cause::Workspace, 1.0),
-            );
+            let on_input =
+                Refusal { dimension: Some(Dimension::InputTokens), ..refusal(Cause::Workspace, 1.0) };
+            rig.refuse(next, &stated, &on_input);
             rig.leaves(next);
             rig.finish(next, &stated, uncached(25_000));
             let last = rig.call(25_000);
             assert!(rig.wait_of(last) > 1.0);
         }
+    }
+}
+
+#[test]
+fn a_workspaces_limit_counts_output_once_a_refusal_has_said_so() {
+    for (named, is_held) in [(Dimension::InputTokens, false), (Dimension::Tokens, true)] {
+        let stated = head(Dimension::Tokens, reading(20_000, 20_000));
+        let mut rig = Rig::new().warm(&stated);
+        let refused = rig.call(10);
+        rig.leaves(refused);
+        rig.refuse(refused, &stated, &Refusal { dimension: Some(named), ..refusal(Cause::Workspace, 1.0) });
+        rig.leaves(refused);
+        rig.finish(refused, &stated, uncached(10));
+        rig.pass(400.0);
+        let essays =
+            [(); 40].map(|()| rig.submit(Caller::default(), Request { kind: Digest(7), ..request(10) }));
+        rig.pass(3.0);
+        assert_eq!(rig.sent(&essays) < 40, is_held, "{named:?}");
     }
 }

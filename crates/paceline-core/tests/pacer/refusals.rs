@@ -333,3 +333,35 @@ fn a_call_waits_as_it_was_asked_though_its_organization_becomes_known_meanwhile(
     rig.finish(served, &ample(), uncached(10));
     assert_between(rig.wait_of(failed), 20.0, 22.0);
 }
+
+#[test]
+fn a_limit_below_the_stated_one_holds_no_other_workspace() {
+    for (limit, is_held) in [(60, false), (10_000, true)] {
+        let mut rig = Rig::new().warm(&ample());
+        let other = Caller { key: Digest(77), ..Caller::default() };
+        let first = rig.submit(other, request(10));
+        rig.finish(first, &Head { workspace: Some(Digest(3_000)), ..ample() }, uncached(10));
+        let refused = rig.call(10);
+        rig.leaves(refused);
+        let named = Refusal {
+            dimension: Some(Dimension::Requests),
+            limit: Some(limit),
+            ..refusal(Cause::Requests, 4.0)
+        };
+        rig.refuse(refused, &ample(), &named);
+        let next = rig.submit(other, request(10));
+        assert_eq!(rig.wait_of(next) > 1.0, is_held);
+    }
+}
+
+#[test]
+fn a_limit_on_new_schemas_holds_only_the_call_that_met_it() {
+    let mut rig = Rig::new().warm(&ample());
+    let refused = rig.call(10);
+    rig.leaves(refused);
+    rig.refuse(refused, &ample(), &Refusal { spares_others: true, ..refusal(Cause::Unknown, 10.0) });
+    let others = rig.calls(20, 10);
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&others), 20);
+    assert!(rig.wait_of(refused) >= 9.0);
+}

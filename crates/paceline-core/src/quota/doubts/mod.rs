@@ -66,6 +66,9 @@ impl Doubts {
         max_tokens: Option<u64>,
         slots: &Slots,
     ) -> Lesson {
+        if refusal.spares_others {
+            return Lesson::Chance;
+        }
         let key = self.0.entry(refused.sender.key);
         let is_budget = matches!(refusal.cause, Cause::Requests | Cause::InputTokens | Cause::OutputTokens);
         let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);

@@ -1,0 +1,52 @@
+//! The headers state a workspace's tightest limit as one on "tokens", whether it counts input, output or both. Charging
+//! it for too much would hold calls while it is full, and for too little costs a refusal, which says what it counts.
+
+use super::{MOST_SCOPES, Reservation};
+use crate::{Cause, Digest, Dimension, Head, Reading, Refusal, recent::Recent};
+
+/// Twice the headers' rounding.
+const UNCERTAIN_TOKENS: f64 = 1_000.0;
+/// A budget that lacks less than this share of a call's input was not charged for it.
+const UNCHARGED: f64 = 0.75;
+
+/// What each limit is known to count, by workspace and figure.
+#[derive(Debug)]
+pub(super) struct TokenLimits(Recent<Option<Dimension>>);
+
+impl TokenLimits {
+    pub fn new() -> Self {
+        Self(Recent::new(MOST_SCOPES))
+    }
+
+    /// What the limit on tokens in these headers is taken to count.
+    pub fn counted(&self, workspace: Digest, head: &Head) -> Dimension {
+        key(workspace, head).and_then(|key| *self.0.get(key)?).unwrap_or(Dimension::InputTokens)
+    }
+
+    pub fn on_accepted(&mut self, call: &Reservation, head: &Head) {
+        let Some(key) = key(call.sender.workspace, head) else { return };
+        let [_, input, _, tokens] = head.readings;
+        let drawn = |reading: Reading| Some(reading.limit?.saturating_sub(reading.remaining?) as f64);
+        // The input budget shows whether these headers are new enough to include the call.
+        let charged = drawn(input).map_or(0.0, |drawn| drawn.min(call.cost.input));
+        if drawn(tokens).is_some_and(|drawn| drawn + UNCERTAIN_TOKENS < UNCHARGED * charged) {
+            self.0.entry(key).get_or_insert(Dimension::OutputTokens);
+        }
+    }
+
+    pub fn on_refusal(&mut self, workspace: Digest, head: &Head, refusal: &Refusal) {
+        let is_about_it = refusal.cause == Cause::Workspace
+            && refusal.dimension != Some(Dimension::Requests)
+            && refusal
+                .limit
+                .is_none_or(|limit| head.readings[Dimension::Tokens as usize].limit == Some(limit));
+        if let Some(key) = key(workspace, head).filter(|_| is_about_it) {
+            let known = self.0.entry(key);
+            *known = refusal.dimension.or(*known);
+        }
+    }
+}
+
+fn key(workspace: Digest, head: &Head) -> Option<Digest> {
+    Some(workspace.with(head.readings[Dimension::Tokens as usize].limit?))
+}
