@@ -429,9 +429,12 @@ impl Quota {
         let of_workspace = is_stated && (dimension == Dimension::Tokens || (is_lower && is_compared));
 
         if let Some(limits) = self.scopes.get_mut(&workspace).filter(|_| !of_workspace) {
-            match is_stated {
-                true => *limits.budget_mut(dimension) = Budget::new(dimension, self.precision),
-                false => limits.budget_mut(dimension).observe(now, sample),
+            let budget = limits.budget_mut(dimension);
+            // One that shows only while it binds has shown little, so a limit that was guessed from that is far too low.
+            let is_guess = budget.limit() != budget.stated_limit();
+            match is_stated || is_guess {
+                true => *budget = Budget::new(dimension, self.precision),
+                false => budget.observe(now, sample),
             }
         }
         let limits = if of_workspace { self.scope_mut(now, workspace) } else { &mut self.whole };

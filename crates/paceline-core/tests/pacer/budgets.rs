@@ -373,3 +373,14 @@ fn a_workspaces_limit_counts_output_once_a_refusal_has_said_so() {
         assert_eq!(rig.sent(&essays) < 40, is_held, "{named:?}");
     }
 }
+
+#[test]
+fn a_workspaces_limit_that_was_only_guessed_is_dropped_when_replies_leave_it_out() {
+    let mut rig = Rig::new().warm(&ample());
+    rig.hear(&head(Dimension::Tokens, Reading { limit: None, remaining: Some(1_000), full_in: Some(59.0) }));
+    rig.hear(&ample());
+    let background = Caller { priority: Priority::Background, ..Caller::default() };
+    let calls = [(); 5].map(|()| rig.submit(background, request(1_000)));
+    rig.pass(2.0);
+    assert_eq!(rig.sent(&calls), 5);
+}
