@@ -1,17 +1,26 @@
 //! The headers state a workspace's tightest limit as one on "tokens", whether it counts input, output or both. Charging
 //! it for too much would hold calls while it is full, and for too little costs a refusal, which says what it counts.
 
-use super::{MOST_SCOPES, Reservation};
+use super::{MOST_SCOPES, Reservation, bucket::Bucket};
 use crate::{Cause, Digest, Dimension, Head, Reading, Refusal, recent::Recent};
 
 /// Twice the headers' rounding.
 const UNCERTAIN_TOKENS: f64 = 1_000.0;
 /// A budget that lacks less than this share of a call's input was not charged for it.
 const UNCHARGED: f64 = 0.75;
+/// No limiter lets input run this many limits ahead of its refill, even at a window's edge.
+const IMPOSSIBLE_DEBT: f64 = 1.5;
 
-/// What each limit is known to count, by workspace and figure.
+#[derive(Debug, Default)]
+struct Known {
+    counts: Option<Dimension>,
+    /// What would be left of it if it counted input.
+    by_input: Option<Bucket>,
+}
+
+/// By workspace and figure.
 #[derive(Debug)]
-pub(super) struct TokenLimits(Recent<Option<Dimension>>);
+pub(super) struct TokenLimits(Recent<Known>);
 
 impl TokenLimits {
     pub fn new() -> Self {
@@ -20,7 +29,7 @@ impl TokenLimits {
 
     /// What the limit on tokens in these headers is taken to count.
     pub fn counted(&self, workspace: Digest, head: &Head) -> Dimension {
-        key(workspace, head).and_then(|key| *self.0.get(key)?).unwrap_or(Dimension::InputTokens)
+        key(workspace, head).and_then(|key| self.0.get(key)?.counts).unwrap_or(Dimension::InputTokens)
     }
 
     pub fn on_accepted(&mut self, call: &Reservation, head: &Head) {
@@ -29,8 +38,14 @@ impl TokenLimits {
         let drawn = |reading: Reading| Some(reading.limit?.saturating_sub(reading.remaining?) as f64);
         // The input budget shows whether these headers are new enough to include the call.
         let charged = drawn(input).map_or(0.0, |drawn| drawn.min(call.cost.input));
-        if drawn(tokens).is_some_and(|drawn| drawn + UNCERTAIN_TOKENS < UNCHARGED * charged) {
-            self.0.entry(key).get_or_insert(Dimension::OutputTokens);
+        let Some((drawn, limit)) = drawn(tokens).zip(tokens.limit.map(|limit| limit as f64)) else { return };
+        let known = self.0.entry(key);
+        let by_input = known.by_input.get_or_insert_with(|| Bucket::per_minute(call.stamp.at, limit));
+        by_input.take(call.stamp.at, charged.min(limit));
+        let is_too_full =
+            by_input.level(call.stamp.at) < -IMPOSSIBLE_DEBT * limit && drawn + UNCERTAIN_TOKENS < limit;
+        if is_too_full || drawn + UNCERTAIN_TOKENS < UNCHARGED * charged {
+            known.counts.get_or_insert(Dimension::OutputTokens);
         }
     }
 
@@ -42,7 +57,7 @@ impl TokenLimits {
                 .is_none_or(|limit| head.readings[Dimension::Tokens as usize].limit == Some(limit));
         if let Some(key) = key(workspace, head).filter(|_| is_about_it) {
             let known = self.0.entry(key);
-            *known = refusal.dimension.or(*known);
+            known.counts = refusal.dimension.or(known.counts);
         }
     }
 }

@@ -384,3 +384,19 @@ fn a_workspaces_limit_that_was_only_guessed_is_dropped_when_replies_leave_it_out
     rig.pass(2.0);
     assert_eq!(rig.sent(&calls), 5);
 }
+
+#[test]
+fn a_workspaces_limit_is_not_on_input_if_far_more_input_passes() {
+    let mut stated = head(Dimension::Tokens, reading(20_000, 15_000));
+    stated.readings[Dimension::InputTokens as usize] = reading(2_000_000, 1_900_000);
+    let mut rig = Rig::new().warm(&ample());
+    for _ in 0..40 {
+        let id = rig.call(2_500);
+        rig.leaves(id);
+        rig.pass(1.0);
+        rig.finish(id, &stated, uncached(2_500));
+    }
+    let calls = rig.calls(12, 2_500);
+    rig.pass(1.0);
+    assert_eq!(rig.sent(&calls), 12);
+}
