@@ -22,6 +22,7 @@ pub(crate) struct ReadAhead {
     reader: AbortHandle,
     bytes_left: Option<u64>,
     has_ended: bool,
+    error: Option<BoxError>,
 }
 
 impl ReadAhead {
@@ -36,7 +37,7 @@ impl ReadAhead {
                 _ = sender.send(frame).await;
             }
         });
-        Self { frames, reader: reader.abort_handle(), bytes_left, has_ended: false }
+        Self { frames, reader: reader.abort_handle(), bytes_left, has_ended: false, error: None }
     }
 }
 
@@ -49,18 +50,25 @@ impl Body for ReadAhead {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.has_ended {
-            return Poll::Ready(None);
+            return Poll::Ready(self.error.take().map(Err));
         }
         let stopped = || Some(Err("the runtime that was reading the reply has stopped".into()));
         let frame = ready!(self.frames.poll_recv(cx)).unwrap_or_else(stopped);
-        match &frame {
-            Some(Ok(frame)) => {
-                let length = frame.data_ref().map_or(0, Bytes::len) as u64;
+        match frame.transpose() {
+            Ok(frame) => {
+                let length = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len) as u64;
                 self.bytes_left = self.bytes_left.map(|left| left.saturating_sub(length));
+                self.has_ended = frame.is_none();
+                Poll::Ready(frame.map(Ok))
             }
-            _ => self.has_ended = true,
+            // As in a relay, a server that passes the reply on must flush its start before it fails.
+            Err(error) => {
+                self.error = Some(error);
+                self.has_ended = true;
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
         }
-        Poll::Ready(frame)
     }
 
     fn size_hint(&self) -> SizeHint {
