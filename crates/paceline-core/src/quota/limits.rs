@@ -6,6 +6,7 @@ use super::{
     demand::{Demand, Wait},
     history::History,
     throttle::{Signal, Throttle},
+    token_limits::stated_as,
     waves::Waves,
 };
 use crate::{
@@ -84,7 +85,7 @@ impl Limits {
     }
 
     pub fn on_header(&mut self, now: Time, dimension: Dimension, (sampled, level): (Time, f64)) {
-        let throttles = self.throttles.iter_mut().filter(|throttle| throttle.dimension == dimension);
+        let throttles = self.throttles.iter_mut().filter(|it| stated_as(it.cause, it.dimension) == dimension);
         throttles.for_each(|throttle| throttle.on_header(now, sampled, level));
     }
 

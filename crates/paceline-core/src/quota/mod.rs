@@ -36,7 +36,7 @@ pub(crate) use slots::{Slot, Slots, rounds_before};
 pub use spending::{Day, Spent};
 pub(crate) use tenants::Tenants;
 use throttle::{Signal, Throttle};
-use token_limits::TokenLimits;
+use token_limits::{TokenLimits, stated_as};
 use waves::Waves;
 
 use crate::{
@@ -171,7 +171,7 @@ impl Quota {
         narrower.fold(whole.longer(self.own.forecast(now, in_pool)), Wait::longer)
     }
 
-    /// What a reply's headers are taken to say.
+    /// For a call's record, where a limit on tokens means input and output.
     pub fn readings(&self, workspace: Digest, head: &Head) -> [Reading; 4] {
         let [requests, input, _, tokens] = head.readings;
         match self.token_limits.counted(workspace, head) {
@@ -381,7 +381,6 @@ impl Quota {
         if !is_refusal {
             self.token_limits.on_accepted(reservation, head);
         }
-        let readings = self.readings(workspace, head);
         let counted = self.token_limits.counted(workspace, head);
         if head.readings[Dimension::Tokens as usize] != Reading::default() {
             let precision = self.precision;
@@ -390,8 +389,8 @@ impl Quota {
                 *budget = Budget::new(counted, precision);
             }
         }
-        for (stated_as, reading) in Dimension::ALL.into_iter().zip(readings) {
-            let dimension = if stated_as == Dimension::Tokens { counted } else { stated_as };
+        for (stated, reading) in Dimension::ALL.into_iter().zip(head.readings) {
+            let dimension = if stated == Dimension::Tokens { counted } else { stated };
             let dates_from_reply = self.precision.dates_from_reply[dimension as usize];
             let taken = if dates_from_reply { self.stamp(now) } else { reservation.stamp };
             let last_minute = self.history.last_minute.of(dimension);
@@ -406,9 +405,9 @@ impl Quota {
                 just_before,
                 cost: reservation.cost.of(dimension),
             };
-            self.observe(now, stated_as, sample);
-            if let Some(shown) = self.budget_of(workspace, stated_as).shown(now) {
-                self.for_limits_of(reservation.sender, |limits| limits.on_header(now, stated_as, shown));
+            self.observe(now, stated, sample);
+            if let Some(shown) = self.budget_of(workspace, stated).shown(now) {
+                self.for_limits_of(reservation.sender, |limits| limits.on_header(now, stated, shown));
             }
         }
         if !is_refusal {
@@ -448,7 +447,7 @@ impl Quota {
                 let has_risen = |figure| {
                     reading.limit.is_none() && throttle.cause != Cause::Ramp && limit > CLEAR_RISE * figure
                 };
-                throttle.dimension == dimension
+                stated_as(throttle.cause, throttle.dimension) == dimension
                     && throttle.figure().is_some_and(|figure| Some(figure) == before || has_risen(figure))
             };
             self.whole.throttles.retain(|throttle| !is_outdated(throttle));
@@ -487,7 +486,7 @@ impl Quota {
             }
         };
         let Sender { priority, key, workspace } = reservation.sender;
-        let budget = self.budget_of(workspace, dimension);
+        let budget = self.budget_of(workspace, stated_as(refusal.cause, dimension));
         let is_narrower =
             refusal.limit.zip(budget.stated_limit()).is_some_and(|(named, stated)| (named as f64) < stated);
         let scope = match refusal.cause {
@@ -505,7 +504,8 @@ impl Quota {
             _ => None,
         };
         let is_about_budget = !matches!(refusal.cause, Cause::Ramp | Cause::Unknown);
-        let room = budget.room(now).filter(|_| is_about_budget && !is_narrower && budget.is_sampled());
+        let is_shown = budget.is_sampled() && budget.dimension == dimension && !is_narrower;
+        let room = budget.room(now).filter(|_| is_about_budget && is_shown);
         let figure = match is_about_budget {
             true => refusal.limit.map(|limit| limit as f64).or(budget.stated_limit()),
             false => refusal.ramp.allowance.map(|allowance| allowance as f64),

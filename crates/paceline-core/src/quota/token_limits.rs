@@ -1,8 +1,10 @@
 //! The headers state a workspace's tightest limit as one on "tokens", whether it counts input, output or both. Charging
 //! it for too much would hold calls while it is full, and for too little costs a refusal, which says what it counts.
 
+use std::time::Duration;
+
 use super::{MOST_SCOPES, Reservation, bucket::Bucket};
-use crate::{Cause, Digest, Dimension, Head, Reading, Refusal, recent::Recent};
+use crate::{Cause, Digest, Dimension, Head, Reading, Refusal, Time, recent::Recent};
 
 /// Twice the headers' rounding.
 const UNCERTAIN_TOKENS: f64 = 1_000.0;
@@ -10,10 +12,15 @@ const UNCERTAIN_TOKENS: f64 = 1_000.0;
 const UNCHARGED: f64 = 0.75;
 /// No limiter lets input run this many limits ahead of its refill, even at a window's edge.
 const IMPOSSIBLE_DEBT: f64 = 1.5;
+/// The evidence rests on estimates, so a guess that it does not bear out again ends.
+const GUESS_LASTS: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Default)]
 struct Known {
-    counts: Option<Dimension>,
+    /// By a refusal.
+    named: Option<Dimension>,
+    /// When headers last suggested that it is on output alone.
+    guessed: Option<Time>,
     /// What would be left of it if it counted input.
     by_input: Option<Bucket>,
 }
@@ -29,7 +36,9 @@ impl TokenLimits {
 
     /// What the limit on tokens in these headers is taken to count.
     pub fn counted(&self, workspace: Digest, head: &Head) -> Dimension {
-        key(workspace, head).and_then(|key| self.0.get(key)?.counts).unwrap_or(Dimension::InputTokens)
+        let known = key(workspace, head).and_then(|key| self.0.get(key));
+        let counted = known.and_then(|known| known.named.or(known.guessed.map(|_| Dimension::OutputTokens)));
+        counted.unwrap_or(Dimension::InputTokens)
     }
 
     pub fn on_accepted(&mut self, call: &Reservation, head: &Head) {
@@ -39,13 +48,15 @@ impl TokenLimits {
         // The input budget shows whether these headers are new enough to include the call.
         let charged = drawn(input).map_or(0.0, |drawn| drawn.min(call.cost.input));
         let Some((drawn, limit)) = drawn(tokens).zip(tokens.limit.map(|limit| limit as f64)) else { return };
+        let charged = charged.min(limit);
         let known = self.0.entry(key);
+        known.guessed.take_if(|at| call.stamp.at.since(*at) > GUESS_LASTS);
         let by_input = known.by_input.get_or_insert_with(|| Bucket::per_minute(call.stamp.at, limit));
-        by_input.take(call.stamp.at, charged.min(limit));
+        by_input.take(call.stamp.at, charged);
         let is_too_full =
             by_input.level(call.stamp.at) < -IMPOSSIBLE_DEBT * limit && drawn + UNCERTAIN_TOKENS < limit;
         if is_too_full || drawn + UNCERTAIN_TOKENS < UNCHARGED * charged {
-            known.counts.get_or_insert(Dimension::OutputTokens);
+            known.guessed = known.guessed.max(Some(call.stamp.at));
         }
     }
 
@@ -57,11 +68,16 @@ impl TokenLimits {
                 .is_none_or(|limit| head.readings[Dimension::Tokens as usize].limit == Some(limit));
         if let Some(key) = key(workspace, head).filter(|_| is_about_it) {
             let known = self.0.entry(key);
-            known.counts = refusal.dimension.or(known.counts);
+            known.named = refusal.dimension.or(known.named);
         }
     }
 }
 
 fn key(workspace: Digest, head: &Head) -> Option<Digest> {
     Some(workspace.with(head.readings[Dimension::Tokens as usize].limit?))
+}
+
+/// The budget in the headers that would show the limit which refused.
+pub(super) fn stated_as(cause: Cause, refused: Dimension) -> Dimension {
+    if cause == Cause::Workspace && refused != Dimension::Requests { Dimension::Tokens } else { refused }
 }

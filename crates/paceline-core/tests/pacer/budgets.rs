@@ -400,3 +400,28 @@ fn a_workspaces_limit_is_not_on_input_if_far_more_input_passes() {
     rig.pass(1.0);
     assert_eq!(rig.sent(&calls), 12);
 }
+
+#[test]
+fn a_guess_that_a_workspaces_limit_is_on_output_holds_no_other_workspace_and_ends() {
+    let essays = |rig: &mut Rig, caller| {
+        let calls = [(); 40].map(|()| rig.submit(caller, Request { kind: Digest(7), ..request(10) }));
+        rig.pass(3.0);
+        let sent = rig.sent(&calls);
+        calls.into_iter().for_each(|id| rig.cancel(id));
+        sent
+    };
+    let mut stated = head(Dimension::Tokens, reading(20_000, 20_000));
+    stated.readings[Dimension::InputTokens as usize] = reading(2_000_000, 1_900_000);
+    let mut rig = Rig::new().warm(&ample());
+    let other = Caller { key: Digest(77), ..Caller::default() };
+    let first = rig.submit(other, request(10));
+    rig.finish(first, &Head { workspace: Some(Digest(3_000)), ..ample() }, uncached(10));
+    rig.pass(200.0);
+    let overestimated = rig.call(15_000);
+    rig.finish(overestimated, &stated, uncached(10));
+    assert!(essays(&mut rig, Caller::default()) < 40);
+    assert_eq!(essays(&mut rig, other), 40);
+    rig.pass(200.0);
+    rig.hear(&stated);
+    assert_eq!(essays(&mut rig, Caller::default()), 40);
+}
