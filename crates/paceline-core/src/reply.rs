@@ -137,7 +137,7 @@ pub struct Refusal {
     /// The API said `x-should-retry: false`.
     pub is_final: bool,
     /// Its limit is on something that few calls have, such as a new schema, so no other call need wait.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub spares_others: bool,
 }
 
