@@ -38,6 +38,16 @@ impl Limits {
         &mut self.budgets[dimension as usize]
     }
 
+    /// What was learned of the limit on tokens under another reading of it is dropped.
+    pub fn count_tokens_as(&mut self, counted: Dimension, precision: HeaderPrecision) {
+        let budget = self.budget_mut(Dimension::Tokens);
+        if budget.dimension != counted {
+            let before = std::mem::replace(budget, Budget::new(counted, precision)).dimension;
+            self.throttles
+                .retain(|throttle| (throttle.cause, throttle.dimension) != (Cause::Workspace, before));
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.throttles.is_empty() && self.budgets.iter().all(|budget| budget.limit().is_none())
     }

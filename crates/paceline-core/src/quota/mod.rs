@@ -309,7 +309,7 @@ impl Quota {
             }
             Event::Refused { head, refusal, cost, lesson } => {
                 self.outage.forget(reservation);
-                self.token_limits.on_refusal(reservation.sender.workspace, head, refusal);
+                self.token_limits.on_refusal(now, reservation.sender.workspace, head, refusal);
                 self.throttle(now, reservation, head, refusal, cost, lesson);
             }
             Event::Withdrawn => {
@@ -384,10 +384,7 @@ impl Quota {
         let counted = self.token_limits.counted(workspace, head);
         if head.readings[Dimension::Tokens as usize] != Reading::default() {
             let precision = self.precision;
-            let budget = self.scope_mut(now, workspace).budget_mut(Dimension::Tokens);
-            if budget.dimension != counted {
-                *budget = Budget::new(counted, precision);
-            }
+            self.scope_mut(now, workspace).count_tokens_as(counted, precision);
         }
         for (stated, reading) in Dimension::ALL.into_iter().zip(head.readings) {
             let dimension = if stated == Dimension::Tokens { counted } else { stated };

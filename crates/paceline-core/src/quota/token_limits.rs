@@ -14,11 +14,13 @@ const UNCHARGED: f64 = 0.75;
 const IMPOSSIBLE_DEBT: f64 = 1.5;
 /// The evidence rests on estimates, so a guess that it does not bear out again ends.
 const GUESS_LASTS: Duration = Duration::from_secs(120);
+/// A refusal may say "tokens" loosely, and too strict a reading draws no other to correct it.
+const NAME_LASTS: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default)]
 struct Known {
-    /// By a refusal.
-    named: Option<Dimension>,
+    /// By a refusal, and when.
+    named: Option<(Dimension, Time)>,
     /// When headers last suggested that it is on output alone.
     guessed: Option<Time>,
     /// What would be left of it if it counted input.
@@ -37,8 +39,9 @@ impl TokenLimits {
     /// What the limit on tokens in these headers is taken to count.
     pub fn counted(&self, workspace: Digest, head: &Head) -> Dimension {
         let known = key(workspace, head).and_then(|key| self.0.get(key));
-        let counted = known.and_then(|known| known.named.or(known.guessed.map(|_| Dimension::OutputTokens)));
-        counted.unwrap_or(Dimension::InputTokens)
+        let counted =
+            known.and_then(|known| known.named.or(known.guessed.map(|at| (Dimension::OutputTokens, at))));
+        counted.map_or(Dimension::InputTokens, |(dimension, _)| dimension)
     }
 
     pub fn on_accepted(&mut self, call: &Reservation, head: &Head) {
@@ -50,6 +53,7 @@ impl TokenLimits {
         let Some((drawn, limit)) = drawn(tokens).zip(tokens.limit.map(|limit| limit as f64)) else { return };
         let charged = charged.min(limit);
         let known = self.0.entry(key);
+        known.named.take_if(|(_, at)| call.stamp.at.since(*at) > NAME_LASTS);
         known.guessed.take_if(|at| call.stamp.at.since(*at) > GUESS_LASTS);
         let by_input = known.by_input.get_or_insert_with(|| Bucket::per_minute(call.stamp.at, limit));
         by_input.take(call.stamp.at, charged);
@@ -60,7 +64,7 @@ impl TokenLimits {
         }
     }
 
-    pub fn on_refusal(&mut self, workspace: Digest, head: &Head, refusal: &Refusal) {
+    pub fn on_refusal(&mut self, now: Time, workspace: Digest, head: &Head, refusal: &Refusal) {
         let is_about_it = refusal.cause == Cause::Workspace
             && refusal.dimension != Some(Dimension::Requests)
             && refusal
@@ -68,7 +72,7 @@ impl TokenLimits {
                 .is_none_or(|limit| head.readings[Dimension::Tokens as usize].limit == Some(limit));
         if let Some(key) = key(workspace, head).filter(|_| is_about_it) {
             let known = self.0.entry(key);
-            known.named = refusal.dimension.or(known.named);
+            known.named = refusal.dimension.map(|dimension| (dimension, now)).or(known.named);
         }
     }
 }

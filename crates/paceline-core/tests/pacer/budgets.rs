@@ -357,8 +357,12 @@ fn a_workspaces_limit_is_on_output_alone_if_input_leaves_it_full() {
 }
 
 #[test]
-fn a_workspaces_limit_counts_output_once_a_refusal_has_said_so() {
-    for (named, is_held) in [(Dimension::InputTokens, false), (Dimension::Tokens, true)] {
+fn a_workspaces_limit_counts_output_for_a_while_once_a_refusal_has_said_so() {
+    for (named, later, is_held) in [
+        (Dimension::InputTokens, 400.0, false),
+        (Dimension::Tokens, 400.0, true),
+        (Dimension::Tokens, 610.0, false),
+    ] {
         let stated = head(Dimension::Tokens, reading(20_000, 20_000));
         let mut rig = Rig::new().warm(&stated);
         let refused = rig.call(10);
@@ -366,7 +370,8 @@ fn a_workspaces_limit_counts_output_once_a_refusal_has_said_so() {
         rig.refuse(refused, &stated, &Refusal { dimension: Some(named), ..refusal(Cause::Workspace, 1.0) });
         rig.leaves(refused);
         rig.finish(refused, &stated, uncached(10));
-        rig.pass(400.0);
+        rig.pass(later);
+        rig.hear(&stated);
         let essays =
             [(); 40].map(|()| rig.submit(Caller::default(), Request { kind: Digest(7), ..request(10) }));
         rig.pass(3.0);
