@@ -168,7 +168,8 @@ impl Api {
         let reserved_output =
             if self.settings.reserve_max_tokens { call.max_tokens.min(self.settings.otpm) } else { 0 };
         let input = lookup.usage.charged_input();
-        let estimated_input = (input as f64 * self.settings.input_estimate).round() as u64;
+        let mistaken = if self.settings.estimate_cache_reads { lookup.usage.cache_read_tokens } else { 0 };
+        let estimated_input = ((input + mistaken) as f64 * self.settings.input_estimate).round() as u64;
         let cost = Cost { input, estimated_input, reserved_output };
 
         let obstacle = match failure {

@@ -58,6 +58,9 @@ pub struct Settings {
     /// Charge this many times the real input on arrival, and correct that at the first token
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, help_heading = LIMITS)]
     pub input_estimate: f64,
+    /// Count cache reads in that charge too, until the first token
+    #[arg(long, help_heading = LIMITS)]
+    pub estimate_cache_reads: bool,
     /// This many seconds after the first call, set the three limits to FACTOR times their flags. Repeatable
     #[arg(long, value_name = "SECONDS:FACTOR", help_heading = LIMITS)]
     pub limit_change: Vec<LimitChange>,

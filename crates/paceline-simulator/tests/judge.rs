@@ -115,6 +115,36 @@ fn a_class_that_has_stopped_does_not_keep_input_from_running_into_debt() {
 }
 
 #[test]
+fn what_slides_out_of_a_window_is_used_at_once() {
+    assert_seeds_met(Family::Limited, &[22_001_547]);
+}
+
+#[test]
+fn room_is_not_saved_up_in_a_window_that_lets_input_run_into_debt() {
+    assert_seeds_met(Family::Limited, &[22_002_353]);
+}
+
+#[test]
+fn a_reserve_that_no_class_uses_does_not_keep_the_line_silent() {
+    assert_seeds_met(Family::Limited, &[22_000_431]);
+}
+
+#[test]
+fn two_stray_refusals_do_not_keep_half_a_budget_unused() {
+    assert_seeds_met(Family::Limited, &[22_001_187]);
+}
+
+#[test]
+fn cache_reads_that_are_charged_for_a_moment_do_not_hold_the_line() {
+    for seed in [22_003_213, 22_000_701] {
+        let mut draw = trial(Family::Limited, Sender::Paceline).draw(seed);
+        draw.setup.api.estimate_cache_reads = true;
+        let figures = Runs::of(&draw, Sender::Paceline).figures(&draw);
+        assert!(figures.iter().all(|figure| figure.is_met()), "{seed}: {figures:?}");
+    }
+}
+
+#[test]
 fn a_job_that_was_killed_does_not_hold_up_the_next() {
     assert_seeds_met(Family::Limited, &[10_001_996, 10_000_992]);
 }

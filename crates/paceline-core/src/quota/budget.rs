@@ -6,11 +6,12 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    HEADER_LAG, Stamp,
+    Stamp,
     bucket::Bucket,
-    demand::{Demand, PendingOutput, Room, Wait},
-    history::{History, WINDOW},
+    demand::{Demand, Room, Wait},
+    history::History,
     outside::Outside,
+    window::{Shown, Window},
 };
 use crate::{
     Digest, Dimension, HeaderPrecision, Reading, Time,
@@ -25,18 +26,12 @@ const MOST_MARGIN: f64 = 0.1;
 const CONTESTED_SLACK: Duration = Duration::from_millis(100);
 /// If it is empty while our own debits leave this share of it, others have taken that.
 const TAKEN_BY_OTHERS: f64 = 0.1;
-/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
-const IDLE_CLASS: f64 = 0.5;
 /// Our count of the last minute includes a few seconds more, and estimates.
 const CERTAIN_SPENDING: f64 = 0.85;
 /// A bucket that holds this much of the limit is taken to hold all of it.
 const WHOLE: f64 = 0.75;
 /// A reset that leaves time to refill this many limits is no bucket's.
 const WINDOW_EVIDENCE: f64 = 1.25;
-/// A window that slides is always about a minute from being full.
-const SLIDING_RESET: Duration = Duration::from_secs(50);
-/// The part of what will slide out that is counted on. With more, chat waits in the judge's draws.
-const SLIDING_CREDIT: f64 = 0.5;
 /// A bucket with less refill than this runs over while we wait out a margin for rounding.
 const SHALLOW: Duration = Duration::from_secs(12);
 /// A budget that replies have left out for this long has been lifted, and a header this old says nothing.
@@ -84,11 +79,10 @@ pub(super) struct Budget {
     most_remaining: f64,
     /// The most that headers show it to hold, which may be under a minute's limit.
     depth: Option<f64>,
-    /// It took a call after others had emptied it, so it lets input run into debt. Room that we saved up for a call
-    /// would only go to them. A refusal ends the belief.
+    /// It took a call that emptied it, so it lets input run into debt. Room that we saved up for a call would only go
+    /// to others, or be lost as a window slides. A refusal ends the belief, unless that window was empty.
     allows_debt: bool,
-    /// When a header last showed that it is counted by the minute, and does not refill as a bucket does.
-    window_seen: Option<Time>,
+    window: Option<Window>,
     reported: Option<Reported>,
     /// The debits that `reported` does not include, oldest first, and their sum.
     log: VecDeque<(Stamp, f64)>,
@@ -108,7 +102,7 @@ impl Budget {
             most_remaining: 0.0,
             depth: None,
             allows_debt: false,
-            window_seen: None,
+            window: None,
             reported: None,
             log: VecDeque::new(),
             logged: 0.0,
@@ -131,7 +125,7 @@ impl Budget {
     }
 
     pub fn is_window(&self) -> bool {
-        self.window_seen.is_some()
+        self.window.is_some()
     }
 
     pub fn outside_share(&self, now: Time) -> f64 {
@@ -169,42 +163,30 @@ impl Budget {
         let risks_debt = self.dimension.counts_output() && demand.is_cautious;
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
         let Some(mut room) = self.room(now) else { return Wait::default() };
-        if self.is_window() {
-            room.margin += history.passing_overcharge(now, self.dimension);
+        let mut for_reserve = Wait::default();
+        if let Some(window) = &self.window {
+            let shown = self.reported.as_ref().map(|reported| Shown {
+                level: reported.level.max(0.0) - self.logged,
+                sampled: reported.taken.at,
+                full_at: reported.full_at,
+                error: reported.error,
+                rounding: self.rounding(),
+            });
+            room = window.adjust(now, room, shown, history);
+            for_reserve =
+                shown.map_or(for_reserve, |it| window.wait_for_reserve(now, demand, room, it, history));
         }
         // A debt would stop a higher class too.
-        let by_bucket = match self.allows_debt && demand.higher_use.requests < IDLE_CLASS {
+        let by_bucket = match self.allows_debt && !demand.has_class_above() {
             _ if !is_paced => Wait::default(),
             true => demand.on_credit().wait_for(self.dimension, room),
             false => demand.wait_for(self.dimension, room),
         };
-        by_bucket.longer(self.wait_for_reserve(now, demand, room, history))
-    }
-
-    /// A window gives nothing back until it ends, or until our calls are a minute old. A call that counted on a
-    /// refill would only be refused, but it would first spend what is kept for a higher class.
-    fn wait_for_reserve(&self, now: Time, demand: &Demand, room: Room, history: &History) -> Wait {
-        let reported = self.window_seen.and(self.reported.as_ref()).filter(|_| demand.reserve > 0.0);
-        let Some(reported) = reported else { return Wait::default() };
-        // Only a new call brings a new header, so doubts about this one let a call go now and then.
-        let is_silent = history.total(now - HEADER_LAG, now, Dimension::Requests) < 0.5;
-        let error = if is_silent { self.rounding() } else { reported.error };
-        let by_header = reported.level - self.logged - error;
-        let by_history = room.capacity - history.total(now - WINDOW, now, self.dimension);
-        let lasts = reported.full_at.map_or(MINUTE, |full_at| full_at.since(now)).min(MINUTE);
-        let mut level = by_header.max(by_history);
-        if lasts > SLIDING_RESET && self.dimension.counts_output() {
-            // While the replies in flight are produced, older output slides out of the window.
-            let PendingOutput { tokens, speed } = demand.other_output;
-            let start = now - WINDOW;
-            let leaving = history.total(start, start + speed.time_for(tokens).min(MINUTE), self.dimension);
-            level += SLIDING_CREDIT * leaving.min(room.capacity - level);
-        }
-        demand.wait_in_window(self.dimension, Room { level, ..room }, lasts)
+        by_bucket.longer(for_reserve)
     }
 
     pub fn advance(&mut self, now: Time) {
-        self.window_seen.take_if(|seen| now.since(*seen) > STATED_FOR);
+        self.window.take_if(|window| window.has_lapsed(now));
         self.reported.take_if(|reported| now.since(reported.taken.at) > STATED_FOR);
         let Some((reported, own)) = self.reported.as_mut().zip(self.own.as_ref()) else { return };
         if let Some(full_at) = reported.full_at.take_if(|full_at| *full_at <= now) {
@@ -306,9 +288,12 @@ impl Budget {
     fn learn_debt(&mut self, now: Time, remaining: u64, sample: &mut Sample) {
         let is_contested =
             self.own.as_ref().is_some_and(|own| own.level(now) > TAKEN_BY_OTHERS * own.capacity);
-        if sample.is_refusal || self.is_window() || self.dimension != Dimension::InputTokens {
+        let is_fixed = self.window.as_ref().is_some_and(|window| !window.slides(now));
+        if is_fixed || self.dimension != Dimension::InputTokens {
             self.allows_debt = false;
-        } else if remaining == 0 && is_contested && sample.cost > self.rounding() {
+        } else if sample.is_refusal {
+            self.allows_debt &= self.is_window() && remaining == 0;
+        } else if remaining == 0 && (is_contested || self.is_window()) && sample.cost > self.rounding() {
             self.allows_debt = true;
             // All that it proves is that there was no debt before its own call.
             sample.taken.order -= 1;
@@ -340,7 +325,7 @@ impl Budget {
         self.reported = None;
         self.depth = None;
         // Against too low a guess, a bucket's reset looks like a window's.
-        self.window_seen.take_if(|_| !self.is_limit_stated);
+        self.window.take_if(|_| !self.is_limit_stated);
     }
 
     fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {
@@ -374,7 +359,13 @@ impl Budget {
         let refill_to_reset = full_in.map_or(0.0, |full_in| rate.over(seconds(full_in))) - reset_error;
         let is_partly_spent = remaining > 0.0 && remaining < limit;
         if is_partly_spent && remaining + refill_to_reset - self.rounding() > WINDOW_EVIDENCE * limit {
-            self.window_seen = Some(now);
+            self.window.get_or_insert(Window::new(now, self.dimension)).confirm(now);
+        }
+        if let Some((window, full_in)) = self.window.as_mut().zip(full_in)
+            && remaining < limit
+            && sample.just_before > 0.5
+        {
+            window.on_reset(now, seconds(full_in + age));
         }
 
         // Only the reset shows a debt. It is believed as far as our own count bears it out, since a bucket

@@ -62,6 +62,11 @@ impl History {
         self.between(start, end, dimension).map(|(_, amount)| amount).sum::<f64>().max(0.0)
     }
 
+    /// Whether no call has left for this long.
+    pub fn is_silent(&self, now: Time, span: Duration) -> bool {
+        self.total(now - span, now, Dimension::Requests) < 0.5
+    }
+
     /// What a window may hold against us for a moment, beyond what we spent. A refusal for that would ask us to
     /// wait until the window ends, and its rest would be lost.
     pub fn passing_overcharge(&self, now: Time, dimension: Dimension) -> f64 {

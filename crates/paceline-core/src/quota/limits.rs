@@ -38,13 +38,17 @@ impl Limits {
         &mut self.budgets[dimension as usize]
     }
 
-    /// What was learned of the limit on tokens under another reading of it is dropped.
-    pub fn count_tokens_as(&mut self, counted: Dimension, precision: HeaderPrecision) {
+    /// What was learned of a limit on tokens under another reading of it is dropped. The headers may also have turned
+    /// to another `limit`, and the first one's throttle then still holds.
+    pub fn count_tokens_as(&mut self, counted: Dimension, limit: Option<u64>, precision: HeaderPrecision) {
         let budget = self.budget_mut(Dimension::Tokens);
-        if budget.dimension != counted {
-            let before = std::mem::replace(budget, Budget::new(counted, precision)).dimension;
-            self.throttles
-                .retain(|throttle| (throttle.cause, throttle.dimension) != (Cause::Workspace, before));
+        if budget.dimension == counted {
+            return;
+        }
+        let before = std::mem::replace(budget, Budget::new(counted, precision));
+        if before.stated_limit() == limit.map(|limit| limit as f64) {
+            let outdated = (Cause::Workspace, before.dimension);
+            self.throttles.retain(|throttle| (throttle.cause, throttle.dimension) != outdated);
         }
     }
 

@@ -20,12 +20,13 @@ mod tenants;
 mod throttle;
 mod token_limits;
 mod waves;
+mod window;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use budget::{Budget, Sample};
 pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
-pub(crate) use doubts::{Doubts, Lesson};
+pub(crate) use doubts::{Deposit, Doubts, Lesson};
 use history::History;
 use limits::Limits;
 use outage::Outage;
@@ -49,6 +50,8 @@ use crate::{
 const COMPARED_FOR: Duration = Duration::from_secs(120);
 /// By how much a header may be older than the moment that it describes.
 const HEADER_LAG: Duration = Duration::from_millis(3_200);
+/// The least silence before a call goes as a probe.
+const PROBE_AFTER: Duration = Duration::from_secs(5);
 /// The longest that a limit of a few seconds' worth asks for.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
 /// More than rounding explains.
@@ -382,9 +385,10 @@ impl Quota {
             self.token_limits.on_accepted(reservation, head);
         }
         let counted = self.token_limits.counted(workspace, head);
-        if head.readings[Dimension::Tokens as usize] != Reading::default() {
+        let tokens = head.readings[Dimension::Tokens as usize];
+        if tokens != Reading::default() {
             let precision = self.precision;
-            self.scope_mut(now, workspace).count_tokens_as(counted, precision);
+            self.scope_mut(now, workspace).count_tokens_as(counted, tokens.limit, precision);
         }
         for (stated, reading) in Dimension::ALL.into_iter().zip(head.readings) {
             let dimension = if stated == Dimension::Tokens { counted } else { stated };

@@ -7,7 +7,7 @@
 use std::{collections::VecDeque, mem, time::Duration};
 
 use super::{
-    Stamp,
+    PROBE_AFTER, Stamp,
     bucket::Bucket,
     demand::{Demand, Room, Wait},
     history::{History, WINDOW},
@@ -29,8 +29,6 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(61);
 const ABSURD_RETRY_AFTER: Duration = Duration::from_secs(900);
 /// A pause that outlasts the refill of the refused call by this much was no bucket's. Waits are whole seconds.
 const WINDOW_EVIDENCE: Duration = Duration::from_millis(2_500);
-/// The least silence before a call goes as a probe.
-const PROBE_AFTER: Duration = Duration::from_secs(5);
 /// Calls arrive less evenly than they leave, which the shallowest limiters punish.
 const JITTER_DISCOUNT: f64 = 0.992;
 /// Timers fire late by up to this much, which must not slow the line.
@@ -45,6 +43,8 @@ const NEAR: f64 = 1.05;
 /// A stated budget that runs dry less often than this is left to its headers. A neighbour's burst draws one refusal
 /// however slowly we send, and a lower rate would only leave it more.
 const RARE: Duration = Duration::from_secs(4);
+/// Between two moments at which a bucket is empty, no more than its refill passes. This leaves room for error.
+const BEYOND_REFILL: f64 = 1.25;
 /// So many refusals in a minute show that the highest rate which they allow is wrong.
 const FREQUENT: usize = 6;
 /// The part of the way to the lowest that each further one then goes.
@@ -398,6 +398,10 @@ impl Throttle {
             self.keep_what_is_proven(measured.0);
             self.rate =
                 figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
+            // One of the refusals was a stray, so they confirm nothing.
+            if figure.is_some_and(|figure| measured.0 > figure * BEYOND_REFILL) {
+                return SHORTEST_HOLD;
+            }
         }
         let is_at_figure = self.cause != Cause::Ramp
             && signal.figure.is_some_and(|figure| self.rate * NEAR > Rate::per_minute(figure));

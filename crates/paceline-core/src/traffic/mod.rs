@@ -13,7 +13,7 @@ use crate::{
     CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Reason, Refusal, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
-    quota::{Demand, Doubts, Event, Lesson, Portion, Quota, Sender, Slots, Wait, rounds_before},
+    quota::{Demand, Deposit, Doubts, Event, Lesson, Portion, Quota, Sender, Slots, Wait, rounds_before},
     time::SECOND,
 };
 
@@ -295,8 +295,11 @@ impl Traffic {
         flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
         let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
         let refusal = Refusal { cause, ..refusal.clone() };
-        let max_tokens = flight.candidate.request.max_tokens;
-        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, max_tokens, slots);
+        let deposit = Deposit {
+            max_tokens: flight.candidate.request.max_tokens.unwrap_or(0),
+            cache_read: flight.estimate.read.map_or(0.0, |(_, tokens)| tokens),
+        };
+        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, deposit, slots);
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown
                 && refusal.retry_after.is_none()

@@ -80,3 +80,16 @@ fn workspaces_and_models_share_no_entries() {
     let calls = [same, Call { workspace: "wrkspc_b", ..same }, Call { model: "claude-opus-5", ..same }];
     assert_eq!(calls.map(|call| api.arrive(at(1.0), &call).unwrap().usage.cache_read_tokens), [5_000, 0, 0]);
 }
+
+#[test]
+fn reads_can_be_charged_until_the_first_token() {
+    let mut api = api(|s| {
+        s.itpm = 50_000;
+        s.first_token_seconds = 1.0;
+        s.estimate_cache_reads = true;
+    });
+    let prompt = [marked(20_000)];
+    split(&mut api, 0.0, &prompt);
+    let passes = [60.0, 60.0, 60.0, 62.0].map(|seconds| api.arrive(at(seconds), &call(&prompt, 1)).is_ok());
+    assert_eq!(passes, [true, true, false, true]);
+}

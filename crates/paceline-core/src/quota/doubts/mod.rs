@@ -28,6 +28,15 @@ pub(crate) enum Lesson {
     Chance,
 }
 
+/// What a limiter may charge a call on arrival beyond its cost, and give back while it runs. A wait that is worked out
+/// from such charges ends early.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Deposit {
+    pub max_tokens: u64,
+    /// The part of its prompt that is cached.
+    pub cache_read: f64,
+}
+
 #[derive(Debug, Default)]
 struct OfKey {
     waits: StatedWaits,
@@ -63,7 +72,7 @@ impl Doubts {
         refused: &Reservation,
         head: &Head,
         refusal: &Refusal,
-        max_tokens: Option<u64>,
+        deposit: Deposit,
         slots: &Slots,
     ) -> Lesson {
         if refusal.spares_others {
@@ -72,7 +81,14 @@ impl Doubts {
         let key = self.0.entry(refused.sender.key);
         let is_budget = matches!(refusal.cause, Cause::Requests | Cause::InputTokens | Cause::OutputTokens);
         let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);
-        if refusal.is_final || (is_explained(head, refusal, max_tokens.unwrap_or(0)) && !is_wait_fixed) {
+        let is_mostly_cached = deposit.cache_read > refused.cost.input && slots.in_flight() > 0;
+        let is_explained = match refusal.cause {
+            Cause::Unknown => false,
+            Cause::InputTokens => !is_mostly_cached,
+            Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve(head, deposit.max_tokens),
+            _ => true,
+        };
+        if refusal.is_final || (is_explained && !is_wait_fixed) {
             return Lesson::Limit;
         }
         // A wrong belief would cost each call that it lets go the whole wait.
@@ -95,15 +111,9 @@ fn shows_spent_budget(head: &Head, refused: &Reservation) -> bool {
     })
 }
 
-/// Whether it is clear which limit was met. A limiter that reserves `max_tokens` refuses calls while less than that is
-/// left, which the API does not.
-fn is_explained(head: &Head, refusal: &Refusal, max_tokens: u64) -> bool {
+/// A limiter that reserves `max_tokens` refuses calls while less than that is left, which the API does not.
+fn may_reserve(head: &Head, max_tokens: u64) -> bool {
     let Reading { remaining, limit, .. } = head.readings[Dimension::OutputTokens as usize];
-    let may_reserve = remaining.is_some_and(|left| (1..max_tokens).contains(&left))
-        && limit.is_none_or(|limit| max_tokens <= limit);
-    match refusal.cause {
-        Cause::Unknown => false,
-        Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve,
-        _ => true,
-    }
+    remaining.is_some_and(|left| (1..max_tokens).contains(&left))
+        && limit.is_none_or(|limit| max_tokens <= limit)
 }
