@@ -22,11 +22,14 @@ pub struct OwnError {
 }
 
 impl OwnError {
+    /// One that another try would meet again.
+    pub fn new(status: StatusCode, code: &'static str, message: &str) -> Self {
+        Self { status, code, message: message.into(), should_retry: Some(false), retry_after: None }
+    }
+
     /// A 400.
     pub fn invalid(code: &'static str, message: &str) -> Self {
-        let status = StatusCode::BAD_REQUEST;
-        let message = message.into();
-        Self { status, code, message, should_retry: Some(false), retry_after: None }
+        Self::new(StatusCode::BAD_REQUEST, code, message)
     }
 
     /// For a call that was not sent. `cause` is the limit that it would have waited for.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use paceline_core::{Digest, Memory, Spent};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::proxy::Origin;
+use crate::{files::replace, proxy::Origin};
 
 const MEMORY_FORMAT: u32 = 1;
 const SPENDING_FORMAT: u32 = 1;
@@ -144,11 +144,7 @@ pub struct Writer {
 impl Writer {
     /// Whole or not at all, and readable by the owner alone.
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(&self.state.0)?;
-        file.write_all(bytes)?;
-        file.as_file().sync_data()?;
-        file.persist(self.state.0.join(name))?;
-        Ok(())
+        replace(&self.state.0.join(name), |copy| copy.write_all(bytes)).map(drop)
     }
 
     fn write_at_start(&self, name: &str, bytes: &[u8]) -> Result<()> {

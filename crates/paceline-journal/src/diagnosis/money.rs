@@ -20,13 +20,18 @@ pub(super) struct Money {
     saved_by_caching: f64,
     saved_by_batches: f64,
     undelivered: f64,
-    is_unknown: bool,
+    is_total_unknown: bool,
+    are_parts_unknown: bool,
 }
 
 impl Money {
     pub fn add(&mut self, Record { attempt, details, .. }: &Record, pricing: Pricing) {
         let Some(tokens) = attempt.tokens.filter(|_| details.cost_usd != Some(0.0)) else { return };
-        let Some((price, batches_factor)) = pricing else { return self.is_unknown = true };
+        let Some((price, batches_factor)) = pricing else {
+            self.total += details.cost_usd.unwrap_or_default();
+            self.is_total_unknown |= details.cost_usd.is_none();
+            return self.are_parts_unknown = true;
+        };
         // Only the recorded cost shows whether its cache writes were the dearer ones that last an hour.
         let least = price.of(&tokens, 0);
         let total = details.cost_usd.unwrap_or(least);
@@ -43,7 +48,7 @@ impl Money {
     }
 
     pub fn cost(&self) -> Option<f64> {
-        Some(self.total).filter(|_| !self.is_unknown)
+        Some(self.total).filter(|_| !self.is_total_unknown)
     }
 
     /// Adds what it would save. Most remedies change only the speed.
@@ -58,10 +63,10 @@ impl Money {
             kind if kind.starts_with("cache_") => ("up to", share * self.saved_by_reading),
             _ => ("", 0.0),
         };
-        if !self.is_unknown {
+        if !self.are_parts_unknown {
             remedy.figures.insert("saves_usd".into(), saving);
         }
-        match self.cost() {
+        match self.cost().filter(|_| !self.are_parts_unknown) {
             _ if bound.is_empty() => {}
             Some(cost) => {
                 remedy.text += &format!(" It would save {bound} {} of {}.", dollars(saving), dollars(cost))

@@ -18,6 +18,9 @@ pub struct UseKey {
     pub priority: Priority,
     /// If not, `priced_cost_usd` leaves these tokens out.
     pub is_priced: bool,
+    /// Kept only for calls with no price, which are priced later.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_fast: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,12 +67,14 @@ impl Sum for Use {
         let Record { attempt, details, .. } = record;
         let was_sent = attempt.number > 0;
         let tokens = attempt.tokens.unwrap_or_default();
+        let is_priced = details.cost_usd.is_some() || attempt.tokens.is_none();
         let key = UseKey {
             tenant: tenant_of(record),
             is_configured: attempt.account != attempt.key,
             model: details.model.clone(),
             priority: attempt.priority,
-            is_priced: details.cost_usd.is_some() || attempt.tokens.is_none(),
+            is_priced,
+            is_fast: !is_priced && attempt.pool.ends_with("/fast"),
         };
         let mut used = Self {
             input_tokens: tokens.input,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use paceline_claude::{Models, Service};
-use paceline_core::{Digest, LONG_LIFETIME, Outline, Price, Request, Tokens, add_costs};
+use paceline_core::{Digest, LONG_LIFETIME, Outline, Price, Request, add_costs};
 pub use report::Report;
 use report::{Warnings, Work};
 
@@ -16,10 +16,11 @@ use super::{
     input::Demand,
     sharing::{Shared, Sharing},
 };
-use crate::{cli::limits::LimitFlags, files::lines::input_tokens};
+use crate::{
+    cli::limits::LimitFlags,
+    files::{CacheForecast, MOST_PREFIXES, lines::input_tokens},
+};
 
-/// A prefix that has not come up for so many others will have left the cache.
-const MOST_PREFIXES: usize = 100_000;
 /// The estimate of a prompt is very seldom under its true length by more.
 const ESTIMATE_MARGIN: f64 = 1.3;
 /// What the API fetches by itself is only guessed at. These allow for the largest image, and for a long PDF.
@@ -35,7 +36,7 @@ pub struct Forecast<'a> {
     auto_caches: bool,
     is_via_batches: bool,
     warnings: Warnings,
-    cached: HashSet<Digest>,
+    cache: CacheForecast,
     openings: HashSet<Digest>,
     pools: BTreeMap<Arc<str>, Work>,
 }
@@ -56,7 +57,7 @@ impl<'a> Forecast<'a> {
             auto_caches,
             is_via_batches,
             warnings: Default::default(),
-            cached: Default::default(),
+            cache: Default::default(),
             openings: Default::default(),
             pools: Default::default(),
         }
@@ -65,7 +66,7 @@ impl<'a> Forecast<'a> {
     /// Without an `outline`, it cannot tell what `--auto-cache` would do.
     pub fn add(&mut self, line: u64, request: &Request, outline: Option<&Outline>) -> Demand {
         let shared = self.sharing.add(outline, request.model.cache_minimum);
-        let mut tokens = self.expected_input(request);
+        let mut tokens = self.cache.add(request);
         self.note_shared_string(line, request, tokens.cache_read.max(shared.read));
         if request.max_tokens.is_none() {
             self.warnings.without_max_tokens.add(line);
@@ -87,13 +88,7 @@ impl<'a> Forecast<'a> {
         work.input_tokens += prompt;
         let [_, input_limit, _] = self.limits.of(self.models, &request.model.pool);
         if !self.is_via_batches && input_limit.is_some_and(|limit| unmarked > limit) {
-            // What is never sent is never cached.
-            let written = request
-                .prompt
-                .prefixes
-                .iter()
-                .filter(|prefix| prefix.size.total() as u64 > tokens.cache_read);
-            written.for_each(|prefix| _ = self.cached.remove(&prefix.digest));
+            self.cache.take_back(request, tokens.cache_read);
             self.warnings.over_input_limit.add(line);
             return demand;
         }
@@ -117,24 +112,6 @@ impl<'a> Forecast<'a> {
             *all_cost = add_costs(*all_cost, price.map(|price| price.of(&tokens, for_hour) - saved));
         }
         demand
-    }
-
-    /// By the request's own breakpoints.
-    fn expected_input(&mut self, request: &Request) -> Tokens {
-        let prefixes = &request.prompt.prefixes;
-        let read = prefixes.iter().rfind(|prefix| prefix.in_lookback && self.cached.contains(&prefix.digest));
-        if self.cached.len() >= MOST_PREFIXES {
-            self.cached.clear();
-        }
-        let mut kept = prefixes.iter().filter(|prefix| {
-            prefix.breakpoint.is_some() && prefix.size.total() >= request.model.cache_minimum.into()
-        });
-        self.cached.extend(kept.clone().map(|prefix| prefix.digest));
-        let [cache_read, kept] =
-            [read, kept.next_back()].map(|prefix| prefix.map_or(0, |it| it.size.total() as u64));
-        let cache_write = kept.saturating_sub(cache_read);
-        let input = input_tokens(request).saturating_sub(cache_read + cache_write);
-        Tokens { input, cache_write, cache_read, output: 0 }
     }
 
     fn note_shared_string(&mut self, line: u64, request: &Request, read: u64) {

@@ -16,12 +16,14 @@ mod reader;
 mod remote;
 mod result_line;
 mod results;
+mod resuming;
 mod run;
 mod sharing;
 mod summary;
 
 use std::{
     cell::RefCell,
+    fmt::Display,
     fs,
     future::pending,
     io::{self, Write},
@@ -35,6 +37,7 @@ use clap::{Args, ValueEnum};
 use paceline_claude::BASE_URL_VARIABLES;
 use paceline_core::{FailurePatience, Priority};
 use paceline_governor::parse_tenant;
+use serde::Serialize;
 use tokio::sync::mpsc;
 
 use self::{
@@ -49,7 +52,8 @@ use self::{
         deadline::{Direct, parse_time},
         submission_file::{EMBEDDED_EMULATOR, STILL_BILLED, SubmissionFile},
     },
-    results::{Results, Resuming},
+    results::Results,
+    resuming::Resuming,
     run::Run,
     summary::Summary,
 };
@@ -64,6 +68,7 @@ use crate::{
     config::Config,
     files::lines::name_of,
     fleet::RedisSettings,
+    print::write_json,
     proxy::{BatchSettings, Origin, Upstream, would_reach_api},
     session::{Joining, Session, SessionOptions, ask_status},
     state::State,
@@ -164,8 +169,7 @@ impl Batch {
                     "paceline: a dry run forecasts the whole file, whatever the output holds or --max-cost allows"
                 );
             }
-            let report = if self.json { serde_json::to_string(&forecast)? } else { forecast.to_string() };
-            writeln!(io::stdout(), "{report}")?;
+            self.report(&forecast)?;
             return Ok(ExitCode::SUCCESS);
         };
         if let Some(pool) = forecast.unpriced_pool().filter(|_| self.max_cost.is_some()) {
@@ -211,10 +215,13 @@ impl Batch {
         }
         summary.seconds_late = self.by.and_then(|by| by.elapsed().ok()).map(|late| late.as_secs_f64());
         summary.close(&results, began.elapsed());
-        let report = if self.json { serde_json::to_string(&summary)? } else { summary.to_string() };
         // The exit code matters more than a reader that has left.
-        _ = writeln!(io::stdout(), "{report}");
+        _ = self.report(&summary);
         Ok(summary.exit_code())
+    }
+
+    fn report(&self, report: &(impl Display + Serialize)) -> Result<()> {
+        if self.json { write_json(io::stdout(), report) } else { Ok(writeln!(io::stdout(), "{report}")?) }
     }
 
     fn check_flags(&self, output: Option<&PathBuf>) -> Result<()> {

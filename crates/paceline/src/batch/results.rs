@@ -2,16 +2,13 @@
 
 use std::{
     collections::VecDeque,
-    fs::{self, File, OpenOptions},
-    io::{self, BufRead, BufReader, BufWriter, Seek, Write},
-    os::{
-        fd::AsFd,
-        unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
-    },
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Seek, Write},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use paceline_claude::{Models, read_bill};
 use paceline_journal::text::printable;
 use serde_json::{Value, value::RawValue};
@@ -22,8 +19,9 @@ use super::{
     marker::{Marker, Note},
     remote::submission_file::SubmissionFile,
     result_line::ResultLine,
+    resuming::{Resuming, identity, open},
 };
-use crate::files::lines::name_of;
+use crate::files::{lines::name_of, replace, sync_name};
 
 const LINE_START: &str = r#"{"custom_id":"#;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -53,16 +51,6 @@ pub struct Results {
     is_note_attached: bool,
 }
 
-#[derive(Clone, Copy)]
-pub struct Resuming {
-    pub is_emulated: bool,
-    /// The upstream is on this machine.
-    pub is_local: bool,
-    pub drops_errors: bool,
-    /// Results with no note of their input are taken for this one's.
-    pub trusts_output: bool,
-}
-
 fn parse(line: &[u8]) -> Option<ResultLine<'_>> {
     serde_json::from_slice(content(line)).ok()
 }
@@ -71,59 +59,8 @@ impl Results {
     /// Changes a file that is there only once all of it is known to be this input's.
     pub fn open(path: &Path, input: &Input, resuming: Resuming) -> Result<Self> {
         let name = name_of(path);
-        let found = fs::metadata(path).ok();
-        ensure!(
-            path != Path::new("-") && found.as_ref().is_none_or(|found| found.is_file()),
-            "the output must be a regular file, since a run resumes from it"
-        );
-        ensure!(
-            found.as_ref().map(identity) != Some(identity(&fs::metadata(&input.path)?)),
-            "{name} is the input; choose another output"
-        );
-        ensure!(
-            !found.as_ref().is_some_and(is_redirected_to),
-            "{name} is also where this command's own output goes, which would overwrite results"
-        );
         let cannot_write = format!("cannot write {name}");
-        // A link has the marker of its target, which must exist for that.
-        let path = open(path).and_then(|_| fs::canonicalize(path)).context(cannot_write.clone())?;
-        let is_empty = || fs::metadata(&path).map_or(true, |file| file.len() == 0);
-        let unrelated = || {
-            let marker = name_of(&Marker::path(&path));
-            anyhow!(
-                "{name} is not empty, and no {marker} says that it is this batch's; choose another output or, \
-                 if it is, add --trust-output"
-            )
-        };
-        let attached = Note::attached_to(&open(&path)?).filter(|_| !is_empty());
-        ensure!(
-            is_empty() || Marker::path(&path).exists() || attached.is_some() || resuming.trusts_output,
-            unrelated()
-        );
-        let (marker, earlier) = Marker::lock(&path)?;
-        let earlier = earlier.or(attached);
-        let mut note = Note::new(input.digest, input.count(), resuming.is_emulated);
-        match &earlier {
-            _ if is_empty() => {}
-            Some(earlier) => {
-                check_origin(earlier, &note, &name, input)?;
-                ensure!(
-                    !earlier.local || resuming.is_local || resuming.trusts_output,
-                    "{name} has results from an upstream on this machine, such as the emulator; choose another output or, \
-                     if those results are real, add --trust-output"
-                );
-                ensure!(
-                    !earlier.remote || !resuming.is_local || resuming.trusts_output,
-                    "{name} has results from a remote upstream, and this one is on this machine; choose another output \
-                     or, if its replies are real, add --trust-output"
-                );
-                note.local = earlier.local && !resuming.trusts_output;
-                note.remote = earlier.remote && !resuming.trusts_output;
-            }
-            None => ensure!(resuming.trusts_output, unrelated()),
-        }
-        let earlier = earlier.filter(|earlier| check_origin(earlier, &note, &name, input).is_ok());
-        note.in_flight = earlier.map_or(0, |earlier| earlier.in_flight);
+        let (path, marker, note) = resuming.claim(path, input)?;
         let is_note_attached = !SubmissionFile::path(&path).exists();
         let mut results = Self {
             name,
@@ -210,29 +147,25 @@ impl Results {
         Ok(())
     }
 
-    /// By a copy that takes the file's place, so that a kill leaves the one or the other.
     fn drop_errors(&mut self, input: &Input) -> io::Result<()> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
-        let copy = NamedTempFile::with_prefix_in(".paceline-", folder)?;
-        let mut writer = BufWriter::new(copy.as_file());
-        for line in BufReader::new(File::open(&self.path)?).split(b'\n') {
-            let line = line?;
-            match parse(&line) {
-                Some(entry) if !entry.result.is_success() => {
-                    if let Some(row) = input.row_of(&entry.custom_id) {
-                        self.has_result[row] = false;
+        self.file = replace(&self.path, |copy| {
+            for line in BufReader::new(File::open(&self.path)?).split(b'\n') {
+                let line = line?;
+                match parse(&line) {
+                    Some(entry) if !entry.result.is_success() => {
+                        if let Some(row) = input.row_of(&entry.custom_id) {
+                            self.has_result[row] = false;
+                        }
                     }
+                    _ => copy.write_all(&line).and_then(|()| copy.write_all(b"\n"))?,
                 }
-                _ => writer.write_all(&line).and_then(|()| writer.write_all(b"\n"))?,
             }
-        }
-        writer.into_inner()?.set_permissions(self.file.metadata()?.permissions())?;
-        copy.as_file().sync_all()?;
-        self.file = copy.persist(&self.path)?;
+            copy.get_ref().set_permissions(self.file.metadata()?.permissions())
+        })?;
         self.length = self.file.metadata()?.len();
         self.retried = self.errored;
         self.errored = 0;
-        File::open(folder)?.sync_all()
+        sync_name(&self.path)
     }
 
     /// With links followed.
@@ -382,36 +315,6 @@ impl Results {
             _ = self.marker.write(&self.note);
         }
     }
-}
-
-fn open(path: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
-}
-
-fn identity(file: &fs::Metadata) -> (u64, u64) {
-    (file.dev(), file.ino())
-}
-
-fn is_redirected_to(file: &fs::Metadata) -> bool {
-    let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
-    let mut targets = streams.into_iter().flatten().flat_map(|stream| File::from(stream).metadata());
-    targets.any(|target| identity(&target) == identity(file))
-}
-
-fn check_origin(earlier: &Note, now: &Note, name: &str, input: &Input) -> Result<()> {
-    let change = if earlier.requests == now.requests {
-        "an id or a body differs".into()
-    } else {
-        format!("the number of requests was {}, and is {}", earlier.requests, now.requests)
-    };
-    ensure!(
-        earlier.input_digest == now.input_digest,
-        "{} has changed since {name} was begun, or is another file: {change}; restore it, or choose another output",
-        input.name
-    );
-    let kind = if earlier.emulated { "with" } else { "without" };
-    ensure!(earlier.emulated == now.emulated, "{name} was begun {kind} --emulate; choose another output");
-    Ok(())
 }
 
 fn content(line: &[u8]) -> &[u8] {

@@ -14,7 +14,7 @@ use clap::Args;
 use paceline_journal::text::printable;
 use serde::Serialize;
 
-use super::Target;
+use super::{Target, target::ONE_OF_SEVERAL};
 use crate::{
     admin::{AdminFlags, Snapshot},
     session,
@@ -75,15 +75,17 @@ impl Status {
     }
 
     async fn on_this_machine(&self, last: Option<Report>) -> Result<Report> {
-        let state = self.target.state()?;
+        let (state, is_one_of_several) = self.target.find_state()?;
+        let read_journal = || {
+            if is_one_of_several {
+                say!("{ONE_OF_SEVERAL}");
+            }
+            Report { is_running: false, upstream: None, snapshot: last_known::read(&state.journal_path()) }
+        };
         Ok(match self.ask_running(&state).await? {
             Some((upstream, snapshot)) => Report { is_running: true, upstream: Some(upstream), snapshot },
             // With no gateway, nothing adds to the journal.
-            None => last.filter(|last| !last.is_running).unwrap_or_else(|| Report {
-                is_running: false,
-                upstream: None,
-                snapshot: last_known::read(&state.journal_path()),
-            }),
+            None => last.filter(|last| !last.is_running).unwrap_or_else(read_journal),
         })
     }
 

@@ -11,6 +11,9 @@ use clap::Args;
 use crate::{config::Config, proxy::Origin, state::State};
 
 /// The flags that mean the same for every command that reaches the API.
+pub const ONE_OF_SEVERAL: &str =
+    "paceline: this is about the upstream that was used last; name another with --upstream.";
+
 #[derive(Args)]
 pub struct Target {
     /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com; for reports, the last one used]
@@ -50,7 +53,7 @@ impl Target {
     pub fn state(&self) -> Result<State> {
         let (state, is_one_of_several) = self.find_state()?;
         if is_one_of_several {
-            say!("paceline: this is about the upstream that was used last; name another with --upstream.");
+            say!("{ONE_OF_SEVERAL}");
         }
         Ok(state)
     }
@@ -62,7 +65,8 @@ impl Target {
         Ok(state)
     }
 
-    fn find_state(&self) -> Result<(State, bool)> {
+    /// Also gives whether it was chosen from several.
+    pub fn find_state(&self) -> Result<(State, bool)> {
         let config = self.config()?;
         let root = State::root(config.state_dir.as_deref())?;
         if let Some(upstream) = config.upstream {

@@ -12,7 +12,7 @@ pub fn not_a_path() -> OwnError {
 
 pub fn looped() -> OwnError {
     let message = "the upstream leads back to this gateway; give --upstream the API's address";
-    OwnError { status: StatusCode::LOOP_DETECTED, ..OwnError::invalid("loop", message) }
+    OwnError::new(StatusCode::LOOP_DETECTED, "loop", message)
 }
 
 pub fn body_cut_short() -> OwnError {
@@ -23,23 +23,23 @@ pub fn body_cut_short() -> OwnError {
 pub fn foreign_page() -> OwnError {
     let message =
         "a page of another website may not use this gateway; to allow one, list it in allowed_origins";
-    OwnError { status: StatusCode::FORBIDDEN, ..OwnError::invalid("foreign_page", message) }
+    OwnError::new(StatusCode::FORBIDDEN, "foreign_page", message)
 }
 
 pub fn unknown_token() -> OwnError {
     let message = "invalid x-api-key; this gateway takes only the tokens that its operator has issued";
-    OwnError { status: StatusCode::UNAUTHORIZED, ..OwnError::invalid("unknown_token", message) }
+    OwnError::new(StatusCode::UNAUTHORIZED, "unknown_token", message)
 }
 
 pub fn token_without_key() -> OwnError {
     let message = "that is a token for a team's gateway, and this one holds no key; start that gateway, or give its address";
-    OwnError { status: StatusCode::UNAUTHORIZED, ..OwnError::invalid("unknown_token", message) }
+    OwnError::new(StatusCode::UNAUTHORIZED, "unknown_token", message)
 }
 
 pub fn closed_path() -> OwnError {
     let message =
         "a token opens only Messages, token counting and the model list; other paths need a key of your own";
-    OwnError { status: StatusCode::FORBIDDEN, ..OwnError::invalid("closed_path", message) }
+    OwnError::new(StatusCode::FORBIDDEN, "closed_path", message)
 }
 
 pub fn unreadable_call() -> OwnError {
@@ -49,19 +49,17 @@ pub fn unreadable_call() -> OwnError {
 }
 
 pub fn unreadable_error(status: StatusCode) -> OwnError {
-    OwnError {
+    OwnError::new(
         status,
-        ..OwnError::invalid(
-            "unreadable_error",
-            "the upstream's error could not be read, and so is not passed on",
-        )
-    }
+        "unreadable_error",
+        "the upstream's error could not be read, and so is not passed on",
+    )
 }
 
 pub fn body_too_large(most_bytes: usize) -> OwnError {
     let limit = if most_bytes == LARGEST_BODY { "the API's limit" } else { "this gateway's room in memory" };
     let message = &format!("the request's body is over {limit} of {} MB; it was not sent", most_bytes >> 20);
-    OwnError { status: StatusCode::PAYLOAD_TOO_LARGE, ..OwnError::invalid(Cause::Oversize.name(), message) }
+    OwnError::new(StatusCode::PAYLOAD_TOO_LARGE, Cause::Oversize.name(), message)
 }
 
 pub fn no_reply(failure: &Failure<String>, is_final: bool) -> OwnError {

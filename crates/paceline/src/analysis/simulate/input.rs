@@ -1,7 +1,7 @@
 //! Reads traffic from journals, a batch file or a trace, and tells them apart by their content.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     fs::File,
     io::{self, BufRead, Cursor, Read},
     path::{Path, PathBuf},
@@ -11,7 +11,6 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, value_parser};
 use paceline_claude::Models;
-use paceline_core::{Digest, Request};
 use paceline_journal::{
     Reader,
     text::{number, printable},
@@ -25,7 +24,10 @@ use crate::{
     analysis::journals,
     cli::Target,
     cli::period::PeriodFlags,
-    files::lines::{self, Lines, input_tokens, name_of},
+    files::{
+        CacheForecast,
+        lines::{self, Lines, name_of},
+    },
 };
 
 const INPUT: &str = "Input";
@@ -151,7 +153,7 @@ impl Input {
     fn read_batch(&self, mut lines: Lines, models: &Models) -> Result<Vec<Traffic>> {
         let mean_reply = self.reply_tokens.unwrap_or(USUAL_REPLY);
         let mut ids = HashMap::new();
-        let mut cached = HashSet::new();
+        let mut cache = CacheForecast::default();
         let mut pools: BTreeMap<_, (Arc<str>, Vec<Call>, Option<u64>)> = BTreeMap::new();
         let name = lines.name.clone();
         for (index, line) in (&mut lines).enumerate() {
@@ -165,7 +167,8 @@ impl Input {
             let longest = request.max_tokens.with_context(|| {
                 format!("line {} of {name} needs a whole number for max_tokens", line.number)
             })?;
-            let cache_read = read_from_cache(&request, &mut cached);
+            let tokens = cache.add(&request);
+            let cache_read = if request.model.cache_reads_count { 0 } else { tokens.cache_read };
             // Replies vary fivefold. Steps of the golden ratio cover that range evenly at any count.
             let spread = (1.0 + 4.0 * ((index as f64 + 0.5) * 0.618_033_988_75).fract()) / 3.0;
             let (_, calls, max_tokens) = pools.entry(request.model.pool.clone()).or_insert((
@@ -175,7 +178,7 @@ impl Input {
             ));
             *max_tokens = request.max_tokens.max(*max_tokens);
             calls.push(Call {
-                input: input_tokens(&request).saturating_sub(cache_read),
+                input: tokens.prompt() - cache_read,
                 cache_read,
                 output: ((mean_reply as f64 * spread).round() as u64).max(1).min(longest),
                 ..Call::default()
@@ -227,15 +230,4 @@ fn is_batch(start: &[u8]) -> bool {
     let has_request =
         [r#""params""#, r#""messages""#, r#""custom_id""#].iter().any(|name| first.contains(name));
     has_request && !has_counts && !trace::is_logged_call(first)
-}
-
-/// The tokens that cost nothing because an earlier request has cached them. Notes what this one caches.
-fn read_from_cache(request: &Request, cached: &mut HashSet<Digest>) -> u64 {
-    let prefixes = &request.prompt.prefixes;
-    let read = prefixes.iter().rev().find(|prefix| prefix.in_lookback && cached.contains(&prefix.digest));
-    let minimum = f64::from(request.model.cache_minimum);
-    let written =
-        prefixes.iter().filter(|prefix| prefix.breakpoint.is_some() && prefix.size.total() >= minimum);
-    cached.extend(written.map(|prefix| prefix.digest));
-    read.filter(|_| !request.model.cache_reads_count).map_or(0, |prefix| prefix.size.total() as u64)
 }

@@ -105,7 +105,7 @@ impl Row {
                 cache_read: used.cache_read_tokens,
                 output: used.output_tokens,
             };
-            match models.prices.of(&key.model, Service::default()) {
+            match models.prices.of(&key.model, Service { is_fast: key.is_fast, ..Service::default() }) {
                 Some(price) => used.priced_cost_usd = price.of(&tokens, 0),
                 // An advisor's tokens have no calls of their own.
                 None => unpriced_calls = (used.calls + used.failures + used.abandoned).max(1),

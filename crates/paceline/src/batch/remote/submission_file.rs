@@ -3,16 +3,19 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, BufWriter, ErrorKind},
+    io::{self, BufReader, ErrorKind},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use super::submission::Submission;
-use crate::{batch::input::Input, files::lines::name_of, proxy::Origin};
+use crate::{
+    batch::input::Input,
+    files::{lines::name_of, replace, sync_name},
+    proxy::Origin,
+};
 
 const FORMAT: u64 = 1;
 /// In the place of an upstream.
@@ -78,18 +81,12 @@ impl SubmissionFile {
         name_of(&self.path)
     }
 
-    /// By a copy that takes the file's place, so that a kill leaves the one or the other.
     pub fn save(&self) -> io::Result<()> {
-        let folder = self.path.parent().unwrap_or(Path::new("."));
         if self.submissions.is_empty() {
             fs::remove_file(&self.path)?;
         } else {
-            let copy = NamedTempFile::with_prefix_in(".paceline-", folder)?;
-            let mut writer = BufWriter::new(copy.as_file());
-            serde_json::to_writer(&mut writer, self)?;
-            writer.into_inner()?.sync_all()?;
-            copy.persist(&self.path)?;
+            replace(&self.path, |copy| Ok(serde_json::to_writer(copy, self)?))?;
         }
-        File::open(folder)?.sync_all()
+        sync_name(&self.path)
     }
 }

@@ -39,6 +39,9 @@ pub struct Summary {
     refusals: u64,
     longest_wait_seconds: f64,
     seconds_waited: BTreeMap<Cause, f64>,
+    /// Mostly for another call to cache their prompt.
+    #[serde(skip)]
+    seconds_waited_for_no_limit: f64,
     /// Requests by kind.
     unpaced: BTreeMap<String, u64>,
     /// Requests that the gateway itself refused, by its reason.
@@ -89,6 +92,9 @@ impl Tally {
             .and_then(|calls| calls.pop_front_if(|call| sdk_retries > 0 || call.is_due_back(now)))
             .is_some();
         self.summary.calls += u64::from(!has_returned);
+        if self.unfinished.get(&request).is_some_and(VecDeque::is_empty) {
+            self.unfinished.remove(&request);
+        }
     }
 
     fn on_end(&mut self, now: Instant, request: Digest, ending: CallEnding, effort: Effort) {
@@ -98,8 +104,9 @@ impl Tally {
         summary.spending += spending;
         summary.refusals += u64::from(refusals);
         summary.longest_wait_seconds = summary.longest_wait_seconds.max(waited_seconds);
-        if let Some(cause) = waited_for {
-            *summary.seconds_waited.entry(cause).or_default() += waited_seconds;
+        match waited_for {
+            Some(cause) => *summary.seconds_waited.entry(cause).or_default() += waited_seconds,
+            None => summary.seconds_waited_for_no_limit += waited_seconds,
         }
         summary.turned_away += u64::from(matches!(ending, CallEnding::TurnedAway { .. }));
         match ending {
@@ -143,13 +150,11 @@ impl Summary {
         }
         write!(f, "; {} refused or failed upstream.", count(self.refusals, "attempt"))?;
         let longest = self.seconds_waited.iter().max_by(|a, b| a.1.total_cmp(b.1));
-        if let Some((cause, _)) = longest.filter(|_| self.longest_wait_seconds >= 1.0) {
-            write!(
-                f,
-                " Calls waited up to {}, mostly for {}.",
-                span(self.longest_wait_seconds),
-                limit_name(*cause)
-            )?;
+        let longest = longest.filter(|&(_, &seconds)| seconds >= self.seconds_waited_for_no_limit);
+        if self.longest_wait_seconds >= 1.0 {
+            let what = longest
+                .map_or("another call, as when it caches their prompt", |(cause, _)| limit_name(*cause));
+            write!(f, " Calls waited up to {}, mostly for {what}.", span(self.longest_wait_seconds))?;
         }
         if self.spending.cost_usd != Some(0.0) {
             write!(f, "\npaceline: {}", self.spending)?;
@@ -241,6 +246,21 @@ mod tests {
             text.contains("1 failed;") && text.contains("1 call failed unsent, because the tenant's"),
             "{text}"
         );
+    }
+
+    #[test]
+    fn a_wait_for_no_limit_is_not_blamed_on_one() {
+        let mut tally = Tally::default();
+        for (waited_seconds, waited_for) in [(9.0, None), (0.2, Some(Cause::Requests))] {
+            let effort = Effort { waited_seconds, waited_for, ..Effort::default() };
+            tally.add(Instant::now(), Event::Arrived { request: Digest(1), sdk_retries: 0 });
+            tally.add(
+                Instant::now(),
+                Event::Ended { request: Digest(1), ending: CallEnding::Succeeded, effort },
+            );
+        }
+        let text = tally.finish().to_string();
+        assert!(text.contains("up to 9.0 s, mostly for another call"), "{text}");
     }
 
     #[test]

@@ -65,6 +65,36 @@ fn an_advisor_with_no_price_makes_the_cost_unknown() {
     eventually(|| String::from_utf8_lossy(&usage()).contains(r#""unpriced_calls":1"#));
 }
 
+fn cost_in(rig: &Rig, command: &str, settings: &str) -> Option<f64> {
+    std::fs::write(rig.home.path("prices.toml"), settings).unwrap();
+    let flags = [command, "--state-dir", "state", "--config", "prices.toml", "--json"];
+    let report = String::from_utf8(rig.home.command(&flags).output().unwrap().stdout).unwrap();
+    report.split(r#""cost_usd":"#).nth(1)?.split([',', '}']).next()?.parse().ok()
+}
+
+const NOVEL_PRICE: &str = "[prices.models.claude-novel-9]\ninput = 1\noutput = 1\nfast = 3";
+
+fn call_novel_model_in_fast_mode(rig: &Rig) {
+    let body = json!({ "model": "claude-novel-9", "speed": "fast", "messages": [] });
+    let usage = json!({ "input_tokens": 1_000_000, "output_tokens": 0, "speed": "fast" });
+    let reply = success().with_body(json!({ "type": "message", "usage": usage }).to_string());
+    rig.exchange(&call().with_body(body.to_string()), &[reply]);
+}
+
+#[test]
+fn a_price_that_is_added_later_allows_for_fast_mode() {
+    let rig = Rig::new("");
+    call_novel_model_in_fast_mode(&rig);
+    eventually(|| cost_in(&rig, "usage", NOVEL_PRICE) == Some(3.0));
+}
+
+#[test]
+fn a_recorded_cost_needs_no_price_today() {
+    let rig = Rig::new(NOVEL_PRICE);
+    call_novel_model_in_fast_mode(&rig);
+    eventually(|| cost_in(&rig, "diagnose", "") == Some(3.0));
+}
+
 #[test]
 fn a_model_that_ignores_fast_mode_is_paced_in_its_standard_pool_until_a_reply_is_fast() {
     let rig = Rig::new("");

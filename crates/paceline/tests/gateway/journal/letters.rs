@@ -179,6 +179,18 @@ fn prompts_show_only_when_asked_for_and_a_purge_erases_them() {
 }
 
 #[test]
+fn an_export_is_not_emptied_for_letters_that_cannot_be_exported() {
+    let site = Site::new(KEEP_BODIES);
+    let gateway = site.serve();
+    let continuation = call_with("thread", json!({ "previous_message_id": "msg_1" }));
+    gateway.exchange(&site.api, &continuation, &[overloaded()]);
+    let earlier = "{\"custom_id\":\"letter-1-ab\",\"params\":{}}\n";
+    fs::write(site.home.path("again.jsonl"), earlier).unwrap();
+    assert_says(&site.dead_letters(&["export", "--output", "again.jsonl"]).2, "is left as it is");
+    assert_eq!(fs::read_to_string(site.home.path("again.jsonl")).unwrap(), earlier);
+}
+
+#[test]
 fn neither_a_purge_nor_an_export_erases_by_a_guess() {
     let site = Site::new(KEEP_BODIES);
     let gateway = site.serve();
