@@ -27,16 +27,9 @@ impl Load {
 pub struct Lane<'a> {
     pub reader: Reader<'a>,
     pub backlog: Backlog,
-    /// Its calls in the gateway's line.
-    pub waiting: Load,
-    pub in_flight: usize,
 }
 
 impl Lane<'_> {
-    pub fn is_idle(&self) -> bool {
-        self.waiting.calls + self.in_flight == 0
-    }
-
     pub fn has_work(&self) -> bool {
         self.reader.next_row().is_some() || self.backlog.has_work()
     }

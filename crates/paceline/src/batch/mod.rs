@@ -2,6 +2,7 @@
 
 mod backlog;
 mod caller;
+mod calls;
 mod context;
 mod cost_limit;
 mod forecast;

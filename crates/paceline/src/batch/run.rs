@@ -2,7 +2,6 @@
 //! in flight finds its own level, and memory does not grow with the file.
 
 use std::{
-    collections::HashMap,
     future::ready,
     io::{self, ErrorKind},
     sync::Arc,
@@ -21,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     backlog::{Backlog, Failed, Request, Span, Step, UNREACHABLE},
     caller::{Body, Caller, Ending},
+    calls::{Call, Calls},
     context::Context,
     input::Job,
     lane::{Lane, Load},
@@ -49,16 +49,6 @@ const DESCRIPTORS_PER_CALL: u64 = 4;
 const SPARE_DESCRIPTORS: u64 = 128;
 const LINES_PER_TURN: usize = 32;
 
-/// A request that is with the gateway.
-struct Call {
-    request: Request,
-    lane: usize,
-    is_in_flight: bool,
-    last_sent: Instant,
-    /// Of its last attempt, which the gateway will make again.
-    failure: Option<SendFailure>,
-}
-
 pub struct Run<'a> {
     context: Context<'a>,
     results: &'a mut Results,
@@ -66,8 +56,7 @@ pub struct Run<'a> {
     caller: Arc<Caller>,
     gateway: Session,
     lanes: Vec<Lane<'a>>,
-    calls: HashMap<u64, Call>,
-    calls_made: u64,
+    calls: Calls,
     tasks: JoinSet<(u64, Ending)>,
     pub stopping: CancellationToken,
     open: Load,
@@ -93,12 +82,7 @@ impl<'a> Run<'a> {
         let readers: Result<Vec<_>> = input.pools.iter().map(|_| Reader::new(input)).collect();
         let room = raise_descriptor_limit().saturating_sub(SPARE_DESCRIPTORS) / DESCRIPTORS_PER_CALL;
         let has_only_errors = results.left() == results.retried;
-        let lane = |reader| Lane {
-            reader,
-            backlog: Backlog::new(has_only_errors),
-            waiting: Load::default(),
-            in_flight: 0,
-        };
+        let lane = |reader| Lane { reader, backlog: Backlog::new(has_only_errors) };
         Ok(Self {
             context,
             progress: Progress::new(input.count(), results.left())?,
@@ -107,8 +91,7 @@ impl<'a> Run<'a> {
             caller: Arc::new(caller),
             gateway,
             lanes: readers?.into_iter().map(lane).collect(),
-            calls: HashMap::new(),
-            calls_made: 0,
+            calls: Calls::new(input.pools.len()),
             tasks: JoinSet::new(),
             stopping: CancellationToken::new(),
             open: Load::default(),
@@ -162,7 +145,7 @@ impl<'a> Run<'a> {
                 () = ready(()), if has_room => self.feed().await,
             }
             self.work_off_backlogs().await;
-            self.results.note_in_flight(self.in_flight() + self.dropped);
+            self.results.note_in_flight(self.calls.in_flight() + self.dropped);
         }
         self.tasks.shutdown().await;
         if let Some(failure) = self.standing_failure() {
@@ -176,13 +159,9 @@ impl<'a> Run<'a> {
         let kept = self.results.sync(self.context.input);
         self.on_write(kept).await;
         self.summary.to_send_again =
-            self.in_flight() + self.dropped + self.results.unwritten() + self.results.vanished;
+            self.calls.in_flight() + self.dropped + self.results.unwritten() + self.results.vanished;
         self.gateway.close().await;
         Ok(())
-    }
-
-    fn in_flight(&self) -> usize {
-        self.lanes.iter().map(|lane| lane.in_flight).sum()
     }
 
     fn has_work(&self) -> bool {
@@ -201,13 +180,12 @@ impl<'a> Run<'a> {
     fn lane_with_room(&self) -> Option<usize> {
         // With few descriptors, one pool's line must not take them all.
         let calls = (self.most_open.calls / (2 * self.lanes.len().max(1))).clamp(1, MOST_WAITING.calls);
-        let has_room = |lane: &Lane| {
-            lane.waiting.is_under(Load { calls, ..MOST_WAITING })
-                && !lane.backlog.is_paused()
-                && self.can_read(lane)
+        let has_room = |&index: &usize| {
+            self.calls.waiting_in(index).is_under(Load { calls, ..MOST_WAITING })
+                && !self.lanes[index].backlog.is_paused()
+                && self.can_read(&self.lanes[index])
         };
-        let lanes = self.lanes.iter().enumerate().filter(|(_, lane)| has_room(lane));
-        lanes.min_by_key(|(_, lane)| lane.waiting.calls).map(|(index, _)| index)
+        (0..self.lanes.len()).filter(has_room).min_by_key(|&index| self.calls.waiting_in(index).calls)
     }
 
     async fn feed(&mut self) {
@@ -234,14 +212,14 @@ impl<'a> Run<'a> {
     }
 
     fn send(&mut self, lane: usize, mut request: Request) {
-        self.calls_made += 1;
-        let id = self.calls_made;
         let caller = self.caller.clone();
         let stopping = self.stopping.clone();
         let line = request.line;
         let earlier_calls = request.calls;
         let body = request.body.clone();
         let places = self.context.sharing.places(request.row);
+        request.calls += 1;
+        let id = self.calls.add(lane, request);
         self.tasks.spawn(async move {
             let ending = caller.call(id, line, earlier_calls, &places, body).await;
             if let Ending::Failed { fault: Fault::Postponed(wait), .. } = ending {
@@ -249,12 +227,6 @@ impl<'a> Run<'a> {
             }
             (id, ending)
         });
-        request.calls += 1;
-        self.lanes[lane].waiting.add(request.body.bytes.len());
-        self.calls.insert(
-            id,
-            Call { request, lane, is_in_flight: false, last_sent: Instant::now(), failure: None },
-        );
     }
 
     async fn work_off_backlogs(&mut self) {
@@ -265,8 +237,8 @@ impl<'a> Run<'a> {
         for index in 0..self.lanes.len() {
             while !self.stopping.is_cancelled() {
                 let can_read = self.can_read(&self.lanes[index]);
-                let lane = &mut self.lanes[index];
-                match lane.backlog.next(Instant::now(), lane.is_idle(), can_read) {
+                match self.lanes[index].backlog.next(Instant::now(), self.calls.has_none_in(index), can_read)
+                {
                     Some(Step::Send(request)) => self.send(index, request),
                     Some(Step::SendUnread) => {
                         while self.can_read(&self.lanes[index]) && !self.read_and_send(index).await {}
@@ -314,7 +286,7 @@ impl<'a> Run<'a> {
             is_unreachable: failed.fault == UNREACHABLE,
             message: message_of(&failed.error),
         };
-        self.calls.values().find_map(|call| call.failure.clone()).or_else(|| in_doubt().map(as_failure))
+        self.calls.failure().or_else(|| in_doubt().map(as_failure))
     }
 
     async fn on_tick(&mut self) {
@@ -322,7 +294,7 @@ impl<'a> Run<'a> {
         self.on_write(kept).await;
         self.progress.show(
             self.results,
-            self.in_flight(),
+            self.calls.in_flight(),
             self.lanes.iter().any(|lane| lane.backlog.is_paused()),
             self.summary,
         );
@@ -331,56 +303,26 @@ impl<'a> Run<'a> {
             self.progress.say(&text);
         }
         // A long reply may yet show that the upstream works.
-        let is_hopeless = self.calls.values().all(|call| !call.is_in_flight || call.failure.is_some());
+        let is_hopeless = !self.calls.may_succeed();
         if let Some(stop) = failure.filter(|_| is_hopeless).and_then(|failure| self.outage.stop(&failure)) {
             self.stop(stop).await;
         }
     }
 
-    /// An event may come after its call has ended.
     async fn on_event(&mut self, event: Event) {
-        let now = Instant::now();
         match event {
-            Event::Sent(id) => {
-                if let Some(call) = self.mark(id, true) {
-                    call.last_sent = now;
-                }
-            }
-            Event::NotRun { id, failure } => {
-                if let Some(call) = self.mark(id, false) {
-                    let span = failure.as_ref().map(|_| Span { sent: call.last_sent, ended: now });
-                    call.request.first_failure = call.request.first_failure.or(span);
-                    call.failure = failure;
-                }
-            }
+            Event::Sent(id) => self.calls.on_sent(id),
+            Event::NotRun { id, failure } => self.calls.on_not_run(id, failure),
             Event::Stopping => self.stop(Stop::gateway_gone()).await,
             Event::Arrived { .. } | Event::Ended { .. } | Event::Unpaced(_) | Event::Declined(_) => {}
         }
     }
 
-    fn mark(&mut self, id: u64, is_in_flight: bool) -> Option<&mut Call> {
-        let call = self.calls.get_mut(&id)?;
-        let lane = &mut self.lanes[call.lane];
-        let bytes = call.request.body.bytes.len();
-        match (std::mem::replace(&mut call.is_in_flight, is_in_flight), is_in_flight) {
-            (false, true) => {
-                lane.waiting.remove(bytes);
-                lane.in_flight += 1;
-            }
-            (true, false) => {
-                lane.waiting.add(bytes);
-                lane.in_flight -= 1;
-            }
-            _ => {}
-        }
-        Some(call)
-    }
-
     async fn on_end(&mut self, id: u64, ending: Ending) {
-        let was_in_flight = self.calls[&id].is_in_flight;
-        self.mark(id, false);
-        let Some(Call { request, lane, last_sent, .. }) = self.calls.remove(&id) else { return };
-        self.lanes[lane].waiting.remove(request.body.bytes.len());
+        let Some(Call { request, lane, last_sent, is_in_flight: was_in_flight, .. }) = self.calls.remove(id)
+        else {
+            return;
+        };
         let span = Span { sent: last_sent, ended: Instant::now() };
         let is_postponed = matches!(ending, Ending::Failed { fault: Fault::Postponed(_), .. });
         self.summary.retries += u64::from(request.paid_failures > 0 && !is_postponed);
@@ -481,8 +423,7 @@ impl<'a> Run<'a> {
                     let pool = &self.context.input.pools[index];
                     self.progress
                         .say(&format!("pausing {pool}, and trying a request now and then: {reason}"));
-                    let calls = self.calls.iter().filter(|(_, call)| call.lane == index);
-                    self.gateway.withdraw(calls.map(|(&id, _)| id).collect()).await;
+                    self.gateway.withdraw(self.calls.ids(|call| call.lane == index)).await;
                 }
             }
         }
@@ -519,8 +460,8 @@ impl<'a> Run<'a> {
     async fn stop(&mut self, stop: Stop) {
         if !self.stopping.is_cancelled() {
             self.stopping.cancel();
-            self.gateway.withdraw(self.calls.keys().copied().collect()).await;
-            let running = if self.in_flight() > 0 {
+            self.gateway.withdraw(self.calls.ids(|_| true)).await;
+            let running = if self.calls.in_flight() > 0 {
                 ". Calls in flight will finish; Ctrl-C twice cuts them off"
             } else {
                 ""
