@@ -33,7 +33,7 @@ pub use headers::retry_after;
 pub use models::{ModelFacts, Models, Tier};
 pub use prices::{Prices, Service};
 pub use refusal::{read_refusal, status_of_error_type};
-pub use reply::{Bill, EventSink, Events, Opening, ReplyReader, StreamedOutput, read_bill};
+pub use reply::{Bill, EventSink, Events, Opening, ReplyReader, Share, StreamedOutput, read_bill};
 pub use request::{CallReading, Histories, Insertions, Layout, read_call, read_layout, read_request};
 
 /// The estimator's inner figures, for the example that fits its weights.

@@ -17,7 +17,7 @@ use http::HeaderMap;
 use paceline_core::{Cause, Model, Refusal, Usage};
 
 pub use self::{
-    bill::{Bill, read_bill},
+    bill::{Bill, Share, read_bill},
     events::{EventSink, Events},
     streamed_output::StreamedOutput,
 };
@@ -120,6 +120,11 @@ impl ReplyReader {
     /// For that usage and any output streamed since, if every model in it has a price.
     pub fn bill(&self) -> Option<Bill> {
         self.progress().bill()
+    }
+
+    /// What advisors and fallbacks have used of other pools.
+    pub fn shares(&self) -> Vec<Share> {
+        self.progress().shares()
     }
 
     /// Whether it is a stream that has had its `message_start`.

@@ -107,8 +107,8 @@ impl Pool {
         self.schedule.on_refusal(cx, &self.traffic, id, &Refusal { cause, ..refusal.clone() }, lesson);
     }
 
-    /// Ends a call in any state. Gives what it spent, if it was in flight.
-    pub fn on_end(&mut self, cx: &mut Context, id: CallId, ending: &Ending) -> Option<Amounts> {
+    /// Ends a call in any state. Gives when it left and what it spent, if it was in flight.
+    pub fn on_end(&mut self, cx: &mut Context, id: CallId, ending: &Ending) -> Option<(Time, Amounts)> {
         let flight = self.traffic.on_end(cx.now, cx.slots, id, ending);
         let spent = flight.as_ref().map(|flight| flight.charged);
         cx.shared.tenants.settle(
@@ -130,7 +130,7 @@ impl Pool {
             let attempt = self.attempt(cx, &call, flight.as_deref(), fate);
             cx.shared.actions.push_back(Action::Record(id, Box::new(attempt)));
         }
-        spent
+        flight.map(|flight| (flight.sent(), flight.charged))
     }
 
     pub fn take_call(&mut self, cx: &mut Context, id: CallId) -> MovedCall {

@@ -145,11 +145,13 @@ impl Pools {
     /// Gives what the call spent and where, if it was in flight.
     pub fn on_end(&mut self, now: Time, id: CallId, ending: &Ending) -> Option<(PoolKey, Amounts)> {
         let (key, caller) = self.calls.remove(&id)?;
-        let spent = self.change(now, &key, |pool, cx| pool.on_end(cx, id, ending))?;
+        let (sent, spent) = self.change(now, &key, |pool, cx| pool.on_end(cx, id, ending))?;
         if let Ending::Complete(usage) = ending {
             for (name, tokens) in &usage.elsewhere {
                 let sender = self.keys.standing(&caller, &self.shared.policy).flow.sender;
-                self.change(now, &(key.0, name.clone()), |pool, _| pool.traffic.charge(now, sender, tokens));
+                self.change(now, &(key.0, name.clone()), |pool, _| {
+                    pool.traffic.charge(sent, now, sender, tokens)
+                });
             }
         }
         Some((key, spent))
@@ -253,9 +255,11 @@ impl Pools {
             self.changed.push_back(self.wakes.first().filter(|&&(at, _)| at <= now)?.1.clone());
         }
         let id = self.changed.front()?.0;
-        let organization =
-            self.organizations.get_mut(&id).filter(|organization| !organization.slots.is_full());
-        match organization.and_then(|organization| organization.wanting_slots.pop_front()) {
+        let wanting = self.organizations.get_mut(&id).and_then(|organization| {
+            organization.slots.advance(now);
+            organization.wanting_slots.pop_front_if(|_| !organization.slots.is_full())
+        });
+        match wanting {
             Some(name) => Some((id, name)),
             None => self.changed.pop_front(),
         }

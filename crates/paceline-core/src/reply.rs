@@ -189,4 +189,7 @@ pub struct Usage {
     pub elsewhere: Vec<(Arc<str>, Tokens)>,
     /// The reply's id, by which a thread continues it.
     pub reply: Option<Digest>,
+    /// The last iteration that answered, if it lists any. A thread goes on from that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_turn: Option<Tokens>,
 }

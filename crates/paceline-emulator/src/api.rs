@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, HashMap},
+    collections::{BinaryHeap, HashMap, VecDeque},
     mem,
     time::Duration,
 };
@@ -43,6 +43,8 @@ pub struct Api {
     flights: HashMap<CallId, Flight>,
     /// When each flight next changes phase.
     agenda: BinaryHeap<Reverse<(Duration, CallId)>>,
+    /// When each slot of a call that has ended comes free, soonest first.
+    lagging_slots: VecDeque<Duration>,
     script: Script,
     stats: Stats,
 }
@@ -86,6 +88,7 @@ impl Api {
             cache: Cache::default(),
             flights: HashMap::new(),
             agenda: BinaryHeap::new(),
+            lagging_slots: VecDeque::new(),
             script: Script::default(),
             stats: Stats::default(),
         })
@@ -226,7 +229,10 @@ impl Api {
         } else if let Some(limit) = self.pools[scope.pool].obstacle(scope.workspace, cost, settings.admission)
         {
             limit
-        } else if settings.concurrency.is_some_and(|cap| self.flights.len() as u64 >= cap) {
+        } else if settings
+            .concurrency
+            .is_some_and(|cap| (self.flights.len() + self.lagging_slots.len()) as u64 >= cap)
+        {
             (RefusalKind::Concurrency, 0.0)
         } else {
             return None;
@@ -363,6 +369,7 @@ impl Api {
             }
         }
         self.now = until;
+        while self.lagging_slots.pop_front_if(|free_at| *free_at <= until).is_some() {}
     }
 
     fn start_generating(&mut self, id: CallId) {
@@ -398,7 +405,9 @@ impl Api {
     fn land(&mut self, now: Duration, id: CallId) -> Option<Flight> {
         self.run_agenda(now);
         self.stop_generating(id);
-        self.flights.remove(&id)
+        let flight = self.flights.remove(&id)?;
+        self.lagging_slots.push_back(self.now + Duration::from_secs_f64(self.settings.slot_lag_seconds));
+        Some(flight)
     }
 
     fn show(&self, readings: Readings) -> Option<Gauges> {

@@ -70,6 +70,9 @@ pub struct Settings {
     /// Calls in flight at once, across all models [default: no cap]
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     pub concurrency: Option<u64>,
+    /// A call counts against --concurrency for this long after it has ended
+    #[arg(long, value_name = "SECONDS", default_value_t = 0.0, help_heading = LIMITS)]
+    pub slot_lag_seconds: f64,
     /// Input plus output tokens per minute, for each workspace and model [default: no limit]
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     pub workspace_tpm: Option<u64>,

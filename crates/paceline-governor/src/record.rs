@@ -6,7 +6,8 @@ use std::{
 };
 
 use http::{HeaderMap, HeaderValue, StatusCode};
-use paceline_core::{Attempt, Details, Fate, Record, Tokens};
+use paceline_claude::Share;
+use paceline_core::{Attempt, Details, Fate, Record};
 use serde::Serializer;
 
 const LONGEST_TEXT: usize = 1_000;
@@ -59,9 +60,12 @@ pub(crate) fn take(details: &mut Details) -> Details {
 }
 
 /// What an attempt used of another pool. It was not sent there, so its number is 0.
-pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens)) -> Record {
+pub(crate) fn split_off(record: &mut Record, Share { model, tokens, cost }: Share) -> Record {
+    if let Some((whole, part)) = record.details.cost_usd.as_mut().zip(cost) {
+        *whole = (*whole - part).max(0.0);
+    }
     let attempt = Attempt {
-        pool: pool.clone(),
+        pool: model.pool,
         number: 0,
         fate: Fate::Finished,
         tokens: Some(tokens),
@@ -77,10 +81,9 @@ pub(crate) fn of_other_pool(record: &Record, (pool, tokens): (Arc<str>, Tokens))
         ..record.attempt.clone()
     };
     let details = Details {
-        model: pool,
+        model: model.name,
         limit_headers: None,
-        // It is in the call's own cost, if that is known.
-        cost_usd: record.details.cost_usd.and(Some(0.0)),
+        cost_usd: cost,
         auto_cache: None,
         auto_cache_saved_usd: None,
         ..record.details.clone()

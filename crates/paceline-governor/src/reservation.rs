@@ -5,8 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, HeaderValue};
 use paceline_claude::{Opening, ReplyReader, read_head};
 use paceline_core::{
-    CacheAction, CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Shed, Time, Tokens,
-    Verdict,
+    CacheAction, CallId, Cause, Details, Ending, Fate, Head, Model, Record, Refusal, Shed, Time, Verdict,
 };
 use tokio::{runtime::Handle, sync::oneshot, time::Instant};
 
@@ -157,7 +156,7 @@ impl Reservation {
             .inner
             .act_then(|state, now| event(state, now, id), |state, ()| state.attempts.remove(&id))?;
         let recorder = self.inner.recorder.get()?;
-        let record = Record {
+        let mut record = Record {
             ended_ms: record::now_ms(),
             call: id.number(),
             attempt: *attempt,
@@ -169,17 +168,12 @@ impl Reservation {
             report(&record);
         }
         self.on_end.drain(..).for_each(|report| report(&record));
-        let shares: Vec<_> =
-            self.used_elsewhere().into_iter().map(|used| record::of_other_pool(&record, used)).collect();
+        let shares =
+            if let Stage::Replying { reader, .. } = &self.stage { reader.shares() } else { Vec::new() };
+        let shares: Vec<_> = shares.into_iter().map(|share| record::split_off(&mut record, share)).collect();
         recorder(record);
         shares.into_iter().for_each(|share| recorder(share));
         kept
-    }
-
-    /// What advisors and fallbacks have used of other pools.
-    fn used_elsewhere(&self) -> Vec<(Arc<str>, Tokens)> {
-        let Stage::Replying { reader, .. } = &self.stage else { return Vec::new() };
-        reader.usage().map(|usage| usage.elsewhere).unwrap_or_default()
     }
 
     /// For a call that has just been turned away, if a budget is why.

@@ -5,6 +5,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -142,6 +143,18 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Ends once another gateway has claimed the state. Trying the lock instead could make that claim fail.
+    pub fn until_claimed_again(&self) -> impl Future<Output = ()> + use<> {
+        let path = self.state.0.join("lock");
+        let written = move || fs::metadata(&path).and_then(|lock| lock.modified()).ok();
+        let ours = written();
+        async move {
+            while written() == ours {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
     /// Whole or not at all, and readable by the owner alone.
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         replace(&self.state.0.join(name), |copy| copy.write_all(bytes)).map(drop)

@@ -16,6 +16,14 @@ pub struct Bill {
     pub saved_by_cache: f64,
 }
 
+/// What a call's advisors or fallbacks used of another pool.
+pub struct Share {
+    pub model: Model,
+    pub tokens: Tokens,
+    /// The part of the call's bill.
+    pub cost: Option<f64>,
+}
+
 #[derive(Clone, Default)]
 struct Part {
     /// If it is not the call's own.
@@ -94,8 +102,28 @@ impl Charges {
             return Some(Bill::default());
         }
         let parts = if self.iterations.is_empty() { std::slice::from_ref(&totals) } else { &self.iterations };
+        let bill = self.of_parts(parts, asked, models)?;
+        Some(Bill { cost: bill.cost + models.prices.of_web_searches(self.web_searches), ..bill })
+    }
+
+    /// A model that an advisor or a fallback used in this pool, and the cost of all that ran there.
+    pub fn in_pool(&self, pool: &str, asked: &Model, models: &Models) -> Option<(Model, Option<f64>)> {
+        let model_of =
+            |part: &Part| Some(models.model(part.model.as_deref()?, asked.fast && !part.is_advisor));
+        let parts =
+            self.iterations.iter().filter(|part| model_of(part).is_some_and(|model| *model.pool == *pool));
+        let model = model_of(parts.clone().next()?)?;
+        Some((model, self.of_parts(parts, Some(asked), models).map(|bill| bill.cost)))
+    }
+
+    fn of_parts<'a>(
+        &self,
+        parts: impl IntoIterator<Item = &'a Part>,
+        asked: Option<&Model>,
+        models: &Models,
+    ) -> Option<Bill> {
         let is_fast = self.is_fast.unwrap_or(asked.is_some_and(|model| model.fast));
-        let mut bill = Bill { cost: models.prices.of_web_searches(self.web_searches), saved_by_cache: 0.0 };
+        let mut bill = Bill::default();
         for part in parts {
             let is_fast = is_fast && !part.is_advisor;
             let service = Service { is_fast, prompt_tokens: part.tokens.prompt(), ..self.service };

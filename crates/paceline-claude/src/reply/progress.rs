@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use paceline_core::{Cause, Digest, Model, Tokens, Usage};
 
-use super::{Bill, EventSink, Opening, StreamedOutput, bill::Charges};
+use super::{Bill, EventSink, Opening, Share, StreamedOutput, bill::Charges};
 use crate::{Hasher, Models, json::Json, refusal::read_error_event};
 
 #[derive(Clone)]
@@ -17,6 +17,7 @@ pub(super) struct Progress {
     totals: Option<Tokens>,
     /// The sum of `usage.iterations` by pool. It replaces the totals, which leave some iterations out.
     iterations: Vec<(Arc<str>, Tokens)>,
+    last_turn: Option<Tokens>,
     pub charges: Charges,
     reply: Option<Digest>,
     pub streamed: StreamedOutput,
@@ -35,6 +36,7 @@ impl Progress {
             failure: None,
             totals: None,
             iterations: Vec::new(),
+            last_turn: None,
             charges: Charges::default(),
             reply: None,
             streamed: StreamedOutput::default(),
@@ -55,7 +57,12 @@ impl Progress {
     }
 
     pub fn usage(&self) -> Option<Usage> {
-        let mut usage = Usage { tokens: self.totals?, elsewhere: self.iterations.clone(), reply: self.reply };
+        let mut usage = Usage {
+            tokens: self.totals?,
+            elsewhere: self.iterations.clone(),
+            reply: self.reply,
+            last_turn: self.last_turn,
+        };
         if !self.iterations.is_empty() {
             let own = usage.elsewhere.iter().position(|(pool, _)| *pool == self.model.pool);
             usage.tokens = own.map(|own| usage.elsewhere.remove(own).1).unwrap_or_default();
@@ -66,6 +73,14 @@ impl Progress {
     pub fn bill(&self) -> Option<Bill> {
         let least_output = if self.is_complete { 0 } else { self.streamed.tokens() };
         self.charges.bill(Some(&self.model), &self.models, least_output)
+    }
+
+    pub fn shares(&self) -> Vec<Share> {
+        let share = |(pool, tokens): &(Arc<str>, Tokens)| {
+            let (model, cost) = self.charges.in_pool(pool, &self.model, &self.models)?;
+            Some(Share { model, tokens: *tokens, cost })
+        };
+        self.iterations.iter().filter(|(pool, _)| *pool != self.model.pool).filter_map(share).collect()
     }
 
     /// Whether the message states any usage.
@@ -85,10 +100,14 @@ impl Progress {
         self.charges.on_usage(usage);
         // Iterations stated earlier are older than these totals.
         self.iterations.clear();
+        self.last_turn = None;
         for iteration in usage["iterations"].items() {
             let mut tokens = Tokens::default();
             if !merge(&mut tokens, iteration, |_, stated| stated) {
                 continue;
+            }
+            if matches!(iteration.kind(), "message" | "fallback_message") {
+                self.last_turn = Some(tokens);
             }
             let pool = self.pool_of(iteration);
             match self.iterations.iter_mut().find(|(known, _)| *known == pool) {

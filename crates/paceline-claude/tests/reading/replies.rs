@@ -51,7 +51,7 @@ pub fn whole_stream() -> String {
 
 fn final_usage() -> Option<Usage> {
     let tokens = Tokens { input: 9, cache_write: 0, cache_read: 1, output: 16 };
-    Some(Usage { tokens, elsewhere: Vec::new(), reply: Some(hasher().digest(b"msg_1")) })
+    Some(Usage { tokens, elsewhere: Vec::new(), reply: Some(hasher().digest(b"msg_1")), last_turn: None })
 }
 
 #[test]
@@ -110,6 +110,7 @@ fn iterations_are_summed_by_pool() {
     let reply = json!({"usage": {"input_tokens": 20, "output_tokens": 5, "iterations": iterations}});
     let usage = fed(JSON, reply.to_string()).usage().unwrap();
     let tokens = |input| Tokens { input, output: 10, ..Tokens::default() };
+    assert_eq!(usage.last_turn.map(|turn| turn.input), Some(20));
     assert_eq!((usage.tokens, usage.elsewhere), (tokens(1020), vec![("claude-opus-4".into(), tokens(700))]));
 }
 

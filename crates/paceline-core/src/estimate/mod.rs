@@ -51,6 +51,7 @@ pub(crate) struct Estimate {
     pub writer: Option<Writer>,
     /// The part of `input` that the body shows.
     visible: f64,
+    has_unknown_thread: bool,
     /// The prefix that it should read from the cache, and its length.
     pub read: Option<(usize, f64)>,
     /// The longest prefix of known length, and that length.
@@ -63,6 +64,8 @@ struct Kind {
     hidden_input: Average,
     /// The part of that which was not cached, as a shared document may be.
     hidden_beyond_cache: Average,
+    /// That of threads whose earlier turns we have not seen, as after a restart.
+    unknown_threads: Average,
 }
 
 #[derive(Debug, Default)]
@@ -111,7 +114,9 @@ impl Estimator {
             (index, self.length(request, anchor, &prompt.prefixes[index].size).tokens)
         });
         let mut saved = read.map_or(0.0, |(_, tokens)| tokens);
-        if let Some(thread) = prompt.continues.and_then(|reply| self.threads.get(reply)) {
+        let thread = prompt.continues.and_then(|reply| self.threads.get(reply));
+        let has_unknown_thread = prompt.continues.is_some() && thread.is_none();
+        if let Some(thread) = thread {
             input.tokens += thread.tokens;
             saved = thread.cached;
             lapses = Some(thread.lapses);
@@ -131,8 +136,11 @@ impl Estimator {
         if request.has_hidden_input() {
             let prior = Guess { tokens: prompt.hidden_tokens, variance: prompt.hidden_tokens.powi(2) };
             let may_read_it = read.is_some() && prompt.has_hidden_document;
-            let learned =
-                kind.map(|kind| if may_read_it { kind.hidden_beyond_cache } else { kind.hidden_input });
+            let learned = kind.map(|kind| match may_read_it {
+                _ if has_unknown_thread => kind.unknown_threads,
+                true => kind.hidden_beyond_cache,
+                false => kind.hidden_input,
+            });
             let hidden = learned.and_then(|average| average.guess()).unwrap_or(prior);
             input = Guess {
                 tokens: (visible + hidden.tokens).max(0.0),
@@ -146,7 +154,16 @@ impl Estimator {
             saves_much && self.miss_rate < 0.5
         };
         let writer = writer.filter(is_worth_waiting).map(|(_, writer)| writer);
-        Estimate { input, output: self.output(request, is_cautious), lapses, writer, visible, read, anchor }
+        Estimate {
+            input,
+            output: self.output(request, is_cautious),
+            lapses,
+            writer,
+            visible,
+            has_unknown_thread,
+            read,
+            anchor,
+        }
     }
 
     /// From like calls alone.
@@ -232,8 +249,10 @@ impl Estimator {
         let Amounts { input, output, .. } = counted(request.model.cache_reads_count, tokens);
         let kind = self.kinds.entry(request.kind);
         kind.replies.learn(output.min(output::longest_reply(request)));
-        if request.has_hidden_input() {
-            let hidden = input - estimate.visible;
+        let hidden = input - estimate.visible;
+        if estimate.has_unknown_thread {
+            kind.unknown_threads.add(hidden);
+        } else if request.has_hidden_input() {
             // The next call will read what the first one wrote.
             let written = if estimate.read.is_some() { 0.0 } else { tokens.cache_write as f64 };
             kind.hidden_beyond_cache.add((hidden - written).max(0.0));
@@ -243,8 +262,9 @@ impl Estimator {
         }
         self.pace.learn(output, now.since(sent));
         if let Some(reply) = usage.reply {
-            let cached = tokens.cache_read as f64 + tokens.cache_write as f64;
-            let tokens = tokens.prompt() as f64 + output;
+            let turn = usage.last_turn.unwrap_or(*tokens);
+            let cached = turn.cache_read as f64 + turn.cache_write as f64;
+            let tokens = turn.prompt() as f64 + (turn.output as f64).min(output::longest_reply(request));
             *self.threads.entry(reply) = Thread { tokens, cached, lapses: now + THREAD_LIFE };
         }
     }

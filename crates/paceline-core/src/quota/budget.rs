@@ -26,6 +26,8 @@ const MOST_MARGIN: f64 = 0.1;
 const CONTESTED_SLACK: Duration = Duration::from_millis(100);
 /// If it is empty while our own debits leave this share of it, others have taken that.
 const TAKEN_BY_OTHERS: f64 = 0.1;
+/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
+const IDLE_CLASS: f64 = 0.5;
 /// Our count of the last minute includes a few seconds more, and estimates.
 const CERTAIN_SPENDING: f64 = 0.85;
 /// A bucket that holds this much of the limit is taken to hold all of it.
@@ -177,7 +179,7 @@ impl Budget {
                 shown.map_or(for_reserve, |it| window.wait_for_reserve(now, demand, room, it, history));
         }
         // A debt would stop a higher class too.
-        let by_bucket = match self.allows_debt && !demand.has_class_above() {
+        let by_bucket = match self.allows_debt && demand.higher_use.requests < IDLE_CLASS {
             _ if !is_paced => Wait::default(),
             true => demand.on_credit().wait_for(self.dimension, room),
             false => demand.wait_for(self.dimension, room),
@@ -237,6 +239,12 @@ impl Budget {
         self.correct(end.at, end, error * (1.0 - in_header));
     }
 
+    /// Charges what was spent unseen since `start`. A header from after that may show it already.
+    pub fn charge_unseen(&mut self, start: Time, end: Stamp, amount: f64) {
+        let header = self.reported.as_ref().map(|reported| reported.taken).filter(|taken| taken.at >= start);
+        self.correct(end.at, header.unwrap_or(end), amount);
+    }
+
     /// Falls back on our own count, if the newest header was sampled since `stamp`.
     pub fn forget_header_since(&mut self, stamp: Stamp) {
         if self.is_in_header(stamp) {
@@ -288,7 +296,7 @@ impl Budget {
     fn learn_debt(&mut self, now: Time, remaining: u64, sample: &mut Sample) {
         let is_contested =
             self.own.as_ref().is_some_and(|own| own.level(now) > TAKEN_BY_OTHERS * own.capacity);
-        let is_fixed = self.window.as_ref().is_some_and(|window| !window.slides(now));
+        let is_fixed = self.window.as_ref().is_some_and(|window| !window.slides);
         if is_fixed || self.dimension != Dimension::InputTokens {
             self.allows_debt = false;
         } else if sample.is_refusal {
@@ -365,7 +373,7 @@ impl Budget {
             && remaining < limit
             && sample.just_before > 0.5
         {
-            window.on_reset(now, seconds(full_in + age));
+            window.on_reset(seconds(full_in + age));
         }
 
         // Only the reset shows a debt. It is believed as far as our own count bears it out, since a bucket

@@ -27,8 +27,6 @@ const LEAST_REFILL: f64 = 0.1;
 const LEAST_RESERVE: f64 = 0.03;
 /// Calls come unevenly, so this many times their usual use is kept for the rest of a window.
 const UNEVEN_USE: f64 = 1.5;
-/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
-const IDLE_CLASS: f64 = 0.5;
 
 /// The share of a bucket from which a level below zero is called a debt.
 const NOTABLE_DEBT: f64 = 0.02;
@@ -96,10 +94,6 @@ impl Room {
 }
 
 impl Demand {
-    pub(super) fn has_class_above(&self) -> bool {
-        self.higher_use.requests >= IDLE_CLASS
-    }
-
     /// For a budget that takes any call while it is not in debt.
     pub(super) fn on_credit(&self) -> Self {
         Self { cost: Amounts::default(), variance: Amounts::default(), ..*self }

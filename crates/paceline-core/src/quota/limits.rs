@@ -119,6 +119,12 @@ impl Limits {
         self.throttles.iter_mut().for_each(|throttle| throttle.debit(stamp.at, amounts.scaled(weight)));
     }
 
+    pub fn charge_unseen(&mut self, start: Time, end: Stamp, amounts: Amounts) {
+        for budget in &mut self.budgets {
+            budget.charge_unseen(start, end, amounts.of(budget.dimension));
+        }
+    }
+
     /// `error` is the truth less what was charged for a call that ran from `start` to `end`.
     pub fn correct(&mut self, start: Stamp, end: Stamp, error: Amounts, weight: f64) {
         let on_admission = error.without_output();

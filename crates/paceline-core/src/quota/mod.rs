@@ -14,6 +14,7 @@ mod own_limits;
 mod pool_turns;
 mod portion;
 mod probation;
+mod slot_lag;
 mod slots;
 mod spending;
 mod tenants;
@@ -293,6 +294,14 @@ impl Quota {
         self.own.debit(at, amounts);
         self.history.add(at, amounts.scaled(weight));
         stamp
+    }
+
+    /// Charges what a call to another pool, which left at `start`, turns out to have used of this one.
+    pub fn charge_unseen(&mut self, start: Time, now: Time, sender: Sender, amounts: Amounts) {
+        let end = self.stamp(now);
+        self.for_limits_of(sender, |limits| limits.charge_unseen(start, end, amounts));
+        self.own.debit(now, amounts);
+        self.history.add(now, amounts.scaled(self.own.weight()));
     }
 
     pub fn apply(&mut self, now: Time, reservation: &Reservation, event: Event) {

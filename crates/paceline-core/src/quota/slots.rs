@@ -6,6 +6,7 @@ use super::{
     demand::Wait,
     portion::{Portion, RETURN_SPREAD},
     probation::{Probation, SHORTEST_HOLD},
+    slot_lag::SlotLag,
 };
 use crate::{
     Cause, Reason, Time,
@@ -28,6 +29,9 @@ pub(crate) struct Slot {
     pub in_flight: u32,
     ended: u64,
     is_local: bool,
+    /// The slots that were still held for calls that had ended.
+    held: u32,
+    lag_on_trial: Option<Duration>,
 }
 
 #[derive(Debug)]
@@ -73,6 +77,9 @@ struct Share {
 pub(crate) struct Slots {
     configured: Option<u32>,
     learned: Option<Learned>,
+    /// The most calls within the learned cap that have certainly run together.
+    proven_cap: u32,
+    lag: SlotLag,
     share: Option<Share>,
     in_flight: u32,
     local_in_flight: u32,
@@ -115,7 +122,7 @@ impl Slots {
 
     fn free(&self) -> f64 {
         let Some(cap) = self.cap() else { return f64::MAX };
-        let free = f64::from(cap.max(1)) - f64::from(self.in_flight);
+        let free = f64::from(cap.max(1)) - f64::from(self.in_flight + self.lag.held());
         let Some(share) = &self.share else { return free };
         let local = f64::from(self.local_in_flight);
         free.min(f64::from(cap) - f64::from(share.held_elsewhere.0) - local)
@@ -132,14 +139,17 @@ impl Slots {
             return Wait::new(self.paused_until.since(now), Cause::Concurrency, Reason::RetryAfter);
         }
         let reason = if self.cap() == self.configured { Reason::Ceiling } else { Reason::Throttle };
-        Wait::new(SECOND, Cause::Concurrency, reason)
+        Wait::new(self.lag.until_next_release().unwrap_or(SECOND), Cause::Concurrency, reason)
     }
 
     pub fn advance(&mut self, now: Time) {
         let is_full = self.is_full();
+        self.lag.advance(now);
         if let Some(learned) = &mut self.learned {
-            learned.was_exceeded |=
-                self.in_flight > learned.cap && now.since(learned.last_entry) > learned.verdict_within;
+            let is_settled = now.since(learned.last_entry) > learned.verdict_within;
+            let accepted = if is_settled { self.in_flight } else { 0 };
+            learned.was_exceeded |= accepted > learned.cap;
+            self.proven_cap = self.proven_cap.max(accepted).min(learned.cap);
             learned.probation.advance(now, if is_full { Duration::MAX } else { Duration::ZERO });
         }
         self.learned.take_if(|learned| learned.probation.has_expired(now));
@@ -155,19 +165,37 @@ impl Slots {
         }
         self.in_flight += 1;
         self.local_in_flight += u32::from(is_local);
-        Slot { in_flight: self.in_flight, ended: self.ended, is_local }
+        Slot {
+            in_flight: self.in_flight,
+            ended: self.ended,
+            is_local,
+            held: self.lag.held(),
+            lag_on_trial: self.lag.guess_on_trial(),
+        }
     }
 
     pub fn leave(&mut self, slot: Slot, was_accepted: bool) {
         self.in_flight -= 1;
         self.local_in_flight -= u32::from(slot.is_local);
         self.ended += u64::from(was_accepted);
+        if was_accepted && self.learned.is_some() {
+            self.lag.on_end();
+        }
     }
 
     /// The number of our calls that can have been running when one that has since left its slot was refused.
     fn running_beside(&self, slot: Slot) -> u32 {
         let since_ended = u32::try_from(self.ended - slot.ended).unwrap_or(u32::MAX);
-        self.in_flight.saturating_add(since_ended).min(slot.in_flight - 1)
+        self.in_flight.saturating_add(since_ended).min(slot.in_flight - 1) + slot.held
+    }
+
+    /// Whether a call was refused beside fewer calls than have run, just after one of them had ended.
+    fn came_too_soon(&self, sent: Time, slot: Slot) -> bool {
+        let is_new = self.learned.as_ref().is_some_and(|learned| sent > learned.refused);
+        // A later call of ours, or a node that we cannot hear, may have taken the slot.
+        let had_room =
+            self.running_beside(slot).max(self.in_flight) < self.proven_cap && self.share.is_none();
+        is_new && had_room && slot.lag_on_trial.is_some()
     }
 
     /// Whether a refusal that names nothing could be a cap's, which always refuses at the same number. Each time
@@ -178,6 +206,7 @@ impl Slots {
         }
         let running = self.running_beside(slot);
         match self.learned.as_ref().filter(|learned| sent > learned.refused) {
+            Some(_) if self.came_too_soon(sent, slot) => self.misses += 1,
             Some(learned) if learned.cap == running && !learned.was_exceeded => {
                 self.misses = self.misses.saturating_sub(1)
             }
@@ -197,6 +226,10 @@ impl Slots {
     /// The refused call has left its slot. The cap is the number of our calls that can have been running.
     pub fn on_refusal(&mut self, now: Time, sent: Time, slot: Slot) {
         let mut running = self.running_beside(slot);
+        if self.came_too_soon(sent, slot) && slot.lag_on_trial.is_some_and(|tried| self.lag.lengthen(tried)) {
+            self.paused_until = self.paused_until.max(now + self.lag.length() / 2);
+            return;
+        }
         // Nodes that we cannot hear are taken to fill their shares.
         if let Some(Share { portion, .. }) = self.share {
             running = self.learned_cap().unwrap_or((f64::from(running) / portion.part()) as u32);

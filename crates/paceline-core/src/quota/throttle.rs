@@ -398,8 +398,10 @@ impl Throttle {
             self.keep_what_is_proven(measured.0);
             self.rate =
                 figure.map_or(self.rate, |figure| self.rate.min(figure).max(figure * LEAST_OF_FIGURE));
-            // One of the refusals was a stray, so they confirm nothing.
-            if figure.is_some_and(|figure| measured.0 > figure * BEYOND_REFILL) {
+            // One of the refusals was a stray, so they confirm nothing. Only output runs on into debt.
+            if !self.dimension.counts_output()
+                && figure.is_some_and(|figure| measured.0 > figure * BEYOND_REFILL)
+            {
                 return SHORTEST_HOLD;
             }
         }

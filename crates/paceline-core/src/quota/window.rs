@@ -14,6 +14,8 @@ use crate::{Dimension, Time, time::MINUTE};
 const SLIDING_RESET: Duration = Duration::from_secs(50);
 /// The part of what will slide out that is counted on. With more, chat waits in the judge's draws.
 const SLIDING_CREDIT: f64 = 0.5;
+/// Calls a minute. One call of a higher class has faded to this after five minutes.
+const UNUSED_RESERVE: f64 = 1e-4;
 /// What headers have not shown again for this long is no longer believed.
 const BELIEVED_FOR: Duration = Duration::from_secs(600);
 
@@ -33,13 +35,13 @@ pub(super) struct Shown {
 pub(super) struct Window {
     dimension: Dimension,
     seen: Time,
-    /// When a header last showed it to end sooner than one that slides would.
-    seen_fixed: Option<Time>,
+    /// Until a header shows it to end sooner than one that slides would.
+    pub slides: bool,
 }
 
 impl Window {
     pub fn new(now: Time, dimension: Dimension) -> Self {
-        Self { dimension, seen: now, seen_fixed: None }
+        Self { dimension, seen: now, slides: true }
     }
 
     pub fn confirm(&mut self, now: Time) {
@@ -47,26 +49,22 @@ impl Window {
     }
 
     /// Just after a debit of ours, a header showed it this long from being full.
-    pub fn on_reset(&mut self, now: Time, full_in: Duration) {
-        if full_in < SLIDING_RESET {
-            self.seen_fixed = Some(now);
-        }
+    pub fn on_reset(&mut self, full_in: Duration) {
+        self.slides &= full_in >= SLIDING_RESET;
     }
 
     pub fn has_lapsed(&self, now: Time) -> bool {
         now.since(self.seen) > BELIEVED_FOR
     }
 
-    pub fn slides(&self, now: Time) -> bool {
-        self.seen_fixed.is_none_or(|seen| now.since(seen) > BELIEVED_FOR)
-    }
-
     /// Corrects the room that a bucket would have. Too much costs only a refusal, so the level is never lowered.
     pub fn adjust(&self, now: Time, mut room: Room, shown: Option<Shown>, history: &History) -> Room {
         room.margin += history.passing_overcharge(now, self.dimension);
-        if let Some(shown) = shown.filter(|_| self.slides(now)) {
+        if let Some(shown) = shown.filter(|_| self.slides) {
             let given_back = history.total(shown.sampled - WINDOW, now - WINDOW, self.dimension);
-            room.level = room.level.max(room.capacity.min(shown.level + given_back));
+            // An empty header may hide a debt, and the history may include other workspaces' calls.
+            let by_history = room.capacity - history.total(now - WINDOW, now, self.dimension);
+            room.level = room.level.max(by_history.min(shown.level + given_back));
         }
         room
     }
@@ -80,15 +78,16 @@ impl Window {
         shown: Shown,
         history: &History,
     ) -> Wait {
+        let is_unused = demand.higher_use.requests < UNUSED_RESERVE;
         // Only a new call brings a new header, so doubts about this one let a call go now and then.
-        if demand.reserve == 0.0 || (!demand.has_class_above() && history.is_silent(now, PROBE_AFTER)) {
+        if demand.reserve == 0.0 || (is_unused && history.is_silent(now, PROBE_AFTER)) {
             return Wait::default();
         }
         let error = if history.is_silent(now, HEADER_LAG) { shown.rounding } else { shown.error };
         let start = now - WINDOW;
         let by_history = room.capacity - history.total(start, now, self.dimension);
         let mut level = by_history.max(shown.level - error);
-        if self.slides(now) && self.dimension.counts_output() {
+        if self.slides && self.dimension.counts_output() {
             // While the replies in flight are produced, older output slides out of the window.
             let PendingOutput { tokens, speed } = demand.other_output;
             let leaving = history.total(start, start + speed.time_for(tokens).min(MINUTE), self.dimension);

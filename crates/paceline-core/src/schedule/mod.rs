@@ -266,7 +266,10 @@ impl Schedule {
                 call.backs_off_until = until;
                 self.calls.set_state(cx, id, State::BackingOff, Some(until));
             }
-            Next::Rejoin => self.rejoin_after_refusal(cx, traffic, id),
+            Next::Rejoin => {
+                call.backs_off_until = cx.now + refusal.retry_after.unwrap_or_default();
+                self.rejoin_after_refusal(cx, traffic, id);
+            }
         }
     }
 
@@ -384,6 +387,10 @@ impl Schedule {
             };
             if wait.is_over() || scope != Scope::Tenant {
                 cx.shared.tenants.end_turn(flow.account, contender);
+            }
+            // The pause that held the line for it has been dropped, or was an earlier refusal's.
+            if wait.is_over() && cx.now < call.backs_off_until {
+                return Some((id, Move::StepAside(State::BackingOff, call.backs_off_until)));
             }
             if wait.is_over() {
                 return Some((id, Move::Leave(estimate)));

@@ -297,7 +297,12 @@ impl Traffic {
         let refusal = Refusal { cause, ..refusal.clone() };
         let deposit = Deposit {
             max_tokens: flight.candidate.request.max_tokens.unwrap_or(0),
-            cache_read: flight.estimate.read.map_or(0.0, |(_, tokens)| tokens),
+            // A call that is refused again may have missed the cache, and then needs the line to wait for it.
+            cache_read: flight
+                .estimate
+                .read
+                .filter(|_| !flight.candidate.is_retry)
+                .map_or(0.0, |(_, tokens)| tokens),
         };
         let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, deposit, slots);
         let is_cap = cause == Cause::Concurrency
@@ -383,9 +388,9 @@ impl Traffic {
         slots.keep_to_share(portion, now + 2 * self.estimator.pace.mean_duration());
     }
 
-    /// Charges what a call to another pool used of this one.
-    pub fn charge(&mut self, now: Time, sender: Sender, tokens: &Tokens) {
-        self.quota.charge(now, sender, Amounts { requests: 0.0, ..counted(false, tokens) });
+    /// Charges what a call to another pool has used of this one since it was `sent`.
+    pub fn charge(&mut self, sent: Time, now: Time, sender: Sender, tokens: &Tokens) {
+        self.quota.charge_unseen(sent, now, sender, Amounts { requests: 0.0, ..counted(false, tokens) });
     }
 
     /// The one way in which a reservation ends. Where `spent` is unknown, the estimate stands.

@@ -241,6 +241,20 @@ fn an_advisors_tokens_are_charged_to_its_own_pool() {
     assert!(rig.wait_of(next) > 10.0);
 }
 
+#[test]
+fn an_advisors_tokens_are_not_charged_again_once_a_header_shows_them() {
+    let mut rig = Rig::new().warm(&input_budget(60_000, 60_000));
+    let mut asking = request(10);
+    asking.model.pool = "haiku".into();
+    let id = rig.submit(Caller::default(), asking);
+    rig.pass(5.0);
+    rig.hear(&input_budget(60_000, 18_000));
+    let usage = Usage { elsewhere: vec![("sonnet".into(), uncached(42_000))], ..Usage::default() };
+    rig.act(|pacer, now| pacer.on_end(now, id, Ending::Complete(usage)));
+    let next = rig.call(10_000);
+    assert_between(rig.wait_of(next), 0.0, 0.2);
+}
+
 fn token(number: u64) -> Caller {
     Caller { key: Digest(number), has_renewed_token: true, ..Caller::default() }
 }

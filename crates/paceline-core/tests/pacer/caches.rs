@@ -143,6 +143,40 @@ fn a_continued_conversation_or_thread_is_priced_from_its_last_real_usage() {
     }
 }
 
+fn turn_after(reply: u64) -> Request {
+    let mut turn = request(100);
+    turn.prompt.continues = Some(Digest(reply));
+    turn
+}
+
+/// The input that is expected of the turn after one with this usage.
+fn next_turns_estimate(usage: Usage) -> f64 {
+    let mut rig = Rig::new().warm(&ample());
+    for (turn, usage) in
+        [(turn_after(8), Usage { reply: Some(Digest(9)), ..usage }), (turn_after(9), Usage::default())]
+    {
+        let id = rig.submit(Caller::default(), turn);
+        rig.leaves(id);
+        rig.act(|pacer, now| pacer.on_end(now, id, Ending::Complete(usage)));
+    }
+    rig.attempts.last().unwrap().estimated_input as f64
+}
+
+#[test]
+fn the_history_of_a_thread_that_was_unknown_is_counted_once() {
+    assert_between(
+        next_turns_estimate(Usage { tokens: uncached(25_000), ..Usage::default() }),
+        25_000.0,
+        25_200.0,
+    );
+}
+
+#[test]
+fn a_compacted_thread_goes_on_from_its_summary() {
+    let usage = Usage { tokens: uncached(152_000), last_turn: Some(uncached(2_000)), ..Usage::default() };
+    assert_between(next_turns_estimate(usage), 2_000.0, 2_200.0);
+}
+
 #[test]
 fn input_that_the_body_does_not_show_is_learned_from_like_calls() {
     let mut rig = small_budget();

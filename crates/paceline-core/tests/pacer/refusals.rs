@@ -365,3 +365,17 @@ fn a_limit_on_new_schemas_holds_only_the_call_that_met_it() {
     assert_eq!(rig.sent(&others), 20);
     assert!(rig.wait_of(refused) >= 9.0);
 }
+
+#[test]
+fn a_refusal_that_comes_after_the_pause_is_still_waited_out() {
+    let mut rig = Rig::new().warm(&ample());
+    let [quick, slow] = [(); 2].map(|()| rig.call(10));
+    rig.leaves(quick);
+    rig.leaves(slow);
+    rig.pass(0.1);
+    rig.refuse(quick, &ample(), &refusal(Cause::Requests, 1.0));
+    rig.leaves(quick);
+    rig.pass(0.5);
+    rig.refuse(slow, &ample(), &refusal(Cause::Requests, 20.0));
+    assert_between(rig.wait_of(slow), 20.0, 20.5);
+}

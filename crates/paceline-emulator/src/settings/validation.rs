@@ -20,6 +20,7 @@ pub(super) fn check(settings: &Settings) -> Result<(), InvalidSetting> {
         ("token-burst-seconds", Some(settings.token_burst_seconds), 0.0, 600.0),
         ("input-estimate", Some(settings.input_estimate), 0.0, 10.0),
         ("concurrency", count(settings.concurrency), 1.0, MOST),
+        ("slot-lag-seconds", Some(settings.slot_lag_seconds), 0.0, 600.0),
         ("workspace-tpm", count(settings.workspace_tpm), 1.0, MOST),
         ("header-lag-seconds", Some(settings.header_lag_seconds), 0.0, 600.0),
         ("input-ramp-step", count(settings.input_ramp_step), 1.0, MOST),

@@ -72,6 +72,14 @@ fn the_concurrency_cap_spans_models() {
 }
 
 #[test]
+fn a_slot_can_come_free_late() {
+    let mut api = api(|s| (s.concurrency, s.slot_lag_seconds) = (Some(1), 0.5));
+    let first = send(&mut api, 0.0, 1, 100).unwrap();
+    api.finish(at(10.0), first.id);
+    assert_eq!([10.4, 10.5].map(|seconds| send(&mut api, seconds, 1, 1).is_ok()), [false, true]);
+}
+
+#[test]
 fn a_workspace_limit_holds_that_workspace_alone_and_shows_in_the_combined_headers() {
     let mut api = api(|s| (s.workspace_tpm, s.tokens_per_second) = (Some(12_000), 1e9));
     send(&mut api, 0.0, 4_000, 4_000).unwrap();

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
-use export::{export, is_export, obstacle};
+use export::{export, is_export};
 use paceline_journal::{Error, Letter, Reader, purge_letters, text::count};
 use text::{list, show};
 
@@ -122,20 +122,17 @@ impl DeadLetters {
                 let (letter, body) = found.with_context(|| no_letter(id))?;
                 show(out, &letter, body, self.json)?;
             }
-            Action::Export { output: None } => export(out, reader)?,
+            Action::Export { output: None } => _ = export(|| Ok(&mut *out), reader)?,
             Action::Export { output: Some(path) } => {
                 let file = OutputFile::check(&path, "an export", is_export)?;
-                // After a purge, the last export is the only copy of its prompts.
-                let is_filled = path.metadata().is_ok_and(|file| file.len() > 0);
-                let can_export =
-                    |letter: Result<Letter, Error>| letter.is_ok_and(|it| obstacle(&it).is_none());
-                ensure!(
-                    !is_filled || pages_of_letters(reader).any(can_export),
-                    "no letter can be exported, so {} is left as it is",
-                    path.display()
-                );
-                export(&mut BufWriter::new(file.create_private()?), reader)
+                let exported = export(|| Ok(BufWriter::new(file.create_private()?)), reader)
                     .with_context(|| format!("cannot export to {}", path.display()))?;
+                if exported == 0 {
+                    // After a purge, the last export is the only copy of its prompts.
+                    let is_filled = path.metadata().is_ok_and(|file| file.len() > 0);
+                    ensure!(!is_filled, "no letter was exported, so {} is left as it is", path.display());
+                    file.create_private()?;
+                }
             }
             Action::Purge { ids } => {
                 let purged = reader.map_or(Ok(0), |_| purge_letters(&path, &ids))?;
@@ -165,15 +162,11 @@ fn open_letters(reader: Option<&Reader>) -> Result<impl Iterator<Item = Result<L
     if let Some(unwritten @ 1..) = reader.and_then(Reader::unwritten) {
         say!("paceline: the journal could not write {}, so letters may be missing", count(unwritten, "row"));
     }
-    Ok(pages_of_letters(reader))
-}
-
-fn pages_of_letters(reader: Option<&Reader>) -> impl Iterator<Item = Result<Letter, Error>> {
     let first = reader.map(|reader| reader.letters(PAGE));
     let pages = std::iter::successors(first, move |page| {
         Some(reader?.letters_before(page.as_ref().ok()?.last()?.id, PAGE))
     });
-    pages.flat_map(|page| {
+    Ok(pages.flat_map(|page| {
         page.map_or_else(|error| vec![Err(error)], |letters| letters.into_iter().map(Ok).collect())
-    })
+    }))
 }

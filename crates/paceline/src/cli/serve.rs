@@ -14,7 +14,7 @@ use clap::{Args, builder::BoolishValueParser};
 use paceline_claude::{BASE_URL_VARIABLES, Hasher};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -37,7 +37,7 @@ use crate::{
     telemetry::Telemetry,
 };
 
-/// How long a gateway that is stopping still answers on its ports. A successor can have them after that.
+/// How long a gateway that is stopping still answers on its ports, unless a successor wants them.
 const PORTS_KEPT_FOR: Duration = Duration::from_secs(30);
 /// For a gateway that makes way to let go of the state.
 const CLAIM_WITHIN: Duration = Duration::from_secs(5);
@@ -120,11 +120,8 @@ impl Serve {
         if self.check {
             return self.check(&config, &settings).await;
         }
-        let listener = bind(&config.listen, "--listen").await?;
-        let admin = bind(&config.admin, "--admin").await?;
-        let address = listener.local_addr()?;
-        let admin_address = admin.local_addr()?;
-        let access = self.access.check(admin_address)?;
+        let address = resolve(&config.listen, "--listen").await?;
+        let access = self.access.check(resolve(&config.admin, "--admin").await?)?;
         let root = State::root(config.state_dir.as_deref())?;
         let origin = match &config.upstream {
             Some(upstream) => Origin::parse(upstream, "--upstream")?,
@@ -135,10 +132,6 @@ impl Serve {
                 _ => Origin::anthropic(),
             },
         };
-        ensure!(
-            !origin.is_at(address),
-            "the upstream {origin} is this gateway itself; give --upstream the API's address"
-        );
         // In a folder of this host's own, tenants' spending would start from nothing.
         let has_tenants = !settings.rules.tenant_names.is_empty();
         let state = if has_tenants { State::of(&root, &origin) } else { State::for_gateway(&root, &origin) };
@@ -149,6 +142,16 @@ impl Serve {
             );
         };
         writer.tolerates_full_disk = true;
+        let claimed_again = writer.until_claimed_again();
+        // After the claim, which is what tells a gateway that is stopping to give up its ports.
+        let listener = bind(&config.listen, "--listen").await?;
+        let admin = bind(&config.admin, "--admin").await?;
+        let address = listener.local_addr()?;
+        let admin_address = admin.local_addr()?;
+        ensure!(
+            !origin.is_at(address),
+            "the upstream {origin} is this gateway itself; give --upstream the API's address"
+        );
         let node = Node::start(&config, fleet, origin.clone(), writer, Some(address)).await?;
         if let Some(telemetry) = telemetry {
             node.gateway.telemetry.get_or_init(|| telemetry);
@@ -173,7 +176,7 @@ impl Serve {
         let closing = node.gateway.connections.closing.clone();
         tokio::spawn(async move {
             closing.cancelled().await;
-            sleep(PORTS_KEPT_FOR).await;
+            _ = timeout(PORTS_KEPT_FOR, claimed_again).await;
             ports.iter().for_each(|port| port.abort());
         });
         let stop = stop_signals_but_hang_up()?;

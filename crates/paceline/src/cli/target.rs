@@ -10,10 +10,10 @@ use clap::Args;
 
 use crate::{config::Config, proxy::Origin, state::State};
 
-/// The flags that mean the same for every command that reaches the API.
 pub const ONE_OF_SEVERAL: &str =
     "paceline: this is about the upstream that was used last; name another with --upstream.";
 
+/// The flags that mean the same for every command that reaches the API.
 #[derive(Args)]
 pub struct Target {
     /// Where calls go [default: an inherited ANTHROPIC_BASE_URL, or else https://api.anthropic.com; for reports, the last one used]

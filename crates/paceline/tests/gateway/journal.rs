@@ -111,13 +111,15 @@ fn every_row_is_there_when_exec_returns() {
 }
 
 #[test]
-fn a_successor_shares_the_journal_with_a_gateway_that_still_drains() {
+fn a_successor_takes_the_ports_and_shares_the_journal_of_a_gateway_that_still_drains() {
     let site = Site::new("");
     let mut old = site.serve();
     let (mut caller, mut running) = (old.send(&call()), site.api.hold());
     old.process.signal(Signal::TERM);
     eventually(|| !site.home.state_file("gateway.json").exists());
-    let new = site.serve();
+    let mut successor = site.home.serve(&site.api.url());
+    successor.env("PACELINE_LISTEN", old.address.to_string()).env("PACELINE_ADMIN", old.admin().to_string());
+    let new = Gateway::start(&mut successor);
     new.exchange(&site.api, &call(), &[success()]);
     running.send(&success());
     assert_eq!(caller.read().status(), 200);

@@ -81,10 +81,9 @@ impl Doubts {
         let key = self.0.entry(refused.sender.key);
         let is_budget = matches!(refusal.cause, Cause::Requests | Cause::InputTokens | Cause::OutputTokens);
         let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);
-        let is_mostly_cached = deposit.cache_read > refused.cost.input && slots.in_flight() > 0;
         let is_explained = match refusal.cause {
             Cause::Unknown => false,
-            Cause::InputTokens => !is_mostly_cached,
+            Cause::InputTokens => !may_charge_reads(head, refused.cost.input, deposit.cache_read),
             Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve(head, deposit.max_tokens),
             _ => true,
         };
@@ -109,6 +108,12 @@ fn shows_spent_budget(head: &Head, refused: &Reservation) -> bool {
         let is_spent = |(left, limit): (u64, u64)| left < limit / 10 && (left as f64) < FEW_CALLS * call;
         reading.remaining.zip(reading.limit).is_some_and(is_spent)
     })
+}
+
+/// The headers show room for the call's true cost, and it was mostly cached.
+fn may_charge_reads(head: &Head, cost: f64, cache_read: f64) -> bool {
+    let remaining = head.readings[Dimension::InputTokens as usize].remaining;
+    cache_read > cost && remaining.is_some_and(|left| left as f64 > cost)
 }
 
 /// A limiter that reserves `max_tokens` refuses calls while less than that is left, which the API does not.

@@ -22,13 +22,16 @@ pub fn obstacle(letter: &Letter) -> Option<&'static str> {
     obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
-pub fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
+/// It calls `open` only when it has a line to write, and gives the number of lines.
+pub fn export<W: Write>(open: impl FnOnce() -> Result<W>, reader: Option<&Reader>) -> Result<u64> {
     #[derive(Serialize)]
     struct Line<'a> {
         custom_id: String,
         /// Left as written, since the model sees the order of a tool's keys.
         params: BTreeMap<String, &'a RawValue>,
     }
+    let mut open = Some(open);
+    let mut out = None;
     let mut exported = 0;
     let mut left_out = BTreeMap::new();
     let ids: Vec<_> =
@@ -45,20 +48,23 @@ pub fn export(out: &mut impl Write, reader: Option<&Reader>) -> Result<()> {
                 let custom_id = format!("letter-{}-{}", letter.id, letter.body_hash);
                 let mut line = Line { custom_id, params };
                 line.params.remove("stream");
-                write_json(&mut *out, &line)?;
+                if let Some(open) = open.take() {
+                    out = Some(open()?);
+                }
+                out.iter_mut().try_for_each(|out| write_json(out, &line))?;
                 exported += 1;
             }
             (reason, _) => *left_out.entry(reason.unwrap_or("its body is not valid JSON")).or_default() += 1,
         }
     }
-    out.flush()?;
+    out.iter_mut().try_for_each(Write::flush)?;
     say!("paceline: exported {}", count(exported, "letter"));
     for (reason, letters) in left_out {
         let hint =
             if reason.contains("kept") { "; to keep them, set keep_bodies under [journal]" } else { "" };
         say!("paceline: left out {}: {reason}{hint}", count(letters, "letter"));
     }
-    Ok(())
+    Ok(exported)
 }
 
 /// The results of running one have the same ids.

@@ -106,6 +106,8 @@ impl Tally {
         summary.longest_wait_seconds = summary.longest_wait_seconds.max(waited_seconds);
         match waited_for {
             Some(cause) => *summary.seconds_waited.entry(cause).or_default() += waited_seconds,
+            // A shorter wait is only the spacing of a burst.
+            None if waited_seconds < 1.0 => {}
             None => summary.seconds_waited_for_no_limit += waited_seconds,
         }
         summary.turned_away += u64::from(matches!(ending, CallEnding::TurnedAway { .. }));

@@ -50,6 +50,9 @@ fn an_advisors_tokens_count_in_its_own_pool_and_are_no_call() {
     assert_eq!(total(&metrics, "tokens_total", "opus"), 370.0);
     assert_eq!(total(&metrics, "tokens_total", "sonnet"), 25.0);
     assert_eq!(total(&metrics, "calls_total", ""), 1.0);
+    // At $5 and $25 a million tokens.
+    assert!((total(&metrics, "cost_usd_total", "opus") - 0.00325).abs() < 1e-9, "{metrics}");
+    assert!(total(&metrics, "cost_usd_total", "sonnet") < 0.001, "{metrics}");
 }
 
 #[test]
