@@ -13,7 +13,9 @@ use crate::{
     CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Reason, Refusal, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
-    quota::{Demand, Deposit, Doubts, Event, Lesson, Portion, Quota, Sender, Slots, Wait, rounds_before},
+    quota::{
+        Demand, Deposit, Doubts, Event, Lesson, Portion, Quota, Refused, Sender, Slots, Wait, rounds_before,
+    },
     time::SECOND,
 };
 
@@ -312,7 +314,7 @@ impl Traffic {
                 && slots.could_explain(now, flight.sent(), flight.slot));
         let refusal = &Refusal { cause: if is_cap { Cause::Concurrency } else { cause }, ..refusal };
         let cost = self.cost(&flight.estimate);
-        self.quota.apply(now, &flight.reservation, Event::Refused { head, refusal, cost, lesson });
+        self.quota.apply(now, &flight.reservation, Event::Refused(Refused { head, refusal, cost, lesson }));
         if is_cap {
             let before = slots.learned_cap();
             slots.on_refusal(now, flight.sent(), flight.slot);
