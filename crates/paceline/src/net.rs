@@ -3,10 +3,10 @@
 use std::{
     io::{self, ErrorKind},
     net::{Ipv4Addr, SocketAddr},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
@@ -15,8 +15,6 @@ use tokio::{
 
 /// The kernel cuts this to its own limit.
 const BACKLOG: u32 = 65_535;
-/// For a gateway that is stopping to give up its port.
-const FREED_WITHIN: Duration = Duration::from_secs(1);
 
 pub async fn resolve(address: &str, flag: &str) -> Result<SocketAddr> {
     let mut found = tokio::net::lookup_host(address).await.into_iter().flatten();
@@ -25,19 +23,12 @@ pub async fn resolve(address: &str, flag: &str) -> Result<SocketAddr> {
 
 pub async fn bind(address: &str, flag: &str) -> Result<TcpListener> {
     let address = resolve(address, flag).await?;
-    let give_up = Instant::now() + FREED_WITHIN;
-    loop {
-        match listen(address) {
-            Ok(listener) => return Ok(listener),
-            Err(error) if error.kind() != ErrorKind::AddrInUse => {
-                bail!("cannot listen on {address} ({error}); choose another address with {flag}")
-            }
-            Err(_) if Instant::now() < give_up => sleep(Duration::from_millis(10)).await,
-            Err(_) => bail!(
-                "{address} is already in use; stop what listens there, or choose another port with {flag}"
-            ),
-        }
-    }
+    listen(address).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use; stop what listens there, or choose another port with {flag}"
+        ),
+        _ => anyhow!("cannot listen on {address} ({error}); choose another address with {flag}"),
+    })
 }
 
 /// A free port on this machine alone.

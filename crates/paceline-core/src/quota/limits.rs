@@ -119,10 +119,11 @@ impl Limits {
         self.throttles.iter_mut().for_each(|throttle| throttle.debit(stamp.at, amounts.scaled(weight)));
     }
 
-    pub fn charge_unseen(&mut self, start: Time, end: Stamp, amounts: Amounts) {
+    pub fn charge_unseen(&mut self, start: Time, end: Stamp, amounts: Amounts, weight: f64) {
         for budget in &mut self.budgets {
             budget.charge_unseen(start, end, amounts.of(budget.dimension));
         }
+        self.throttles.iter_mut().for_each(|throttle| throttle.debit(end.at, amounts.scaled(weight)));
     }
 
     /// `error` is the truth less what was charged for a call that ran from `start` to `end`.

@@ -284,9 +284,10 @@ impl Quota {
     /// Charges what a call to another pool, which left at `start`, turns out to have used of this one.
     pub fn charge_unseen(&mut self, start: Time, now: Time, sender: Sender, amounts: Amounts) {
         let end = self.stamp(now);
-        self.scopes.for_limits_of(sender, |limits| limits.charge_unseen(start, end, amounts));
+        let weight = self.own.weight();
+        self.scopes.for_limits_of(sender, |limits| limits.charge_unseen(start, end, amounts, weight));
         self.own.debit(now, amounts);
-        self.history.add(now, amounts.scaled(self.own.weight()));
+        self.history.add(now, amounts.scaled(weight));
     }
 
     pub fn apply(&mut self, now: Time, reservation: &Reservation, event: Event) {

@@ -61,12 +61,11 @@ impl SlotLag {
 
     /// The call that `tried` a guess was refused. Gives whether a longer one may help.
     pub fn lengthen(&mut self, tried: Duration) -> bool {
-        let longer = 2 * tried + STEP;
-        if longer > LONGEST {
+        if tried > LONGEST * 3 / 4 {
             self.seconds = FadingSum::default();
             return false;
         }
-        self.seconds.raise_to(self.now, longer.as_secs_f64());
+        self.seconds.raise_to(self.now, (2 * tried + STEP).min(LONGEST).as_secs_f64());
         true
     }
 }

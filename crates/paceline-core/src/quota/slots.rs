@@ -206,7 +206,10 @@ impl Slots {
         }
         let running = self.running_beside(slot);
         match self.learned.as_ref().filter(|learned| sent > learned.refused) {
-            Some(_) if self.came_too_soon(sent, slot) => self.misses += 1,
+            // Once slots are held, each longer lag has to be tried before the cap is doubted.
+            Some(_) if self.came_too_soon(sent, slot) => {
+                self.misses += u32::from(self.lag.length().is_zero())
+            }
             Some(learned) if learned.cap == running && !learned.was_exceeded => {
                 self.misses = self.misses.saturating_sub(1)
             }

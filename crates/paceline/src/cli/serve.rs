@@ -8,11 +8,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
 use clap::{Args, builder::BoolishValueParser};
 use paceline_claude::{BASE_URL_VARIABLES, Hasher};
 use tokio::{
+    net::TcpListener,
     signal::unix::{SignalKind, signal},
     time::{Instant, sleep, timeout},
 };
@@ -41,6 +42,7 @@ use crate::{
 const PORTS_KEPT_FOR: Duration = Duration::from_secs(30);
 /// For a gateway that makes way to let go of the state.
 const CLAIM_WITHIN: Duration = Duration::from_secs(5);
+const TAKE_OVER_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub(super) struct Mode {
@@ -135,23 +137,24 @@ impl Serve {
         // In a folder of this host's own, tenants' spending would start from nothing.
         let has_tenants = !settings.rules.tenant_names.is_empty();
         let state = if has_tenants { State::of(&root, &origin) } else { State::for_gateway(&root, &origin) };
-        let Some(mut writer) = claim(state).await? else {
-            let root = root.display();
-            bail!(
-                "another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir"
-            );
+        let (mut writer, [listener, admin]) = match bind_ports(&config).await {
+            Ok(ports) => {
+                ensure!(
+                    !origin.is_at(ports[0].local_addr()?),
+                    "the upstream {origin} is this gateway itself; give --upstream the API's address"
+                );
+                let writer = claim(state).await?.with_context(|| {
+                    let root = root.display();
+                    format!("another gateway for {origin} is using {root}; use that one, stop it, or choose another --state-dir")
+                })?;
+                (writer, ports)
+            }
+            Err(error) => take_over(state, &config).await.ok_or(error)?,
         };
         writer.tolerates_full_disk = true;
         let claimed_again = writer.until_claimed_again();
-        // After the claim, which is what tells a gateway that is stopping to give up its ports.
-        let listener = bind(&config.listen, "--listen").await?;
-        let admin = bind(&config.admin, "--admin").await?;
         let address = listener.local_addr()?;
         let admin_address = admin.local_addr()?;
-        ensure!(
-            !origin.is_at(address),
-            "the upstream {origin} is this gateway itself; give --upstream the API's address"
-        );
         let node = Node::start(&config, fleet, origin.clone(), writer, Some(address)).await?;
         if let Some(telemetry) = telemetry {
             node.gateway.telemetry.get_or_init(|| telemetry);
@@ -192,6 +195,27 @@ fn warn_of_tokens_in_clear(settings: &Settings, address: SocketAddr) {
             "tokens reach this gateway in clear; give --tls-cert and --tls-key, unless a proxy before it ends TLS"
         );
     }
+}
+
+async fn bind_ports(config: &Config) -> Result<[TcpListener; 2]> {
+    Ok([bind(&config.listen, "--listen").await?, bind(&config.admin, "--admin").await?])
+}
+
+/// A gateway that is stopping lets go of its state, and gives up its ports once another has claimed that.
+async fn take_over(state: State, config: &Config) -> Option<(Writer, [TcpListener; 2])> {
+    state.last_used()?;
+    let give_up = Instant::now() + TAKE_OVER_WITHIN;
+    let mut writer = None;
+    while Instant::now() < give_up {
+        writer = writer.or_else(|| state.clone().claim().ok()?);
+        if let Ok(ports) = bind_ports(config).await
+            && let Some(writer) = writer.take()
+        {
+            return Some((writer, ports));
+        }
+        sleep(Duration::from_millis(10)).await;
+    }
+    None
 }
 
 /// Takes the place of a gateway that a command has started. `None` if another `serve` has it.

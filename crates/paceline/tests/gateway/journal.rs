@@ -116,7 +116,6 @@ fn a_successor_takes_the_ports_and_shares_the_journal_of_a_gateway_that_still_dr
     let mut old = site.serve();
     let (mut caller, mut running) = (old.send(&call()), site.api.hold());
     old.process.signal(Signal::TERM);
-    eventually(|| !site.home.state_file("gateway.json").exists());
     let mut successor = site.home.serve(&site.api.url());
     successor.env("PACELINE_LISTEN", old.address.to_string()).env("PACELINE_ADMIN", old.admin().to_string());
     let new = Gateway::start(&mut successor);
