@@ -42,7 +42,7 @@ impl Governor {
     /// body. Dropping the future gives up its place.
     ///
     /// ```
-    /// # async fn send(_: &http::HeaderMap, _: &[u8]) -> std::io::Result<http::Response<Vec<u8>>> { unimplemented!() }
+    /// # async fn send(_: &http::HeaderMap, _: &[u8]) -> std::io::Result<http::Response<Vec<u8>>> { Ok(Default::default()) }
     /// # async fn example(governor: paceline_governor::Governor, headers: http::HeaderMap, body: &[u8])
     /// # -> Result<(), Box<dyn std::error::Error>> {
     /// let mut permit = governor.permit(&headers, body).await?;
