@@ -7,7 +7,7 @@ use crate::{
     Priority, Reading, Request, Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, OutputPlan, Pace, Repeat},
-    quota::{PendingOutput, Reservation, Sender, Slot},
+    quota::{PendingOutput, Quota, Reservation, Sender, Slot},
     time::SECOND,
 };
 
@@ -54,6 +54,11 @@ impl Load {
         }
     }
 
+    /// Output that a deposit covers asks no more of the budget.
+    pub fn less(self, deposit: Option<f64>) -> Self {
+        deposit.map_or(self, |_| Self { variance: self.variance.without_output(), ..Self::default() })
+    }
+
     /// `sign` is 1 to add, and -1 to take away.
     pub fn add(&mut self, other: &Load, sign: f64) {
         self.output_to_come += sign * other.output_to_come;
@@ -77,6 +82,8 @@ pub(crate) struct Flight {
     pub slot: Slot,
     pub estimate: Estimate,
     pub charged: Amounts,
+    /// What the quota holds in place of the output in `charged`.
+    pub deposit: Option<f64>,
     pub load: Load,
     pub began: Option<Time>,
     /// The output that its stream has shown, and when.
@@ -90,6 +97,12 @@ pub(crate) struct Flight {
 impl Flight {
     pub fn sent(&self) -> Time {
         self.reservation.stamp.at
+    }
+
+    pub fn return_deposit(&mut self, now: Time, quota: &mut Quota) {
+        if let Some(deposit) = self.deposit.take() {
+            quota.charge(now, self.reservation.sender, Amounts::output(self.charged.output - deposit));
+        }
     }
 
     /// The output so far and its speed, if the stream has gone on as it began.
@@ -124,6 +137,7 @@ impl Flight {
             Rate::default()
         };
         self.load.variance.output = scatter * produced * produced;
+        self.load = self.load.less(self.deposit);
         produced - std::mem::replace(&mut self.charged.output, produced)
     }
 }

@@ -141,7 +141,9 @@ impl Flights {
         for flight in self.flights.values_mut() {
             let plan = estimator.output(&flight.candidate.request, flight.candidate.is_cautious);
             let produced = flight.accrue(now, plan, &estimator.pace);
-            *by_sender.entry(flight.candidate.sender).or_default() += produced;
+            if flight.deposit.is_none() {
+                *by_sender.entry(flight.candidate.sender).or_default() += produced;
+            }
             *by_kind.entry(flight.candidate.request.kind).or_default() += produced;
             self.in_pool.add(flight, 1.0);
             self.by_workspace.entry(flight.candidate.sender.workspace).or_default().add(flight, 1.0);

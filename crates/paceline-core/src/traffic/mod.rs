@@ -1,11 +1,13 @@
 //! One pool's calls in flight, whichever node sent them. Each reserves its estimate when it leaves and settles the
 //! truth exactly once, and what its reply says goes to the quota and the estimator.
 
+mod deposits;
 mod flight;
 mod flights;
 
 use std::time::Duration;
 
+use deposits::Deposits;
 pub(crate) use flight::{Candidate, Flight, Load};
 use flights::Flights;
 
@@ -76,6 +78,7 @@ pub(crate) struct Traffic {
     pub estimator: Estimator,
     flights: Flights,
     doubts: Doubts,
+    deposits: Deposits,
     /// Calls whose prefixes are now readable, or will never be, for the pool to pass on.
     pub finished_writing: Vec<CallId>,
 }
@@ -87,6 +90,7 @@ impl Traffic {
             estimator: Estimator::default(),
             flights: Flights::default(),
             doubts: Doubts::new(),
+            deposits: Deposits::new(precision.token_rounding),
             finished_writing: Vec::new(),
         }
     }
@@ -135,11 +139,12 @@ impl Traffic {
         first: &Precedence,
     ) -> Check {
         let Candidate { sender, is_cautious, waits_out_outages, .. } = *candidate;
-        let own = Load::of(estimate, &self.estimator.pace);
+        let deposit = self.deposit(now, candidate);
+        let own = Load::of(estimate, &self.estimator.pace).less(deposit);
         let demand = |mut in_flight: Load, ahead: &Ahead| {
             in_flight.add(&ahead.load, 1.0);
             Demand {
-                cost: Amounts { requests: 1.0, input: estimate.input.tokens, output: 0.0 },
+                cost: Amounts { requests: 1.0, input: estimate.input.tokens, output: deposit.unwrap_or(0.0) },
                 ahead: ahead.cost,
                 calls_first: ahead.slots,
                 variance: in_flight.variance + own.variance,
@@ -161,6 +166,10 @@ impl Traffic {
         let wait = self.quota.check(now, &demand(self.flights.load_in_pool(sender), &first.in_pool));
         let wait = wait.longer(slots.check(now, first.in_pool.slots));
         if wait.is_over() { Check::Go } else { Check::PoolWaits(wait) }
+    }
+
+    fn deposit(&self, now: Time, candidate: &Candidate) -> Option<f64> {
+        self.deposits.of(now, &candidate.request, self.quota.stated(Dimension::OutputTokens))
     }
 
     /// Until `work` can have left: all of it, and the part in the sender's workspace. It errs early.
@@ -205,11 +214,14 @@ impl Traffic {
         is_paid: bool,
     ) {
         let charged = self.cost(&estimate).without_output();
-        let debit = if is_paid { Amounts::default() } else { charged };
+        let deposit = self.deposit(at, &candidate).filter(|_| !is_paid);
+        let debit =
+            if is_paid { Amounts::default() } else { charged + Amounts::output(deposit.unwrap_or(0.0)) };
         let flight = Flight {
             reservation: self.quota.reserve(at, id, candidate.sender, debit, candidate.is_probe()),
             slot: slots.enter(candidate.is_local),
-            load: Load::of(&estimate, &self.estimator.pace),
+            load: Load::of(&estimate, &self.estimator.pace).less(deposit),
+            deposit,
             candidate,
             estimate,
             charged,
@@ -244,6 +256,10 @@ impl Traffic {
 
     pub fn on_head(&mut self, now: Time, id: CallId, head: &Head) {
         let Some(flight) = self.flights.get_mut(id) else { return };
+        // Such a reply's headers come at its end.
+        if !flight.candidate.request.streamed {
+            flight.return_deposit(now, &mut self.quota);
+        }
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: false });
         flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
     }
@@ -306,7 +322,10 @@ impl Traffic {
                 .filter(|_| !flight.candidate.is_retry)
                 .map_or(0.0, |(_, tokens)| tokens),
         };
-        let lesson = self.doubts.on_refusal(now, &flight.reservation, head, &refusal, deposit, slots);
+        let lesson = match self.deposits.on_refusal(now, &flight, &refusal, &self.flights) {
+            true => Lesson::Chance,
+            false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, deposit, slots),
+        };
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown
                 && refusal.retry_after.is_none()
@@ -404,6 +423,7 @@ impl Traffic {
         spent: Option<Amounts>,
     ) -> Option<Box<Flight>> {
         let mut flight = self.flights.remove(id)?;
+        flight.return_deposit(now, &mut self.quota);
         let shown = flight.streamed.map_or(0.0, |(tokens, _)| tokens);
         let spent = spent.unwrap_or(Amounts { output: flight.charged.output.max(shown), ..flight.charged });
         self.quota.apply(now, &flight.reservation, Event::Corrected(spent - flight.charged));
