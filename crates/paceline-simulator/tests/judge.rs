@@ -316,3 +316,23 @@ fn nobody_is_turned_away_for_a_limit_that_no_header_states() {
     let Runs { tried, .. } = Runs::of(&draw, Sender::Paceline);
     assert_eq!((tried.finished, tried.turned_away), (tried.calls, 0));
 }
+
+#[test]
+fn max_tokens_that_a_limiter_holds_and_gives_back_are_used_again() {
+    assert_seeds_met(Family::Company, &[24_000_881, 24_000_823]);
+}
+
+#[test]
+fn a_refusal_that_names_nothing_is_not_taken_for_held_max_tokens() {
+    assert_seeds_met(Family::Limited, &[24_000_762, 24_002_222, 24_001_982]);
+}
+
+#[test]
+fn a_guessed_output_limit_rises_when_headers_show_more_refill() {
+    assert_seeds_met(Family::Limited, &[24_001_811]);
+}
+
+#[test]
+fn input_that_is_overestimated_on_arrival_does_not_close_a_window() {
+    assert!(time_ratio(24_001_187) < 1.1);
+}

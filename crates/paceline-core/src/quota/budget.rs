@@ -277,7 +277,7 @@ impl Budget {
         // The first call of a burst saw the most, and its reply may come last.
         let guess = remaining
             .filter(|_| limit.is_none())
-            .and_then(|remaining| self.guess_limit(remaining, sample.last_minute));
+            .and_then(|remaining| self.guess_limit(now, remaining, sample.last_minute));
         if is_overtaken && guess <= self.limit().map(|old| 2.0 * old) {
             return;
         }
@@ -309,15 +309,19 @@ impl Budget {
     }
 
     /// Stands in for a limit that no header states.
-    fn guess_limit(&mut self, remaining: u64, last_minute: f64) -> Option<f64> {
+    fn guess_limit(&mut self, now: Time, remaining: u64, last_minute: f64) -> Option<f64> {
         // A count of requests already has the call itself taken off.
         let before_call = remaining as f64 + f64::from(self.dimension == Dimension::Requests);
         self.most_remaining = self.most_remaining.max(before_call);
         let known = self.limit().unwrap_or(0.0);
         // What remains may be a few seconds' worth. Output is paced by the guess, so what has refilled counts too.
         let refilled = CERTAIN_SPENDING * last_minute - (self.most_remaining - before_call);
-        let is_too_low = self.dimension.counts_output() && refilled > known / CERTAIN_SPENDING;
-        let least = if is_too_low { refilled.round() } else { known };
+        let seemed_drained = self.room(now).is_some_and(|room| room.level < room.capacity / 2.0);
+        let least = match self.dimension.counts_output() {
+            true if seemed_drained && before_call >= self.most_remaining => refilled.round().max(2.0 * known),
+            true if refilled > known / CERTAIN_SPENDING => refilled.round(),
+            _ => known,
+        };
         (!self.is_limit_stated && remaining > 0).then_some(before_call.max(least))
     }
 

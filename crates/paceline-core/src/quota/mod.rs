@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use budget::Sample;
 pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
-pub(crate) use doubts::{Deposit, Doubts, Lesson};
+pub(crate) use doubts::{Doubts, Lesson, PassingCharges};
 use history::History;
 use limits::Limits;
 use outage::Outage;
@@ -170,6 +170,10 @@ impl Quota {
             Dimension::OutputTokens => [requests, input, tokens, Reading::default()],
             _ => head.readings,
         }
+    }
+
+    pub fn passing_overcharge(&self, now: Time) -> f64 {
+        self.history.passing_overcharge(now, Dimension::InputTokens)
     }
 
     pub fn spent_last_minute(&self) -> Amounts {

@@ -16,7 +16,8 @@ use crate::{
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
     quota::{
-        Demand, Deposit, Doubts, Event, Lesson, Portion, Quota, Refused, Sender, Slots, Wait, rounds_before,
+        Demand, Doubts, Event, Lesson, PassingCharges, Portion, Quota, Refused, Sender, Slots, Wait,
+        rounds_before,
     },
     time::SECOND,
 };
@@ -313,7 +314,7 @@ impl Traffic {
         flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
         let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
         let refusal = Refusal { cause, ..refusal.clone() };
-        let deposit = Deposit {
+        let charges = PassingCharges {
             max_tokens: flight.candidate.request.max_tokens.unwrap_or(0),
             // A call that is refused again may have missed the cache, and then needs the line to wait for it.
             cache_read: flight
@@ -321,10 +322,11 @@ impl Traffic {
                 .read
                 .filter(|_| !flight.candidate.is_retry)
                 .map_or(0.0, |(_, tokens)| tokens),
+            overcharge: self.quota.passing_overcharge(now),
         };
         let lesson = match self.deposits.on_refusal(now, &flight, &refusal, &self.flights) {
             true => Lesson::Chance,
-            false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, deposit, slots),
+            false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, charges, slots),
         };
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown

@@ -31,10 +31,12 @@ pub(crate) enum Lesson {
 /// What a limiter may charge a call on arrival beyond its cost, and give back while it runs. A wait that is worked out
 /// from such charges ends early.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Deposit {
+pub(crate) struct PassingCharges {
     pub max_tokens: u64,
     /// The part of its prompt that is cached.
     pub cache_read: f64,
+    /// By how much it may have overestimated the input of the calls that have just left.
+    pub overcharge: f64,
 }
 
 #[derive(Debug, Default)]
@@ -72,7 +74,7 @@ impl Doubts {
         refused: &Reservation,
         head: &Head,
         refusal: &Refusal,
-        deposit: Deposit,
+        charges: PassingCharges,
         slots: &Slots,
     ) -> Lesson {
         if refusal.spares_others {
@@ -83,8 +85,11 @@ impl Doubts {
         let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);
         let is_explained = match refusal.cause {
             Cause::Unknown => false,
-            Cause::InputTokens => !may_charge_reads(head, refused.cost.input, deposit.cache_read),
-            Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve(head, deposit.max_tokens),
+            Cause::InputTokens => {
+                charges.overcharge <= 2.0 * refused.cost.input
+                    && !may_charge_reads(head, refused.cost.input, charges.cache_read)
+            }
+            Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve(head, charges.max_tokens),
             _ => true,
         };
         if refusal.is_final || (is_explained && !is_wait_fixed) {
