@@ -16,6 +16,8 @@ use crate::{
 pub enum Fault {
     /// It would fail again, and other requests need not.
     Request,
+    /// The request's too: it is larger than a whole rate limit. Message Batches may still take it.
+    Oversize,
     /// Every request will fail until someone mends the account or a setting. With a name for the trouble.
     Account(&'static str),
     /// A 403 that does not say whether it is about this request or about the key.
@@ -51,11 +53,12 @@ pub fn read_fault(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Fault
     }
     // A gateway can tell this from its own estimate, where the reply alone cannot.
     if text(headers, "paceline-cause") == Some(Cause::Oversize.name()) {
-        return Fault::Request;
+        return Fault::Oversize;
     }
     match (read_refusal(status, headers, body).map(|refusal| refusal.cause), status.as_u16()) {
         (Some(cause @ (Cause::SpendCap | Cause::Subscription)), _) => Fault::Account(cause.name()),
-        (Some(Cause::Oversize | Cause::NotEntitled), _) => Fault::Request,
+        (Some(Cause::Oversize), _) => Fault::Oversize,
+        (Some(Cause::NotEntitled), _) => Fault::Request,
         (Some(Cause::Interrupted), _) | (None, ..300) => Fault::Interrupted,
         (Some(cause), _) => Fault::Upstream(cause),
         (None, 401) => Fault::Account("bad_key"),

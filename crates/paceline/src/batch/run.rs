@@ -145,6 +145,7 @@ impl<'a> Run<'a> {
                 () = ready(()), if has_room => self.feed().await,
             }
             self.work_off_backlogs().await;
+            self.context.direct.borrow_mut().is_working = self.has_work() || !remote_events.is_empty();
             self.results.note_in_flight(self.calls.in_flight() + self.dropped);
         }
         self.tasks.shutdown().await;
@@ -412,7 +413,12 @@ impl<'a> Run<'a> {
         match failed.fault {
             Fault::Postponed(_) => backlog.put_back(failed.request),
             Fault::Account(cause) => self.stop(Stop::new(cause, &message_of(&failed.error))).await,
-            Fault::Request => self.write_error(failed).await,
+            Fault::Oversize
+                if self.context.direct.borrow_mut().on_oversize(self.context.input, failed.request.row) =>
+            {
+                self.close(&failed.request)
+            }
+            Fault::Request | Fault::Oversize => self.write_error(failed).await,
             _ if self.stopping.is_cancelled() => {}
             _ if self.outage.is_off() => self.write_error(failed).await,
             _ => {
@@ -435,9 +441,13 @@ impl<'a> Run<'a> {
         self.write(&request, Err(error)).await;
     }
 
-    async fn write(&mut self, request: &Request, outcome: Result<String, String>) {
+    fn close(&mut self, request: &Request) {
         self.open.remove(request.body.bytes.len());
         self.context.limit.release(self.context.most_cost(request.row));
+    }
+
+    async fn write(&mut self, request: &Request, outcome: Result<String, String>) {
+        self.close(request);
         self.context.direct.borrow_mut().on_result(self.context.input, request.row, outcome.is_ok());
         let written = self.results.add(request.row, &request.id, outcome);
         self.on_write(written).await;

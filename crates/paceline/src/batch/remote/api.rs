@@ -166,7 +166,7 @@ impl Api {
             (Fault::Account(cause), _) => RemoteError::Final(Stop::new(cause, &message)),
             (Fault::RequestOrAccount, _) => RemoteError::Forbidden(message),
             (_, StatusCode::TOO_MANY_REQUESTS) => RemoteError::Later { message, wait, is_limit: true },
-            (Fault::Request, _) => RemoteError::Rejected(message),
+            (Fault::Request | Fault::Oversize, _) => RemoteError::Rejected(message),
             (Fault::Postponed(_) | Fault::Upstream(Cause::Overloaded | Cause::Unreachable), _) => {
                 RemoteError::Later { message, wait, is_limit: false }
             }

@@ -6,6 +6,7 @@ use jiff::{Span, SpanRelativeTo, Timestamp, ZonedDateTime, civil};
 use paceline_claude::{Models, Tier};
 use paceline_core::{Dimension, Tokens};
 
+use super::oversize::Oversize;
 use crate::{admin::PoolView, batch::input::Input};
 
 /// For estimates that err, refusals and retries.
@@ -97,7 +98,10 @@ struct Replies {
 /// What the direct calls have left to do, and what their replies have shown.
 pub struct Direct {
     pub backlog: Work,
+    /// Some of the backlog can still be sent. Requests that have used up their tries cannot.
+    pub is_working: bool,
     pub errors: usize,
+    pub oversize: Oversize,
     /// For each pool.
     replies: Vec<Replies>,
     /// For each pool, the lowest that the vendor publishes.
@@ -111,12 +115,29 @@ impl Direct {
         let replies = vec![Replies::default(); input.pools.len()];
         let least_limits =
             input.pools.iter().map(|pool| models.published_limits(pool, Tier::Start)).collect();
-        Self { backlog, errors: 0, replies, least_limits, longest_reply: Duration::ZERO }
+        Self {
+            backlog,
+            is_working: false,
+            errors: 0,
+            oversize: Oversize::default(),
+            replies,
+            least_limits,
+            longest_reply: Duration::ZERO,
+        }
     }
 
     pub fn on_result(&mut self, input: &Input, row: usize, is_success: bool) {
         self.backlog.add(input, row, -1.0);
         self.errors += usize::from(!is_success);
+    }
+
+    /// Gives whether Message Batches takes it over.
+    pub fn on_oversize(&mut self, input: &Input, row: usize) -> bool {
+        let is_taken = self.oversize.offer(row as u32);
+        if is_taken {
+            self.backlog.add(input, row, -1.0);
+        }
+        is_taken
     }
 
     pub fn on_reply(&mut self, input: &Input, row: usize, tokens: Tokens, took: Duration) {

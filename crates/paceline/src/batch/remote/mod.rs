@@ -7,6 +7,7 @@ mod collecting;
 pub mod deadline;
 mod events;
 mod failures;
+mod oversize;
 mod pauses;
 mod searching;
 mod steering;
@@ -121,8 +122,9 @@ impl<'a> Remote<'a> {
         for id in self.file.submissions.iter().filter_map(|submission| submission.id.as_ref()) {
             self.events.say(format!("going on with {id}, from an earlier run")).await;
         }
+        self.context.direct.borrow_mut().oversize.is_taking = self.route.submits;
         stopping.run_until_cancelled(self.try_some_directly()).await.transpose()?;
-        while !stopping.is_cancelled() && self.has_work() {
+        while !stopping.is_cancelled() && (self.take_back_oversize() || self.has_work()) {
             if let Err(error) = self.take_turn(stopping).await {
                 self.on_error(error).await?;
             }
@@ -134,6 +136,19 @@ impl<'a> Remote<'a> {
             true => Err(Stop::new("cancelled", "")),
             false => Ok(()),
         }
+    }
+
+    /// Gives whether direct calls may bring more.
+    fn take_back_oversize(&mut self) -> bool {
+        let mut direct = self.context.direct.borrow_mut();
+        self.queue.extend(direct.oversize.take_returned());
+        let has_time = self.steering.as_ref().is_some_and(|steering| !steering.left().is_zero());
+        direct.oversize.is_taking = self.route.submits && has_time;
+        direct.oversize.is_taking && direct.is_working
+    }
+
+    fn can_go_directly(&self, row: u32) -> bool {
+        !self.context.direct.borrow().oversize.contains(row)
     }
 
     fn has_work(&self) -> bool {
@@ -214,12 +229,18 @@ impl<'a> Remote<'a> {
                 let pools = self.pools().await;
                 let direct = self.context.direct.borrow();
                 let estimate = TimeEstimate::new(steering.left(), steering.whole, &direct, input, &pools);
+                let can_go = |row: &u32| self.can_go_directly(*row);
                 let newest_first = self.file.submissions.iter().rev();
-                let submitted: Vec<_> =
-                    newest_first.map(|submission| Work::of(input, submission.rows(input))).collect();
-                let plan = steering.decide(&estimate, input, &direct.backlog, &self.queue, &submitted);
+                let submitted: Vec<_> = newest_first
+                    .map(|submission| Work::of(input, submission.rows(input).filter(can_go)))
+                    .collect();
+                let (queue, oversize): (VecDeque<_>, VecDeque<_>) =
+                    self.queue.iter().copied().partition(can_go);
+                let plan = steering.decide(&estimate, input, &direct.backlog, &queue, &submitted);
+                self.queue = queue;
+                self.queue.extend(&oversize);
                 match self.route.submits {
-                    true => (plan.cancel, plan.send_directly, plan.submit),
+                    true => (plan.cancel, plan.send_directly, plan.submit + oversize.len()),
                     false => (plan.cancel, self.queue.len(), 0),
                 }
             }
@@ -283,6 +304,11 @@ impl<'a> Remote<'a> {
     async fn cancel_newest(&mut self, most: usize) -> Result<(), RemoteError> {
         let may_ask = self.failing_since.is_none() || self.polls.is_over();
         for index in (0..self.file.submissions.len()).rev().take(most).filter(|_| may_ask) {
+            let is_of_use =
+                self.file.submissions[index].rows(self.context.input).any(|row| self.can_go_directly(row));
+            if !is_of_use {
+                continue;
+            }
             let submission = &mut self.file.submissions[index];
             let Some(id) = submission.id.clone().filter(|_| !submission.is_cancelled) else { continue };
             // Noted first, or after a kill the cancellation would look like someone else's.

@@ -277,6 +277,15 @@ fn by_uses_batches_when_they_are_quick_and_goes_directly_when_they_never_end() {
 }
 
 #[test]
+fn a_request_over_the_whole_input_limit_goes_through_batches() {
+    for flags in ["--by 10h", "--by 10m --max-outage 0", "--via batches --try-first 2"] {
+        let stage = Stage::new("--itpm 1000 --batch-seconds 0", 4, with_document);
+        stage.run(flags).assert_is(0, [4, 0, 0]);
+        assert_eq!(stage.assert_each_paid_once(), [0, 4]);
+    }
+}
+
+#[test]
 fn a_submission_file_of_format_1_is_resumed() {
     let stage = Stage::new("--batch-seconds 0", 2, |_, _| {});
     let line = |id, number| json!({ "custom_id": id, "params": { "model": "claude-sonnet-5", "max_tokens": number, "messages": [{ "role": "user", "content": "?" }] } });
