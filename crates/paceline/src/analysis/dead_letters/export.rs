@@ -22,42 +22,53 @@ pub fn obstacle(letter: &Letter) -> Option<&'static str> {
     obstacles.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
+#[derive(Serialize)]
+struct Line {
+    custom_id: String,
+    /// Left as written, since the model sees the order of a tool's keys.
+    params: BTreeMap<String, Box<RawValue>>,
+}
+
+/// The error is why it is left out.
+fn line_of(letter: &Letter, body: String) -> Result<Line, &'static str> {
+    if let Some(reason) = obstacle(letter) {
+        return Err(reason);
+    }
+    // In JSON these can only be spacing.
+    let body = body.replace(['\n', '\r', '\t'], " ");
+    let params = serde_json::from_str(&body).map_err(|_| "its body is not valid JSON")?;
+    let mut line = Line { custom_id: format!("letter-{}-{}", letter.id, letter.body_hash), params };
+    line.params.remove("stream");
+    Ok(line)
+}
+
 /// It calls `open` only when it has a line to write, and gives the number of lines.
 pub fn export<W: Write>(open: impl FnOnce() -> Result<W>, reader: Option<&Reader>) -> Result<u64> {
-    #[derive(Serialize)]
-    struct Line<'a> {
-        custom_id: String,
-        /// Left as written, since the model sees the order of a tool's keys.
-        params: BTreeMap<String, &'a RawValue>,
-    }
-    let mut open = Some(open);
-    let mut out = None;
-    let mut exported = 0;
-    let mut left_out = BTreeMap::new();
     let ids: Vec<_> =
         open_letters(reader)?.map(|letter| letter.map(|letter| letter.id)).collect::<Result<_, _>>()?;
-    for &id in ids.iter().rev() {
-        // One at a time, as bodies may be large. One that has closed meanwhile is gone.
-        let Some((letter, body)) = reader.map(|reader| reader.letter(id)).transpose()?.flatten() else {
-            continue;
-        };
-        // In JSON these can only be spacing.
-        let body = body.unwrap_or_default().replace(['\n', '\r', '\t'], " ");
-        match (obstacle(&letter), serde_json::from_str(&body)) {
-            (None, Ok(params)) => {
-                let custom_id = format!("letter-{}-{}", letter.id, letter.body_hash);
-                let mut line = Line { custom_id, params };
-                line.params.remove("stream");
-                if let Some(open) = open.take() {
-                    out = Some(open()?);
-                }
-                out.iter_mut().try_for_each(|out| write_json(out, &line))?;
-                exported += 1;
+    // One at a time, as bodies may be large. One that has closed meanwhile is gone.
+    let mut letters = ids.iter().rev().filter_map(|&id| reader?.letter(id).transpose());
+    let mut left_out = BTreeMap::new();
+    let mut next_line = || -> Result<_> {
+        while let Some((letter, body)) = letters.next().transpose()? {
+            match line_of(&letter, body.unwrap_or_default()) {
+                Ok(line) => return Ok(Some(line)),
+                Err(reason) => *left_out.entry(reason).or_default() += 1,
             }
-            (reason, _) => *left_out.entry(reason.unwrap_or("its body is not valid JSON")).or_default() += 1,
         }
+        Ok(None)
+    };
+    let mut exported = 0;
+    let mut next = next_line()?;
+    if next.is_some() {
+        let mut out = open()?;
+        while let Some(line) = next {
+            write_json(&mut out, &line)?;
+            exported += 1;
+            next = next_line()?;
+        }
+        out.flush()?;
     }
-    out.iter_mut().try_for_each(Write::flush)?;
     say!("paceline: exported {}", count(exported, "letter"));
     for (reason, letters) in left_out {
         let hint =
