@@ -163,6 +163,11 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// What the ceilings leave of a pool's limit per minute. `None` if there is neither.
+    pub fn usable(&self, pool: &str, dimension: Dimension, limit: Option<f64>) -> Option<f64> {
+        self.ceilings_of(pool).on(dimension, limit).into_iter().chain(limit).reduce(f64::min)
+    }
+
     pub(crate) fn ceilings_of(&self, pool: &str) -> Ceilings {
         let own = self.pool_ceilings.get(pool).copied().unwrap_or_default();
         let all = self.ceilings;

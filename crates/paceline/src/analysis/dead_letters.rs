@@ -1,6 +1,6 @@
 //! The calls that ran out of attempts or time: look at them, run them again, or forget them.
 
-mod export;
+pub(crate) mod export;
 mod text;
 
 use std::{

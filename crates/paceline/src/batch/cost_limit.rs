@@ -49,7 +49,7 @@ impl CostLimit {
         Stop::new(
             "max_cost",
             &format!(
-                "{spent} is spent, and the next request could pass the limit of {most}; raise --max-cost"
+                "{spent} is spent, and with what unfinished calls may cost, the next request could pass the limit of {most}; raise --max-cost"
             ),
         )
     }

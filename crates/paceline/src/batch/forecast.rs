@@ -8,7 +8,7 @@ use std::{
 };
 
 use paceline_claude::{Models, Service};
-use paceline_core::{Digest, LONG_LIFETIME, Outline, Price, Request, add_costs};
+use paceline_core::{Digest, Dimension, LONG_LIFETIME, Outline, Policy, Price, Request, add_costs};
 pub use report::Report;
 use report::{Warnings, Work};
 
@@ -146,8 +146,12 @@ impl<'a> Forecast<'a> {
         Some(input * prompt + price.output * request.max_tokens.unwrap_or(0) as f64)
     }
 
-    pub fn finish(self) -> (Report, Sharing) {
-        let limits = |pool: &str| self.limits.of(self.models, pool);
+    pub fn finish(self, ceilings: &Policy) -> (Report, Sharing) {
+        let limits = |pool: &str| {
+            let stated = self.limits.of(self.models, pool).map(|limit| limit.map(|limit| limit as f64));
+            let usable = |index| ceilings.usable(pool, Dimension::ALL[index], stated[index]);
+            std::array::from_fn(|index| usable(index).map(|limit| limit.ceil() as u64))
+        };
         let mut report = Report::new(self.pools, limits, self.warnings, self.auto_caches);
         report.has_tier = self.limits.tier.is_some();
         report.set_route(self.is_via_batches, self.models.prices.batches_factor());

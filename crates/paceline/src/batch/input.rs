@@ -138,8 +138,9 @@ impl Input {
                     && (line.custom_id.is_null() || id_of(line, 0).is_ok_and(|it| hash(&[&it]) == id))
             };
             let id = lines.find(is_it).map(|line| line.custom_id);
-            let id =
-                id.filter(|id| !id.is_null()).map_or("that it would be given".into(), |id| id.to_string());
+            let id = id
+                .filter(|id| !id.is_null())
+                .map_or("the one that it gets for having none".into(), |id| id.to_string());
             problems.push(format!(
                 "line {later} of {} has a duplicate custom_id: {id} is also on line {earlier}",
                 self.name

@@ -59,6 +59,7 @@ use self::{
     summary::Summary,
 };
 use crate::{
+    analysis::dead_letters::export::close_replayed,
     call_headers::{self, Header, HeaderParser},
     cli::{
         Target,
@@ -163,7 +164,7 @@ impl Batch {
         let input = Input::check(&self.file, &models, wants_outlines, &mut |line, request, outline| {
             forecast.add(line, request, outline)
         })?;
-        let (forecast, mut sharing) = forecast.finish();
+        let (forecast, mut sharing) = forecast.finish(&config.ceilings(&models)?);
         let Some(output) = output else {
             if self.output.is_some() || self.max_cost.is_some() {
                 say!(
@@ -213,6 +214,12 @@ impl Batch {
             let context =
                 Context { input: &input, models: &models, sharing: &sharing, limit: &limit, direct };
             self.send(&config, context, rows, headers, &mut results, &mut summary).await?;
+        }
+        if !is_emulated && !results.replayed.is_empty() {
+            let journal = self.joining().await?.state().journal_path();
+            if let Err(error) = close_replayed(&journal, &results.replayed) {
+                say!("paceline: the dead letters that have now succeeded may still be open: {error:#}");
+            }
         }
         summary.seconds_late = self.by.and_then(|by| by.elapsed().ok()).map(|late| late.as_secs_f64());
         summary.close(&results, began.elapsed());

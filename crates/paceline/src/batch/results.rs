@@ -21,7 +21,10 @@ use super::{
     result_line::ResultLine,
     resuming::{Resuming, identity, open},
 };
-use crate::files::{lines::name_of, replace, sync_name};
+use crate::{
+    analysis::dead_letters::export::ID_PREFIX,
+    files::{lines::name_of, replace, sync_name},
+};
 
 const LINE_START: &str = r#"{"custom_id":"#;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -37,6 +40,8 @@ pub struct Results {
     pub retried: usize,
     /// Results that another program erased during the run.
     pub vanished: usize,
+    /// The ids of exported dead letters that have succeeded in this run.
+    pub replayed: Vec<String>,
     path: PathBuf,
     file: File,
     /// Of the lines that are whole.
@@ -69,6 +74,7 @@ impl Results {
             lost: 0,
             retried: 0,
             vanished: 0,
+            replayed: Vec::new(),
             file: open(&path).context(cannot_write.clone())?,
             path,
             length: 0,
@@ -211,6 +217,9 @@ impl Results {
             Ok(message) => ("succeeded", "message", message),
             Err(error) => ("errored", "error", error),
         };
+        if outcome.is_ok() && id.starts_with(ID_PREFIX) {
+            self.replayed.push(id.into());
+        }
         // In JSON these can only be spacing.
         let id = printable(&Value::from(id).to_string());
         let json = json.replace(['\n', '\r'], "");

@@ -174,7 +174,11 @@ impl fmt::Display for Summary {
             write!(f, "\nStopped: {stop}. {next} to resume.")?;
         }
         if self.to_send_again > 0 {
-            write!(f, " That will send again {} in flight.", count(self.to_send_again as u64, "call"))?;
+            write!(
+                f,
+                " That will send again {} that may have run.",
+                count(self.to_send_again as u64, "call")
+            )?;
         }
         if self.at_batches > 0 && self.stopped.as_ref().is_none_or(|stop| stop.cause != "unproven_batch") {
             let requests = count(self.at_batches as u64, "request");

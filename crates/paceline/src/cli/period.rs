@@ -173,7 +173,7 @@ fn day(text: &str, today: Date) -> Option<Date> {
     }
 }
 
-fn time_of_day(text: &str) -> Option<Time> {
+pub fn time_of_day(text: &str) -> Option<Time> {
     let text = text.trim().trim_start_matches("at ").replace(' ', "");
     match text.as_str() {
         "midnight" => Some(Time::midnight()),

@@ -175,7 +175,8 @@ impl Config {
                 }
             )
         })?;
-        let files = [&mut config.api_key_file, &mut config.tls_cert, &mut config.tls_key];
+        let files =
+            [&mut config.state_dir, &mut config.api_key_file, &mut config.tls_cert, &mut config.tls_key];
         for file in files.into_iter().flatten() {
             *file = path.with_file_name("").join(&file);
         }
@@ -202,14 +203,8 @@ impl Config {
         names.filter(|name| !models.knows(name.trim_end_matches("/fast"))).collect()
     }
 
-    pub fn policy(&self, models: &Models, hasher: &Hasher) -> Result<Policy> {
-        let default = Policy::default();
-        let effort = Priority::ALL.map(|priority| {
-            let class = self.priorities.get(&priority);
-            let deadline = class.and_then(|class| class.deadline_seconds).or(self.deadline_seconds);
-            let attempts = class.and_then(|class| class.max_attempts).or(self.max_attempts);
-            Effort { deadline: deadline.map(|seconds| seconds.0), attempts: attempts.map(NonZeroU32::get) }
-        });
+    /// A policy with nothing but those.
+    pub fn ceilings(&self, models: &Models) -> Result<Policy> {
         for ceilings in self.pools.values().chain([&self.limits]) {
             let share = ceilings.share.unwrap_or(1.0);
             ensure!(
@@ -228,9 +223,19 @@ impl Config {
                 "bad setting: two [pools] tables name the pool {pool}; keep one"
             );
         }
+        Ok(Policy { ceilings: self.limits, pool_ceilings, ..Policy::default() })
+    }
+
+    pub fn policy(&self, models: &Models, hasher: &Hasher) -> Result<Policy> {
+        let default = Policy::default();
+        let effort = Priority::ALL.map(|priority| {
+            let class = self.priorities.get(&priority);
+            let deadline = class.and_then(|class| class.deadline_seconds).or(self.deadline_seconds);
+            let attempts = class.and_then(|class| class.max_attempts).or(self.max_attempts);
+            Effort { deadline: deadline.map(|seconds| seconds.0), attempts: attempts.map(NonZeroU32::get) }
+        });
         Ok(Policy {
             effort,
-            assumed_patience: default.assumed_patience,
             observe: self.observe,
             auto_cache: self.auto_cache,
             first_backoff: self.first_backoff_seconds.map_or(default.first_backoff, |seconds| seconds.0),
@@ -242,11 +247,10 @@ impl Config {
                 .map_or(default.max_queued_calls, |calls| calls.get() as usize),
             max_queued_bytes: self.max_queued_bytes(),
             max_in_flight: self.max_in_flight.map(NonZeroU32::get),
-            ceilings: self.limits,
-            pool_ceilings,
             tenants: self.tenants.by_id()?,
             members: self.tenants.members(hasher)?,
             highest_priority: self.highest_priority,
+            ..self.ceilings(models)?
         })
     }
 

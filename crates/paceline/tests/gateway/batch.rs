@@ -262,6 +262,27 @@ fn a_dry_run_names_the_binding_budget_and_the_time() {
 }
 
 #[test]
+fn a_dry_run_keeps_to_the_ceilings_in_the_settings() {
+    for (settings, seconds) in [("requests_per_minute = 25", 180.0), ("share = 0.5", 60.0)] {
+        let site = Site::new(&format!("[limits]\n{settings}"), 100);
+        assert_eq!(site.run(&["--dry-run", "--rpm", "100"], &[]).summary["least_seconds"], seconds);
+    }
+}
+
+#[test]
+fn a_relative_state_folder_starts_from_the_settings_file() {
+    let site = Site::new("", 1);
+    fs::create_dir(site.home.path("team")).unwrap();
+    site.write("team/paceline.toml", "state_dir = 'kept'");
+    let mut command = site.home.command(&["batch", "in.jsonl", "-o", "out.jsonl", "--json"]);
+    command.args(["--config", "team/paceline.toml", "--upstream", &site.api.url()]);
+    let process = Process::start(command.env("ANTHROPIC_API_KEY", KEY));
+    site.api.answer(&success());
+    finish(process).assert_is(0, [1, 0, 0]);
+    assert!(site.home.path("team/kept").exists() && !site.home.path("kept").exists());
+}
+
+#[test]
 fn a_dry_run_names_the_lines_and_models_that_will_not_work() {
     let site = Site::new("", 0);
     let (quoted, long) = (lines(12).replace("64", "\"64\""), body(&"word ".repeat(5_000)));

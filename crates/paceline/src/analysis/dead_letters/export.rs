@@ -1,14 +1,16 @@
 //! Letters as lines for `batch`.
 
-use std::{collections::BTreeMap, io::Write};
+use std::{collections::BTreeMap, io::Write, path::Path};
 
 use anyhow::Result;
-use paceline_journal::{Letter, Reader, text::count};
+use paceline_journal::{Letter, Reader, purge_letters, text::count};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::open_letters;
 use crate::print::write_json;
+
+pub const ID_PREFIX: &str = "letter-";
 
 /// Why it cannot simply be run again.
 pub fn obstacle(letter: &Letter) -> Option<&'static str> {
@@ -29,6 +31,10 @@ struct Line {
     params: BTreeMap<String, Box<RawValue>>,
 }
 
+fn custom_id(letter: &Letter) -> String {
+    format!("{ID_PREFIX}{}-{}", letter.id, letter.body_hash)
+}
+
 /// The error is why it is left out.
 fn line_of(letter: &Letter, body: String) -> Result<Line, &'static str> {
     if let Some(reason) = obstacle(letter) {
@@ -37,7 +43,7 @@ fn line_of(letter: &Letter, body: String) -> Result<Line, &'static str> {
     // In JSON these can only be spacing.
     let body = body.replace(['\n', '\r', '\t'], " ");
     let params = serde_json::from_str(&body).map_err(|_| "its body is not valid JSON")?;
-    let mut line = Line { custom_id: format!("letter-{}-{}", letter.id, letter.body_hash), params };
+    let mut line = Line { custom_id: custom_id(letter), params };
     line.params.remove("stream");
     Ok(line)
 }
@@ -82,4 +88,22 @@ pub fn export<W: Write>(open: impl FnOnce() -> Result<W>, reader: Option<&Reader
 pub fn is_export(start: &str) -> bool {
     let after_id = start.strip_prefix(r#"{"custom_id":"letter-"#).and_then(|rest| rest.split_once('"'));
     after_id.is_some_and(|(_, rest)| rest.starts_with(r#","params":"#))
+}
+
+/// Closes the letters whose exported lines have succeeded. The gateway has closed only those that were sent through it
+/// with their own key.
+pub fn close_replayed(journal: &Path, custom_ids: &[String]) -> Result<()> {
+    let reader = Reader::open(journal)?;
+    let mut open = Vec::new();
+    for name in custom_ids {
+        let Some(id) = name.split('-').nth(1).and_then(|id| id.parse().ok()) else { continue };
+        if reader.letter(id)?.is_some_and(|(letter, _)| custom_id(&letter) == *name) {
+            open.push(id);
+        }
+    }
+    drop(reader);
+    if !open.is_empty() {
+        purge_letters(journal, &open)?;
+    }
+    Ok(())
 }

@@ -35,6 +35,7 @@ enum Wait {
 
 const REFILLS: Wait = Wait::Helps("The budget refills continuously, usually within a minute.");
 const BACK_OFF: Wait = Wait::Helps("Back off for 1, 2, 4 and 8 s, with jitter.");
+const COME_BACK: Wait = Wait::Helps("Wait for as long as the reply's retry-after says.");
 
 type Words = (String, Wait, String);
 
@@ -183,12 +184,12 @@ fn own_error(code: &str) -> Option<Words> {
     let (meaning, wait, remedy) = match code {
         "deadline" => (
             "Paceline turned the call away unsent: the line for a limit is longer than its deadline.",
-            BACK_OFF,
+            COME_BACK,
             "Retry, or raise paceline-deadline and the SDK's timeout. `paceline diagnose` says what to change.",
         ),
         "queue_full" => (
             "Paceline turned the call away unsent: its queue is full.",
-            BACK_OFF,
+            COME_BACK,
             "Retry, and start fewer calls at once. `paceline diagnose` says what to change.",
         ),
         "shutting_down" => {

@@ -7,7 +7,7 @@ use paceline_claude::{Models, Tier};
 use paceline_core::{Dimension, Tokens};
 
 use super::oversize::Oversize;
-use crate::{admin::PoolView, batch::input::Input};
+use crate::{admin::PoolView, batch::input::Input, cli::period::time_of_day};
 
 /// For estimates that err, refusals and retries.
 const PADDING: f64 = 1.15;
@@ -26,9 +26,7 @@ pub fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
 }
 
 fn next_time(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
-    if let Ok(clock) =
-        civil::Time::strptime("%H:%M", text).or_else(|_| civil::Time::strptime("%H:%M:%S", text))
-    {
+    if let Some(clock) = time_of_day(&text.to_lowercase()) {
         let today = now.with().time(clock).build().ok()?;
         return Some(if today > *now { today } else { today.tomorrow().ok()? }.timestamp());
     }
@@ -195,11 +193,12 @@ impl<'a> TimeEstimate<'a> {
 
     /// At the limit, with nothing to spare.
     pub fn least_time(&self, work: &Work) -> f64 {
-        self.time(work, 1.0)
+        self.time(work, 1.0, true)
     }
 
+    /// A limit on requests may be enforced by the second, which shows only once it refuses a burst.
     pub fn safe_time(&self, work: &Work) -> f64 {
-        self.time(work, PADDING)
+        self.time(work, PADDING, false)
     }
 
     /// Whether the direct calls would keep the limit in use for a while with so much work.
@@ -207,7 +206,7 @@ impl<'a> TimeEstimate<'a> {
         self.least_time(work) > self.direct.longest_reply.as_secs_f64() + CANCEL_SECONDS.0
     }
 
-    fn time(&self, work: &Work, padding: f64) -> f64 {
+    fn time(&self, work: &Work, padding: f64, stores_requests: bool) -> f64 {
         let mut longest: f64 = 0.0;
         for (lane, (&amounts, pool)) in work.0.iter().zip(&self.pools).enumerate() {
             let (input, output) = self.direct.tokens_of(lane, amounts);
@@ -224,7 +223,9 @@ impl<'a> TimeEstimate<'a> {
                     Dimension::OutputTokens => output,
                     Dimension::Tokens => input + output,
                 };
-                let minutes_in_store = budget.headroom.min(budget.burst_seconds.unwrap_or(60.0) / 60.0);
+                let is_stored = stores_requests || budget.dimension != Dimension::Requests;
+                let burst_seconds = budget.burst_seconds.unwrap_or(if is_stored { 60.0 } else { 0.0 });
+                let minutes_in_store = budget.headroom.min(burst_seconds / 60.0);
                 let ours = budget.limit * (1.0 - budget.outside_share).max(0.1);
                 let per_minute = budget.ramp_allowance.map_or(ours, |allowance| allowance.min(ours));
                 let minutes =
@@ -251,6 +252,7 @@ mod tests {
         let read = |text| next_time(text, &now).map(|time| time.to_string());
         for (text, expected) in [
             ("7:00", "2027-03-02T05:00:00Z"),
+            ("7 AM", "2027-03-02T05:00:00Z"),
             ("23:30:15", "2027-03-01T21:30:15Z"),
             ("1h 30m", "2027-03-01T21:30:00Z"),
             ("2027-03-03 07:00", "2027-03-03T05:00:00Z"),

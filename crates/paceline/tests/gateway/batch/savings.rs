@@ -277,6 +277,14 @@ fn by_uses_batches_when_they_are_quick_and_goes_directly_when_they_never_end() {
 }
 
 #[test]
+fn by_is_in_time_where_requests_are_limited_by_the_second() {
+    let stage = Stage::new("--rpm 300 --request-burst-seconds 1 --batch-seconds 1000000", 50, |_, _| {});
+    let ran = stage.run("--by 20s");
+    assert_eq!(stage.assert_each_paid_once(), [50, 0]);
+    assert!(ran.summary["seconds_late"].is_null(), "{}", ran.log);
+}
+
+#[test]
 fn a_request_over_the_whole_input_limit_goes_through_batches() {
     for flags in ["--by 10h", "--by 10m --max-outage 0", "--via batches --try-first 2"] {
         let stage = Stage::new("--itpm 1000 --batch-seconds 0", 4, with_document);

@@ -62,6 +62,24 @@ fn a_replay_of_an_export_closes_one_letter_of_the_same_key() {
 }
 
 #[test]
+fn a_batch_closes_the_letters_of_an_export_whatever_its_key() {
+    let site = Site::new(KEEP_BODIES);
+    let gateway = site.serve();
+    gateway.exchange(&site.api, &call(), &[overloaded()]);
+    site.dead_letters(&["export", "--output", "again.jsonl"]);
+    gateway.exchange(&site.api, &call_with("top_k", json!(5)), &[overloaded()]);
+
+    let mut command = site.home.command(&["batch", "again.jsonl", "-o", "out.jsonl", "--state-dir", "state"]);
+    command.args(["--upstream", &site.api.url()]).env("ANTHROPIC_API_KEY", "another");
+    let mut batch =
+        command.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn().unwrap();
+    site.api.answer(&success());
+    assert!(batch.wait().unwrap().success());
+    let ids: Vec<_> = site.letters().iter().map(|letter| letter["id"].clone()).collect();
+    assert_eq!(ids, [2]);
+}
+
+#[test]
 fn an_sdks_retries_share_one_letter_and_its_success_closes_it() {
     let site = Site::new("max_attempts = 1");
     let gateway = site.serve();
