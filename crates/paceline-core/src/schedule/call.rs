@@ -82,6 +82,8 @@ pub(crate) struct Call {
     pub(super) place: Place,
     /// Its number in its flow.
     pub(super) position: u64,
+    /// The input of smaller calls that it has let go first.
+    pub(super) overtaken_by: f64,
     pub(super) latest_start: Time,
     pub(super) setbacks: Option<Setbacks>,
     pub(super) backs_off_until: Time,
@@ -123,6 +125,7 @@ impl Call {
             causes_then: Totals::default(),
             place: Place { can_wait: true, arrival: id, call: id },
             position: 0,
+            overtaken_by: 0.0,
             latest_start: now,
             setbacks: None,
             backs_off_until: now,

@@ -5,6 +5,7 @@ mod blocked;
 mod call;
 mod forecast;
 mod hang_ups;
+mod overtaking;
 mod queue;
 mod retry;
 mod tickets;
@@ -48,6 +49,8 @@ const INSTANT: Duration = Duration::from_nanos(1);
 /// What becomes of the first call in line that does not just wait.
 enum Move {
     Leave(Estimate),
+    /// It leaves before that call.
+    Overtake(Estimate, CallId),
     StepAside(State, Time),
     TurnAwayForBudget(Shed),
     /// What it was hurrying for has been renewed, or has lapsed.
@@ -334,6 +337,10 @@ impl Schedule {
             };
             match next {
                 Move::Leave(estimate) => break Some((id, estimate)),
+                Move::Overtake(estimate, head) => {
+                    self.calls.get_mut(head).overtaken_by += estimate.input.tokens;
+                    break Some((id, estimate));
+                }
                 Move::StepAside(state, until) => self.calls.set_state(cx, id, state, Some(until)),
                 Move::TurnAwayForBudget(budget) => self.turn_away_for_budget(cx, id, budget),
                 Move::LoseUrgency(estimate) => self.enqueue(cx, id, &estimate),
@@ -361,46 +368,81 @@ impl Schedule {
             if blocked.hold_up(&flow) {
                 continue;
             }
-            if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
-                return Some((id, Move::TurnAwayForBudget(budget)));
-            }
-            let call = &self.calls[id];
-            let candidate = self.candidate(cx.now, id);
-            let estimate = traffic.estimate(cx.now, &candidate);
-            if !call.can_wait() && call.urgent_at(cx.now, &estimate).is_none_or(|at| at > cx.now) {
-                return Some((id, Move::LoseUrgency(estimate)));
-            }
-            if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
-                return Some((id, Move::StepAside(state, until)));
-            }
-            let of_tenant = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
-            let of_pool = of_tenant.is_over().then(|| {
-                let first = precedence(call, self.own_precedence(cx.now, flow.sender.priority));
-                traffic.check(cx.now, cx.slots, &candidate, &estimate, &first)
-            });
-            let pool = (cx.organization, candidate.request.model.pool.clone());
-            let contender = &Contender { pool, sender: flow.sender };
-            let (wait, scope) = match of_pool {
-                Some(Check::SenderWaits(wait)) => (wait, Scope::Key),
-                Some(Check::PoolWaits(wait)) => (wait, Scope::Pool),
-                _ => (cx.shared.tenants.ask_turn(cx.now, flow.account, contender, of_tenant), Scope::Tenant),
-            };
-            if wait.is_over() || scope != Scope::Tenant {
-                cx.shared.tenants.end_turn(flow.account, contender);
-            }
-            // The pause that held the line for it has been dropped, or was an earlier refusal's.
-            if wait.is_over() && cx.now < call.backs_off_until {
-                return Some((id, Move::StepAside(State::BackingOff, call.backs_off_until)));
-            }
-            if wait.is_over() {
-                return Some((id, Move::Leave(estimate)));
-            }
-            blocked.add(Blocked { id, flow, estimate, wait, since: cx.now, scope });
-            if scope == Scope::Pool {
-                break;
+            match self.move_of(cx, traffic, precedence, id) {
+                Ok(next) => return Some((id, next)),
+                Err(head) => {
+                    blocked.add(head);
+                    if head.scope == Scope::Pool {
+                        return self.overtaking_move(cx, traffic, precedence, blocked, &head);
+                    }
+                }
             }
         }
         None
+    }
+
+    fn overtaking_move(
+        &self,
+        cx: &mut Context,
+        traffic: &Traffic,
+        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
+        blocked: &BlockedHeads,
+        head: &Blocked,
+    ) -> Option<(CallId, Move)> {
+        let now = cx.now;
+        let room = overtaking::room_before(now, &self.calls[head.id], head)?;
+        let is_small = |id| traffic.estimate(now, &self.candidate(now, id)).input.tokens < room;
+        let mut behind = self.calls.queue.first_of(head.flow.sender.priority, overtaking::LOOKED_AT);
+        let (_, id) = behind.find(|(flow, id)| !blocked.hold_up(flow) && is_small(*id))?;
+        match self.move_of(cx, traffic, precedence, id).ok()? {
+            Move::Leave(estimate) => Some((id, Move::Overtake(estimate, head.id))),
+            next => Some((id, next)),
+        }
+    }
+
+    fn move_of(
+        &self,
+        cx: &mut Context,
+        traffic: &Traffic,
+        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
+        id: CallId,
+    ) -> Result<Move, Blocked> {
+        let flow = self.calls[id].standing.flow;
+        if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
+            return Ok(Move::TurnAwayForBudget(budget));
+        }
+        let call = &self.calls[id];
+        let candidate = self.candidate(cx.now, id);
+        let estimate = traffic.estimate(cx.now, &candidate);
+        if !call.can_wait() && call.urgent_at(cx.now, &estimate).is_none_or(|at| at > cx.now) {
+            return Ok(Move::LoseUrgency(estimate));
+        }
+        if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
+            return Ok(Move::StepAside(state, until));
+        }
+        let of_tenant = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
+        let of_pool = of_tenant.is_over().then(|| {
+            let first = precedence(call, self.own_precedence(cx.now, flow.sender.priority));
+            traffic.check(cx.now, cx.slots, &candidate, &estimate, &first)
+        });
+        let pool = (cx.organization, candidate.request.model.pool.clone());
+        let contender = &Contender { pool, sender: flow.sender };
+        let (wait, scope) = match of_pool {
+            Some(Check::SenderWaits(wait)) => (wait, Scope::Key),
+            Some(Check::PoolWaits(wait)) => (wait, Scope::Pool),
+            _ => (cx.shared.tenants.ask_turn(cx.now, flow.account, contender, of_tenant), Scope::Tenant),
+        };
+        if wait.is_over() || scope != Scope::Tenant {
+            cx.shared.tenants.end_turn(flow.account, contender);
+        }
+        // The pause that held the line for it has been dropped, or was an earlier refusal's.
+        if wait.is_over() && cx.now < call.backs_off_until {
+            return Ok(Move::StepAside(State::BackingOff, call.backs_off_until));
+        }
+        if wait.is_over() {
+            return Ok(Move::Leave(estimate));
+        }
+        Err(Blocked { id, flow, estimate, wait, since: cx.now, scope })
     }
 
     /// Checks whether an offered call may still leave.

@@ -1,6 +1,5 @@
 //! One pool's line. Classes go in order of priority. Within a class, accounts share by cost and weight
-//! (start-time fair queueing) and their flows divide that share. Within a flow the oldest call goes first, and
-//! the line waits for it however large it is.
+//! (start-time fair queueing) and their flows divide that share. Within a flow the oldest call goes first.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -273,6 +272,14 @@ impl Queue {
         order.sort_by_key(|&priority| !self.is_starved(now, priority));
         let turns = order.into_iter().flat_map(|priority| &self.classes[priority as usize].turns);
         turns.map(|&(_, _, place, key)| (key, place.call))
+    }
+
+    /// The first calls of a class, flow by flow.
+    pub fn first_of(&self, priority: Priority, most: usize) -> impl Iterator<Item = (FlowKey, CallId)> {
+        let flows = self.classes[priority as usize].turns.iter().map(|turn| turn.3);
+        let calls_of =
+            move |key| self.flows[&key].calls.iter().take(most / 2).map(move |place| (key, place.call));
+        flows.flat_map(calls_of).take(most)
     }
 
     /// The work that will leave while a flow sends `own`: in all, and in its workspace.

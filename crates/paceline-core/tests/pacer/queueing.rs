@@ -22,8 +22,23 @@ fn a_call_leaves_the_line_from_any_place() {
 #[test]
 fn small_calls_do_not_starve_a_large_one() {
     let mut rig = drained();
-    let (large, small) = (rig.call(40_000), rig.calls(20, 100));
-    assert!(rig.leaves(large) <= rig.leaves(small[0]));
+    let (large, small) = (rig.call(40_000), rig.calls(200, 500));
+    assert!(rig.wait_of(small[0]) < 2.0);
+    // By itself it would wait 40 s.
+    assert_between(rig.wait_of(large), 45.0, 55.0);
+    assert_between(500.0 * rig.sent(&small) as f64, 8_000.0, 10_000.0);
+}
+
+#[test]
+fn a_large_call_lets_none_go_first_if_its_time_is_short_or_they_are_of_a_lower_class() {
+    let hurried = Caller { deadline: Some(seconds(50.0)), ..Caller::default() };
+    for (first, second) in [(hurried, Caller::default()), (Caller::default(), of_class(Priority::Background))]
+    {
+        let mut rig = drained();
+        let (large, small) = (rig.submit(first, request(40_000)), rig.submit(second, request(100)));
+        rig.pass(9.0);
+        assert_eq!(rig.sent(&[large, small]), 0);
+    }
 }
 
 #[test]
