@@ -10,59 +10,111 @@ use crate::{
     time::{MINUTE, SECOND},
 };
 
-/// A wrong belief draws no refusal that would correct it, so it lapses.
-const BELIEVED_FOR: Duration = MINUTE.saturating_mul(2);
-/// Of the limit. Larger deposits would let calls go only one by one, so a wrong belief in them would cost too much.
-const LARGEST: f64 = 0.5;
+/// A wrong belief draws no refusal that would correct it, so it lapses. Each new one lasts twice as long.
+const BELIEVED_FOR: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
 /// The calls of this long are checked against what the budget could have held.
 const RECENT: Duration = Duration::from_secs(30);
+/// Of the limit. The wait for a larger deposit is too easily matched by chance.
+const SMALL: f64 = 0.5;
+/// Of the limit. Less of it may be missing by an error of ours.
+const NOTABLE_GAP: f64 = 0.25;
 
 #[derive(Debug)]
 pub(super) struct Deposits {
     /// Of the headers' figures.
     rounding: f64,
     believed_until: Time,
+    lasts: Duration,
 }
 
 impl Deposits {
     pub fn new(rounding: f64) -> Self {
-        Self { rounding, believed_until: Time::default() }
+        Self { rounding, believed_until: Time::default(), lasts: Duration::ZERO }
     }
 
     /// What a call is charged on arrival.
     pub fn of(&self, now: Time, request: &Request, limit: Option<f64>) -> Option<f64> {
-        let max_tokens = request.max_tokens.filter(|_| now < self.believed_until)? as f64;
-        Some(max_tokens).filter(|_| limit.is_some_and(|limit| max_tokens <= LARGEST * limit))
+        Some(deposit(request, limit?)).filter(|&deposit| deposit > 0.0 && now < self.believed_until)
     }
 
-    /// Gives whether deposits explain the refusal of a call that is no longer among the `flights`.
-    pub fn on_refusal(&mut self, now: Time, refused: &Flight, refusal: &Refusal, flights: &Flights) -> bool {
-        let reading = refused.readings[Dimension::OutputTokens as usize];
-        let Reading { limit: Some(limit), remaining: Some(left), .. } = reading else { return false };
-        let Some(asked) = refusal.retry_after else { return false };
-        let deposit = |flight: &Flight| flight.candidate.request.max_tokens.unwrap_or(0) as f64;
-        if deposit(refused) > LARGEST * limit as f64 {
-            return false;
+    /// A stream's headers come while its deposit is held, so they end the belief if they show none.
+    pub fn on_accepted(&mut self, flight: &Flight) {
+        if let Some(((limit, left), deposit)) = output_budget(flight).zip(flight.deposit)
+            && limit - left + self.rounding < deposit / 2.0
+        {
+            *self = Self::new(self.rounding);
         }
-        let refill = Rate::per_minute(limit as f64);
+    }
 
-        // A limiter that charges output as it is produced refuses nothing while some is left.
-        let is_early = left > 0 || now < self.believed_until;
-        let may_be_output = matches!(refusal.cause, Cause::OutputTokens | Cause::Unknown);
-        let lacking = deposit(refused) - left as f64;
-        // Waits are rounded up to whole seconds.
-        let least = refill.over(asked.saturating_sub(SECOND)) - self.rounding;
-        let most = refill.over(asked) + self.rounding;
-        if !(is_early && may_be_output && lacking > 0.0 && (least..=most).contains(&lacking)) {
+    /// Gives whether deposits explain the refusal of a call that is no longer among the `flights`. `spent` is our
+    /// output of the last minute.
+    pub fn on_refusal(
+        &mut self,
+        now: Time,
+        refused: &Flight,
+        refusal: &Refusal,
+        flights: &Flights,
+        spent: f64,
+    ) -> bool {
+        let Some((limit, left)) = output_budget(refused) else { return false };
+        let lacking = deposit(&refused.candidate.request, limit) - left;
+        let could_be_deposit = match refusal.retry_after {
+            _ if lacking + self.rounding <= 0.0 => false,
+            Some(wait) if matches!(refusal.cause, Cause::OutputTokens | Cause::Unknown) => {
+                self.is_wait_for(lacking, Rate::per_minute(limit), wait)
+            }
+            _ => refusal.cause == Cause::OutputTokens,
+        };
+        let was_believed = now < self.believed_until + self.lasts;
+        if !(could_be_deposit && (was_believed || self.is_evidence(now, refused, refusal, flights, spent))) {
             return false;
         }
+        if now >= self.believed_until {
+            self.lasts = (2 * self.lasts).clamp(BELIEVED_FOR[0], BELIEVED_FOR[1]);
+        }
+        self.believed_until = now + self.lasts;
+        true
+    }
+
+    /// Whether a limiter that charges output as it is produced would not have refused so.
+    fn is_evidence(
+        &self,
+        now: Time,
+        refused: &Flight,
+        refusal: &Refusal,
+        flights: &Flights,
+        spent: f64,
+    ) -> bool {
+        let Some((limit, left)) = output_budget(refused) else { return false };
+        let deposit_of = |flight: &Flight| deposit(&flight.candidate.request, limit);
         let is_recent =
             |flight: &&Flight| flight.sent() <= refused.sent() && now.since(flight.sent()) < RECENT;
-        let held: f64 = flights.iter().filter(is_recent).map(deposit).sum();
-        let could_have_fitted = held > 0.0 && held <= refill.over(MINUTE + RECENT);
-        if could_have_fitted {
-            self.believed_until = now + BELIEVED_FOR;
-        }
+        let held: f64 = flights.iter().filter(is_recent).map(deposit_of).sum();
+        let could_have_fitted = held > 0.0 && held <= Rate::per_minute(limit).over(MINUTE + RECENT);
+        let gap = limit - left - spent;
+        let fills_gap = gap > NOTABLE_GAP * limit && held + self.rounding > gap;
+        // Such a limiter refuses nothing while some is left.
+        let is_early = left > 0.0;
+        let has_its_wait = refusal.retry_after.is_some();
+        let is_small = deposit_of(refused) <= SMALL * limit;
         could_have_fitted
+            && if fills_gap { is_early || has_its_wait } else { is_early && has_its_wait && is_small }
     }
+
+    /// Waits are rounded up to whole seconds.
+    fn is_wait_for(&self, lacking: f64, refill: Rate, wait: Duration) -> bool {
+        let least = refill.over(wait.saturating_sub(SECOND)) - self.rounding;
+        let most = refill.over(wait) + self.rounding;
+        (least..=most).contains(&lacking)
+    }
+}
+
+fn deposit(request: &Request, limit: f64) -> f64 {
+    limit.min(request.max_tokens.unwrap_or(0) as f64)
+}
+
+/// The limit and what is left of it, by the call's headers.
+fn output_budget(flight: &Flight) -> Option<(f64, f64)> {
+    let Reading { limit, remaining, .. } = flight.readings[Dimension::OutputTokens as usize];
+    Some((limit? as f64, remaining? as f64))
 }

@@ -79,6 +79,11 @@ impl Flights {
         self.flights.values().map(Box::as_ref)
     }
 
+    /// Their loads must be left as they are.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flight> {
+        self.flights.values_mut().map(Box::as_mut)
+    }
+
     pub fn get(&self, id: CallId) -> Option<&Flight> {
         self.flights.get(&id).map(Box::as_ref)
     }

@@ -263,6 +263,7 @@ impl Traffic {
         }
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: false });
         flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
+        self.deposits.on_accepted(flight);
     }
 
     /// The reply has begun: the prompt's length is known, and what it wrote to the cache is readable.
@@ -312,7 +313,8 @@ impl Traffic {
         let mut flight = self.settle(now, slots, id, spent)?;
         self.quota.apply(now, &flight.reservation, Event::Headers { head, is_refusal: true });
         flight.readings = self.quota.readings(flight.reservation.sender.workspace, head);
-        let cause = cause_of(&flight, refusal, self.quota.spent_last_minute().input);
+        let spent = self.quota.spent_last_minute();
+        let cause = cause_of(&flight, refusal, spent.input);
         let refusal = Refusal { cause, ..refusal.clone() };
         let charges = PassingCharges {
             max_tokens: flight.candidate.request.max_tokens.unwrap_or(0),
@@ -324,8 +326,11 @@ impl Traffic {
                 .map_or(0.0, |(_, tokens)| tokens),
             overcharge: self.quota.passing_overcharge(now),
         };
-        let lesson = match self.deposits.on_refusal(now, &flight, &refusal, &self.flights) {
-            true => Lesson::Chance,
+        let lesson = match self.deposits.on_refusal(now, &flight, &refusal, &self.flights, spent.output) {
+            true => {
+                self.take_deposits(now);
+                Lesson::Chance
+            }
             false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, charges, slots),
         };
         let is_cap = cause == Cause::Concurrency
@@ -344,6 +349,16 @@ impl Traffic {
                 .extend(slots.learned_cap().filter(|&cap| Some(cap) != before).map(Notice::Concurrency));
         }
         Some((flight, cause, lesson))
+    }
+
+    /// Of calls that left before deposits were believed in. The newest header shows them already.
+    fn take_deposits(&mut self, now: Time) {
+        let limit = self.quota.stated(Dimension::OutputTokens);
+        for flight in self.flights.iter_mut().filter(|flight| flight.deposit.is_none()) {
+            flight.deposit = self.deposits.of(now, &flight.candidate.request, limit);
+            let error = flight.deposit.map_or(0.0, |deposit| deposit - flight.charged.output);
+            self.quota.apply(now, &flight.reservation, Event::Corrected(Amounts::output(error)));
+        }
     }
 
     /// Gives the attempt, whose `charged` is now what it spent.

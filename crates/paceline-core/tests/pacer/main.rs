@@ -3,6 +3,7 @@
 mod bounds;
 mod budgets;
 mod caches;
+mod deposits;
 mod doubts;
 mod invariants;
 mod overload;
