@@ -5,6 +5,7 @@ mod blocked;
 mod call;
 mod forecast;
 mod hang_ups;
+mod next_move;
 mod overtaking;
 mod queue;
 mod retry;
@@ -20,6 +21,7 @@ use call::State;
 pub(crate) use call::{Call, Standing};
 use forecast::{Crowding, Forecast};
 use hang_ups::HangUps;
+use next_move::{Look, Move};
 pub(crate) use queue::FlowKey;
 use retry::Next;
 use tickets::Tickets;
@@ -32,30 +34,17 @@ use crate::{
     amounts::Amounts,
     context::Context,
     estimate::Estimate,
-    quota::{Contender, Lesson},
+    quota::Lesson,
     time::SECOND,
     traffic::{Candidate, Check, Precedence, Traffic},
 };
 
-/// The most of each budget that a class leaves to higher ones.
-const RESERVE: f64 = 0.15;
 /// A wait is worked out afresh this often, since what it rests on changes with time.
 const RECHECK: Duration = Duration::from_millis(250);
 /// A call that keeps failing may itself be why, so a call that comes soon after it is a better probe.
 const NEWCOMERS_FIRST: u64 = 32;
 /// So that a call with no time at all can still leave at once.
 const INSTANT: Duration = Duration::from_nanos(1);
-
-/// What becomes of the first call in line that does not just wait.
-enum Move {
-    Leave(Estimate),
-    /// It leaves before that call.
-    Overtake(Estimate, CallId),
-    StepAside(State, Time),
-    TurnAwayForBudget(Shed),
-    /// What it was hurrying for has been renewed, or has lapsed.
-    LoseUrgency(Estimate),
-}
 
 /// A call that is over without a reply, for the pool to record and answer.
 #[derive(Debug)]
@@ -332,7 +321,8 @@ impl Schedule {
         self.blocked.clear();
         let mut blocked = BlockedHeads::default();
         let offered = loop {
-            let Some((id, next)) = self.first_move(cx, traffic, &mut precedence, &mut blocked) else {
+            let mut look = Look { schedule: self, traffic, precedence: &mut precedence };
+            let Some((id, next)) = look.first_move(cx, &mut blocked) else {
                 break None;
             };
             match next {
@@ -354,95 +344,6 @@ impl Schedule {
             }
         }
         offered
-    }
-
-    /// Adds the heads that must wait to `blocked`.
-    fn first_move(
-        &self,
-        cx: &mut Context,
-        traffic: &Traffic,
-        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
-        blocked: &mut BlockedHeads,
-    ) -> Option<(CallId, Move)> {
-        for (flow, id) in self.calls.queue.heads(cx.now) {
-            if blocked.hold_up(&flow) {
-                continue;
-            }
-            match self.move_of(cx, traffic, precedence, id) {
-                Ok(next) => return Some((id, next)),
-                Err(head) => {
-                    blocked.add(head);
-                    if head.scope == Scope::Pool {
-                        return self.overtaking_move(cx, traffic, precedence, blocked, &head);
-                    }
-                }
-            }
-        }
-        None
-    }
-
-    fn overtaking_move(
-        &self,
-        cx: &mut Context,
-        traffic: &Traffic,
-        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
-        blocked: &BlockedHeads,
-        head: &Blocked,
-    ) -> Option<(CallId, Move)> {
-        let now = cx.now;
-        let room = overtaking::room_before(now, &self.calls[head.id], head)?;
-        let is_small = |id| traffic.estimate(now, &self.candidate(now, id)).input.tokens < room;
-        let mut behind = self.calls.queue.first_of(head.flow.sender.priority, overtaking::LOOKED_AT);
-        let (_, id) = behind.find(|(flow, id)| !blocked.hold_up(flow) && is_small(*id))?;
-        match self.move_of(cx, traffic, precedence, id).ok()? {
-            Move::Leave(estimate) => Some((id, Move::Overtake(estimate, head.id))),
-            next => Some((id, next)),
-        }
-    }
-
-    fn move_of(
-        &self,
-        cx: &mut Context,
-        traffic: &Traffic,
-        precedence: &mut impl FnMut(&Call, Precedence) -> Precedence,
-        id: CallId,
-    ) -> Result<Move, Blocked> {
-        let flow = self.calls[id].standing.flow;
-        if let Some(budget) = cx.shared.tenants.spent_budget(flow.account) {
-            return Ok(Move::TurnAwayForBudget(budget));
-        }
-        let call = &self.calls[id];
-        let candidate = self.candidate(cx.now, id);
-        let estimate = traffic.estimate(cx.now, &candidate);
-        if !call.can_wait() && call.urgent_at(cx.now, &estimate).is_none_or(|at| at > cx.now) {
-            return Ok(Move::LoseUrgency(estimate));
-        }
-        if let Some((state, until)) = self.reason_to_step_aside(cx.now, traffic, id, &estimate) {
-            return Ok(Move::StepAside(state, until));
-        }
-        let of_tenant = cx.shared.tenants.check(cx.now, flow.account, traffic.cost(&estimate));
-        let of_pool = of_tenant.is_over().then(|| {
-            let first = precedence(call, self.own_precedence(cx.now, flow.sender.priority));
-            traffic.check(cx.now, cx.slots, &candidate, &estimate, &first)
-        });
-        let pool = (cx.organization, candidate.request.model.pool.clone());
-        let contender = &Contender { pool, sender: flow.sender };
-        let (wait, scope) = match of_pool {
-            Some(Check::SenderWaits(wait)) => (wait, Scope::Key),
-            Some(Check::PoolWaits(wait)) => (wait, Scope::Pool),
-            _ => (cx.shared.tenants.ask_turn(cx.now, flow.account, contender, of_tenant), Scope::Tenant),
-        };
-        if wait.is_over() || scope != Scope::Tenant {
-            cx.shared.tenants.end_turn(flow.account, contender);
-        }
-        // The pause that held the line for it has been dropped, or was an earlier refusal's.
-        if wait.is_over() && cx.now < call.backs_off_until {
-            return Ok(Move::StepAside(State::BackingOff, call.backs_off_until));
-        }
-        if wait.is_over() {
-            return Ok(Move::Leave(estimate));
-        }
-        Err(Blocked { id, flow, estimate, wait, since: cx.now, scope })
     }
 
     /// Checks whether an offered call may still leave.
@@ -505,11 +406,6 @@ impl Schedule {
         });
         // With no known limit, a call counts as one of a thousand a minute.
         shares.max_by(|a, b| a.0.total_cmp(&b.0)).map_or(cost.requests / 1_000.0, |(_, share)| share)
-    }
-
-    fn own_precedence(&self, now: Time, priority: Priority) -> Precedence {
-        let keeps_reserve = self.is_cautious(now, priority) && !self.calls.queue.is_starved(now, priority);
-        Precedence { reserve: if keeps_reserve { RESERVE } else { 0.0 }, ..Precedence::default() }
     }
 
     fn offer(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId, estimate: &Estimate) {
