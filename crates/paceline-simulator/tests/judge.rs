@@ -336,3 +336,8 @@ fn a_guessed_output_limit_rises_when_headers_show_more_refill() {
 fn input_that_is_overestimated_on_arrival_does_not_close_a_window() {
     assert!(time_ratio(24_001_187) < 1.1);
 }
+
+#[test]
+fn a_debt_that_only_we_have_counted_does_not_outlast_the_stated_wait() {
+    assert!(time_ratio(25_001_050) < 1.25);
+}

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    Stamp,
+    PROBE_AFTER, Stamp,
     bucket::Bucket,
     demand::{Demand, Room, Wait},
     history::History,
@@ -66,6 +66,8 @@ struct Reported {
     taken: Stamp,
     /// By how much it may overstate the level.
     error: f64,
+    /// It came with a refusal, and had a reset that would show any debt.
+    is_conclusive: bool,
     /// When it will be full, if it is a window. A window refills all at once.
     full_at: Option<Time>,
 }
@@ -136,10 +138,8 @@ impl Budget {
 
     pub fn room(&self, now: Time) -> Option<Room> {
         let own = self.own.as_ref()?;
-        let by_header = self.reported.as_ref().map_or(f64::MAX, |reported| {
-            // Not capped: the refill that a full bucket loses is in our own count.
-            reported.level + own.rate.over(now.since(reported.taken.at)) - self.logged
-        });
+        let by_header =
+            self.reported.as_ref().map_or(f64::MAX, |reported| self.by_header(now, reported, own.rate));
         // A count of requests is cut to a whole number, and one of tokens is rounded either way.
         let rounding = match (own.capacity < own.rate.over(SHALLOW), self.dimension) {
             (true, Dimension::Requests) => 1.0,
@@ -151,6 +151,11 @@ impl Budget {
         let slack = if self.allows_debt { CONTESTED_SLACK } else { NETWORK_SLACK };
         let margin = own.rate.over(slack).min(MOST_MARGIN * own.capacity);
         Some(Room { level, capacity: own.capacity, rate: own.rate, margin })
+    }
+
+    /// Not capped: the refill that a full bucket loses is in our own count.
+    fn by_header(&self, now: Time, reported: &Reported, rate: Rate) -> f64 {
+        reported.level + rate.over(now.since(reported.taken.at)) - self.logged
     }
 
     /// When the newest header was sampled, and what is left of its level with no refill counted on.
@@ -165,6 +170,14 @@ impl Budget {
         let risks_debt = self.dimension.counts_output() && demand.is_cautious;
         let is_paced = self.is_limit_stated || !self.is_sampled() || risks_debt;
         let Some(mut room) = self.room(now) else { return Wait::default() };
+        // Our own count must not hold the line for longer than the API asked, since no header comes to correct it.
+        if let Some(reported) = self.reported.as_ref().filter(|reported| reported.is_conclusive)
+            && self.logged <= self.rounding()
+            && history.is_silent(now, PROBE_AFTER)
+        {
+            let by_header = self.by_header(now, reported, room.rate) - self.rounding();
+            room.level = room.level.max(by_header.min(room.capacity));
+        }
         let mut for_reserve = Wait::default();
         if let Some(window) = &self.window {
             let shown = self.reported.as_ref().map(|reported| Shown {
@@ -393,6 +406,7 @@ impl Budget {
             level,
             taken: sample.taken,
             error: self.rounding() + sample.just_before,
+            is_conclusive: sample.is_refusal && refill_needed.is_some(),
             full_at: full_in.map(|wait| now + wait + SECOND),
         });
         if let Some(own) = &mut self.own {
