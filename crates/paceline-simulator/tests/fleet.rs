@@ -235,7 +235,7 @@ fn a_hidden_limit_is_kept_to_while_the_store_is_away() {
     for (name, setup, most_time) in
         [("requests", request_bound as fn(u64) -> Setup, 1.03), ("slots", slot_bound, 1.15)]
     {
-        for seed in 0..6 {
+        for seed in 0..24 {
             let outage = Outage { seconds: 20.0..50.0, is_crash: seed % 2 == 0 };
             let whole = run(setup(seed), |_| {});
             let broken = run(setup(seed), |fleet| fleet.outage = Some(outage));

@@ -1,5 +1,5 @@
-//! How the nodes divide a limit while they cannot hear each other. All use the same figures, so the
-//! portions add up to the whole.
+//! How the nodes divide a limit while they cannot hear each other. All use nearly the same figures, so the
+//! portions add up to about the whole.
 
 use std::time::Duration;
 

@@ -22,6 +22,8 @@ const HOLD_PER_SLOT: Duration = Duration::from_secs(15);
 const HOLD_AFTER_FALL: Duration = Duration::from_secs(15);
 
 const MOST_MISSES: u32 = 5;
+/// After so many, a node that cannot hear the others gives up a slot of its share.
+const REFUSALS_FOR_SLOT: u32 = 3;
 
 /// How things stood once a call had left.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +73,15 @@ struct Share {
     /// The slots that the others held when we last heard them, and when those calls should be over.
     held_elsewhere: (u32, Time),
     ends: Option<Time>,
+    /// Those that came once the others' calls should have been over.
+    refusals: u32,
+}
+
+impl Share {
+    /// Nodes' figures differ a little, so their whole slots may add up to more than the cap.
+    fn slots(&self, cap: u32) -> f64 {
+        (self.portion.slots(cap) - f64::from(self.refusals / REFUSALS_FOR_SLOT)).max(1.0)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -125,8 +136,7 @@ impl Slots {
         let free = f64::from(cap.max(1)) - f64::from(self.in_flight + self.lag.held());
         let Some(share) = &self.share else { return free };
         let local = f64::from(self.local_in_flight);
-        free.min(f64::from(cap) - f64::from(share.held_elsewhere.0) - local)
-            .min(share.portion.slots(cap) - local)
+        free.min(f64::from(cap) - f64::from(share.held_elsewhere.0) - local).min(share.slots(cap) - local)
     }
 
     pub fn is_full(&self) -> bool {
@@ -234,8 +244,10 @@ impl Slots {
             return;
         }
         // Nodes that we cannot hear are taken to fill their shares.
-        if let Some(Share { portion, .. }) = self.share {
-            running = self.learned_cap().unwrap_or((f64::from(running) / portion.part()) as u32);
+        let learned_cap = self.learned_cap();
+        if let Some(Share { portion, held_elsewhere, refusals, .. }) = &mut self.share {
+            *refusals += u32::from(held_elsewhere.0 == 0);
+            running = learned_cap.unwrap_or((f64::from(running) / portion.part()) as u32);
         }
         if self.in_flight == 0 || self.share.is_some() {
             // The slot is not held by a call whose end we will see.
@@ -270,7 +282,7 @@ impl Slots {
             if let Some(Learned { probation, .. }) = &mut self.learned {
                 *probation = Probation::new(probation.advanced, probation.hold.max(MINUTE));
             }
-            self.share = Some(Share { portion, held_elsewhere, ends: None });
+            self.share = Some(Share { portion, held_elsewhere, ends: None, refusals: 0 });
         }
     }
 
