@@ -57,16 +57,23 @@ impl Deposits {
         spent: f64,
     ) -> bool {
         let Some((limit, left)) = output_budget(refused) else { return false };
-        let lacking = deposit(&refused.candidate.request, limit) - left;
-        let could_be_deposit = match refusal.retry_after {
-            _ if lacking + self.rounding <= 0.0 => false,
-            Some(wait) if matches!(refusal.cause, Cause::OutputTokens | Cause::Unknown) => {
-                self.is_wait_for(lacking, Rate::per_minute(limit), wait)
-            }
-            _ => refusal.cause == Cause::OutputTokens,
-        };
+        let own = deposit(&refused.candidate.request, limit);
+        if !self.could_be_for(own - left, limit, refusal) {
+            return false;
+        }
         let was_believed = now < self.believed_until + self.lasts;
-        if !(could_be_deposit && (was_believed || self.is_evidence(now, refused, refusal, flights, spent))) {
+        let held = held_before(now, refused, flights, limit);
+        let could_have_fitted = held > 0.0 && held <= Rate::per_minute(limit).over(MINUTE + RECENT);
+        let gap = limit - left - spent;
+        let fills_gap = gap > NOTABLE_GAP * limit && held + self.rounding > gap;
+        // A limiter that charges output as it is produced refuses nothing while some is left.
+        let is_early = left > 0.0;
+        let has_its_wait = refusal.retry_after.is_some();
+        let is_telling = match fills_gap {
+            true => is_early || has_its_wait,
+            false => is_early && has_its_wait && own <= SMALL * limit,
+        };
+        if !(was_believed || (could_have_fitted && is_telling)) {
             return false;
         }
         if now >= self.believed_until {
@@ -76,37 +83,26 @@ impl Deposits {
         true
     }
 
-    /// Whether a limiter that charges output as it is produced would not have refused so.
-    fn is_evidence(
-        &self,
-        now: Time,
-        refused: &Flight,
-        refusal: &Refusal,
-        flights: &Flights,
-        spent: f64,
-    ) -> bool {
-        let Some((limit, left)) = output_budget(refused) else { return false };
-        let deposit_of = |flight: &Flight| deposit(&flight.candidate.request, limit);
-        let is_recent =
-            |flight: &&Flight| flight.sent() <= refused.sent() && now.since(flight.sent()) < RECENT;
-        let held: f64 = flights.iter().filter(is_recent).map(deposit_of).sum();
-        let could_have_fitted = held > 0.0 && held <= Rate::per_minute(limit).over(MINUTE + RECENT);
-        let gap = limit - left - spent;
-        let fills_gap = gap > NOTABLE_GAP * limit && held + self.rounding > gap;
-        // Such a limiter refuses nothing while some is left.
-        let is_early = left > 0.0;
-        let has_its_wait = refusal.retry_after.is_some();
-        let is_small = deposit_of(refused) <= SMALL * limit;
-        could_have_fitted
-            && if fills_gap { is_early || has_its_wait } else { is_early && has_its_wait && is_small }
+    /// Whether the refusal is what a call would get that was `lacking` so much of its deposit.
+    fn could_be_for(&self, lacking: f64, limit: f64, refusal: &Refusal) -> bool {
+        match (refusal.cause, refusal.retry_after) {
+            _ if lacking + self.rounding <= 0.0 => false,
+            (Cause::OutputTokens | Cause::Unknown, Some(wait)) => {
+                let refill = Rate::per_minute(limit);
+                // Waits are rounded up to whole seconds.
+                let least = refill.over(wait.saturating_sub(SECOND)) - self.rounding;
+                let most = refill.over(wait) + self.rounding;
+                (least..=most).contains(&lacking)
+            }
+            (cause, _) => cause == Cause::OutputTokens,
+        }
     }
+}
 
-    /// Waits are rounded up to whole seconds.
-    fn is_wait_for(&self, lacking: f64, refill: Rate, wait: Duration) -> bool {
-        let least = refill.over(wait.saturating_sub(SECOND)) - self.rounding;
-        let most = refill.over(wait) + self.rounding;
-        (least..=most).contains(&lacking)
-    }
+/// The deposits of the calls in flight that left shortly before the refused one.
+fn held_before(now: Time, refused: &Flight, flights: &Flights, limit: f64) -> f64 {
+    let is_recent = |flight: &&Flight| flight.sent() <= refused.sent() && now.since(flight.sent()) < RECENT;
+    flights.iter().filter(is_recent).map(|flight| deposit(&flight.candidate.request, limit)).sum()
 }
 
 fn deposit(request: &Request, limit: f64) -> f64 {

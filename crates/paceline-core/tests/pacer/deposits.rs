@@ -21,6 +21,14 @@ fn held(wait: f64) -> (Rig, [CallId; 2]) {
     (rig, [first, second])
 }
 
+/// The budget is full again, and has room for the deposits of two.
+fn five_under_the_belief() -> (Rig, [CallId; 5]) {
+    let (mut rig, running) = held(24.0);
+    running.into_iter().for_each(|id| rig.end(id, uncached(100)));
+    let calls = [(); 5].map(|()| submit(&mut rig));
+    (rig, calls)
+}
+
 #[test]
 fn the_next_call_leaves_as_soon_as_one_ends() {
     let (mut rig, [first, _]) = held(24.0);
@@ -33,9 +41,7 @@ fn the_next_call_leaves_as_soon_as_one_ends() {
 
 #[test]
 fn the_belief_lapses_unless_a_refusal_renews_it() {
-    let (mut rig, running) = held(24.0);
-    running.into_iter().for_each(|id| rig.end(id, uncached(100)));
-    let calls = [(); 5].map(|()| submit(&mut rig));
+    let (mut rig, calls) = five_under_the_belief();
     rig.pass(9.0);
     assert_eq!(rig.sent(&calls), 2);
     rig.pass(3.0);
@@ -44,9 +50,7 @@ fn the_belief_lapses_unless_a_refusal_renews_it() {
 
 #[test]
 fn a_stream_whose_headers_show_no_deposit_ends_the_belief() {
-    let (mut rig, running) = held(24.0);
-    running.into_iter().for_each(|id| rig.end(id, uncached(100)));
-    let calls = [(); 5].map(|()| submit(&mut rig));
+    let (mut rig, calls) = five_under_the_belief();
     rig.pass(1.0);
     assert_eq!(rig.sent(&calls), 2);
     rig.act(|pacer, now| pacer.on_head(now, calls[0], &output_budget(60_000), true));
