@@ -21,6 +21,8 @@ const MOST_FOR_ERROR: f64 = 0.25;
 const MOST_FOR_OUTPUT: f64 = 0.5;
 /// Replies differ in speed by about a fifth, so only this much over the refill is certain to drain a bucket.
 const CERTAINLY_FASTER: f64 = 1.2;
+/// For lengths on a bell curve, 1.6 times their deviation, which is taken to be half their mean.
+const UNEVEN_REPLIES: f64 = 0.8;
 /// The part of the refill that a class counts on, however much the higher ones use.
 const LEAST_REFILL: f64 = 0.1;
 /// What is kept beyond their use, where a first call would otherwise wait long: behind a debt or in a window.
@@ -154,7 +156,15 @@ impl Demand {
             let produced: f64 = groups.iter().map(|group| group.tokens.min(group.speed.over(span))).sum();
             produced - rate.over(span)
         };
-        groups.iter().map(|group| beyond_refill(group.speed.time_for(group.tokens))).fold(0.0, f64::max)
+        let if_alike =
+            groups.iter().map(|group| beyond_refill(group.speed.time_for(group.tokens))).fold(0.0, f64::max);
+        if self.is_cautious || if_alike == 0.0 {
+            return if_alike;
+        }
+        // Many replies differ in length, and once the short ones have ended the refill keeps up with the rest.
+        let share_of_speed =
+            |part: Rate| part.over(MINUTE) / (self.own_output.speed + self.other_output.speed).over(MINUTE);
+        if_alike * (1.0 - UNEVEN_REPLIES * share_of_speed(rate) * share_of_speed(self.other_output.speed))
     }
 }
 
@@ -208,8 +218,15 @@ mod tests {
     #[test]
     fn only_output_beyond_the_refill_is_waited_for() {
         assert!(beside(10.0, 100_000.0).wait_for(Dimension::OutputTokens, HALF_FULL).is_over());
-        let wait = beside(20.0, 5_000.0).wait_for(Dimension::OutputTokens, HALF_FULL);
+        let many = beside(20.0, 5_000.0);
+        let wait = Demand { is_cautious: true, ..many }.wait_for(Dimension::OutputTokens, HALF_FULL);
         assert_eq!((wait.duration.as_secs(), wait.reason), (20, Reason::ExpectedOutput));
+    }
+
+    #[test]
+    fn other_calls_count_on_some_replies_ending_early() {
+        let wait = beside(20.0, 10_000.0).wait_for(Dimension::OutputTokens, HALF_FULL);
+        assert_eq!(wait.duration.as_secs_f64().round(), 30.0);
     }
 
     #[test]
