@@ -131,6 +131,18 @@ fn a_spent_budget_has_a_remedy() {
 }
 
 #[test]
+fn one_prompt_that_can_never_fit_has_a_remedy_whatever_binds() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        held_for_input(attempt);
+        if call == 50 {
+            attempt.fate = Fate::Failed(Cause::Oversize);
+        }
+    });
+    assert_eq!(diagnosis.pools[0].cause, Some(Cause::InputTokens));
+    assert_eq!(figure(&diagnosis, "oversize", "failures"), Some(1.0));
+}
+
+#[test]
 fn the_operators_own_ceiling_is_not_blamed_on_the_api() {
     let diagnosis = diagnose(|_, Record { attempt, .. }| {
         (attempt.waited_for, attempt.queued, attempt.held_by_setting) =

@@ -72,6 +72,10 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
         outside(tally, dimension),
         stacked_retries(tally),
         undelivered(tally),
+        // Each such call is lost, however few there are.
+        plain(tally, Cause::Oversize).filter(|_| {
+            verdict.cause != Some(Cause::Oversize) && tally.failures.contains_key(&Cause::Oversize)
+        }),
         raise_budget(tally),
     ];
     for_cause.into_iter().chain(general).flatten().map(|remedy| tally.money.add_saving(remedy)).collect()
