@@ -118,8 +118,7 @@ impl DeadLetters {
                 list(out, open_letters(reader)?.take(limit.unwrap_or(usize::MAX)), self.json)?;
             }
             Action::Show { id } => {
-                let found = reader.map(|reader| reader.letter(id)).transpose()?.flatten();
-                let (letter, body) = found.with_context(|| no_letter(id))?;
+                let (letter, body) = find(reader, id)?;
                 show(out, &letter, body, self.json)?;
             }
             Action::Export { output: None } => _ = export(|| Ok(&mut *out), reader)?,
@@ -135,6 +134,9 @@ impl DeadLetters {
                 }
             }
             Action::Purge { ids } => {
+                for &id in &ids {
+                    find(reader, id).context("nothing was purged")?;
+                }
                 let purged = reader.map_or(Ok(0), |_| purge_letters(&path, &ids))?;
                 if self.json {
                     write_json(&mut *out, &BTreeMap::from([("purged", purged)]))?;
@@ -145,6 +147,10 @@ impl DeadLetters {
         }
         Ok(out.flush()?)
     }
+}
+
+fn find(reader: Option<&Reader>, id: i64) -> Result<(Letter, Option<String>)> {
+    reader.map(|reader| reader.letter(id)).transpose()?.flatten().with_context(|| no_letter(id))
 }
 
 fn no_letter(id: i64) -> String {

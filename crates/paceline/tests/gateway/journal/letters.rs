@@ -190,6 +190,7 @@ fn prompts_show_only_when_asked_for_and_a_purge_erases_them() {
     }
     assert!(site.state_holds(PROMPT) && !site.state_holds(KEY));
 
+    assert_says(&site.dead_letters(&["purge", "1", "99"]).2, "nothing was purged: there is no letter 99");
     let purge = site.home.command(&["dead-letters", "--state-dir", "state", "purge"]).output().unwrap();
     assert_eq!(purge.stdout, b"Purged 1 letter.\n");
     assert!(!site.state_holds(PROMPT) && !site.state_holds("2J\u{202e}\\u001b"));
