@@ -227,7 +227,13 @@ fn parse(number: u64, text: &str) -> Result<Line> {
 fn fields(text: &str) -> Result<Fields<'_>> {
     const FORM: &str = "write each request as one JSON object on one line";
     ensure!(text.starts_with('{'), "it is not a JSON object; {FORM}");
-    // The parser sees one line, so its own line number would mislead.
-    serde_json::from_str(text)
-        .map_err(|error| anyhow!("{}; {FORM}", error.to_string().replace(" line 1 ", " ")))
+    serde_json::from_str(text).map_err(|error| {
+        // Python writes these for a missing number, and pandas for any missing value.
+        let rest = text.get(error.column().saturating_sub(1)..).unwrap_or_default();
+        let is_number = ["NaN", "Infinity"].iter().any(|word| rest.starts_with(word));
+        let advice =
+            if is_number { "JSON has no NaN or Infinity, so write a value in its place" } else { FORM };
+        // The parser sees one line, so its own line number would mislead.
+        anyhow!("{}; {advice}", error.to_string().replace(" line 1 ", " "))
+    })
 }

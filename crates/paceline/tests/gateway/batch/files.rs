@@ -29,6 +29,8 @@ fn every_bad_line_is_named_before_anything_is_sent() {
         .into_iter()
         .for_each(|words| ran.assert_refused(words));
     ran.assert_refused(r#"line 7 of in.jsonl has a duplicate custom_id: "id-1" is also on line 1"#);
+    site.write("in.jsonl", r#"{"model":"claude-sonnet-5","messages":[{"role":"user","content":NaN}]}"#);
+    site.run(&[], &[]).assert_refused("JSON has no NaN");
     let packed = gzip(lines(50));
     site.write("in.jsonl", &packed[..packed.len() - 20]);
     site.run(&[], &[]).assert_refused("cannot read line");
