@@ -32,6 +32,9 @@ pub struct Note {
     /// Some came from another machine.
     #[serde(default)]
     pub remote: bool,
+    /// A file beside it lists requests that may be at Message Batches.
+    #[serde(default)]
+    pub has_batches: bool,
     /// Calls that were sent and have no result.
     pub in_flight: usize,
 }
@@ -46,6 +49,7 @@ impl Note {
             emulated,
             local: false,
             remote: false,
+            has_batches: false,
             in_flight: 0,
         }
     }

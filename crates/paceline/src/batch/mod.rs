@@ -103,7 +103,7 @@ pub struct Batch {
     /// Stop, resumably, once nothing has succeeded for so long. With 0, a request that fails for 15 s is an error [default: 3600]
     #[arg(long, value_name = "SECONDS")]
     max_outage: Option<u64>,
-    /// Resume from results whose .paceline file is lost, or that came from an upstream on this machine
+    /// Resume from results whose .paceline or .batches file is lost, or that came from an upstream on this machine
     #[arg(long)]
     trust_output: bool,
     #[command(flatten)]
@@ -301,8 +301,9 @@ impl Batch {
             !(uses_batches && would_reach_api(&headers, &upstream)),
             "that key is a token for a team's gateway, which does not open Message Batches; use a key of your own"
         );
-        if uses_batches {
-            results.detach_note();
+        match uses_batches {
+            true => file.begin(results)?,
+            false => file.remove_if_empty(results)?,
         }
         let caller = Caller::new(session.address, headers.clone())?;
         let has_answered =
@@ -325,7 +326,7 @@ impl Batch {
             () = async { remote.finish(stopping).await; pending().await } => Ok(()),
         };
         summary.at_batches = file.submissions.iter().map(|submission| submission.ranks.len()).sum();
-        finished
+        finished.and(file.remove_if_empty(results))
     }
 
     async fn joining(&self) -> Result<Joining<'_>> {

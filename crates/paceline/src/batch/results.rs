@@ -17,7 +17,6 @@ use tempfile::NamedTempFile;
 use super::{
     input::Input,
     marker::{Marker, Note},
-    remote::submission_file::SubmissionFile,
     result_line::ResultLine,
     resuming::{Resuming, identity, open},
 };
@@ -66,7 +65,7 @@ impl Results {
         let name = name_of(path);
         let cannot_write = format!("cannot write {name}");
         let (path, marker, note) = resuming.claim(path, input)?;
-        let is_note_attached = !SubmissionFile::path(&path).exists();
+        let is_note_attached = !note.has_batches;
         let mut results = Self {
             name,
             succeeded: 0,
@@ -102,9 +101,17 @@ impl Results {
     }
 
     /// Results that are moved away from their list of Message Batches must not resume unasked, and pay for those again.
-    pub fn detach_note(&mut self) {
+    pub fn begin_batches(&mut self) -> io::Result<()> {
         self.is_note_attached = false;
         Note::detach_from(&self.file);
+        self.note.has_batches = true;
+        self.marker.write(&self.note)
+    }
+
+    pub fn end_batches(&mut self) -> io::Result<()> {
+        self.note.has_batches = false;
+        self.marker.write(&self.note)?;
+        self.marker.sync()
     }
 
     fn read(&mut self, input: &Input) -> Result<()> {

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::{
     input::Input,
     marker::{Marker, Note},
+    remote::submission_file::SubmissionFile,
 };
 use crate::files::lines::name_of;
 
@@ -85,6 +86,15 @@ impl Resuming {
             None => ensure!(self.trusts_output, unrelated()),
         }
         let earlier = earlier.filter(|earlier| check_origin(earlier, &note, &name, input).is_ok());
+        let list = SubmissionFile::path(&path);
+        let had_batches = earlier.as_ref().is_some_and(|earlier| earlier.has_batches && !earlier.emulated);
+        ensure!(
+            !had_batches || list.exists() || self.trusts_output,
+            "{} is missing, and the requests that it lists would be paid for twice; restore it or, to send them \
+             again, add --trust-output",
+            name_of(&list)
+        );
+        note.has_batches = list.exists();
         note.in_flight = earlier.map_or(0, |earlier| earlier.in_flight);
         Ok((path, marker, note))
     }

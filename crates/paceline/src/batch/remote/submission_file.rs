@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::submission::Submission;
 use crate::{
-    batch::input::Input,
+    batch::{input::Input, results::Results},
     files::{lines::name_of, replace, sync_name},
     proxy::Origin,
 };
@@ -58,9 +58,8 @@ impl SubmissionFile {
         let stored = stored.filter(|stored| stored.paceline_batches_format == FORMAT).with_context(|| {
             format!("{name} is damaged, from a newer Paceline or not Paceline's; upgrade, or choose another output")
         })?;
-        // Its batches ended with its process.
-        if stored.upstream == EMBEDDED_EMULATOR {
-            fs::remove_file(&new.path)?;
+        // An embedded emulator's batches ended with its process.
+        if stored.submissions.is_empty() || stored.upstream == EMBEDDED_EMULATOR {
             return Ok(new);
         }
         let ranks = stored.submissions.iter().flat_map(|submission| &submission.ranks);
@@ -82,11 +81,23 @@ impl SubmissionFile {
     }
 
     pub fn save(&self) -> io::Result<()> {
-        if self.submissions.is_empty() {
-            fs::remove_file(&self.path)?;
-        } else {
-            replace(&self.path, |copy| Ok(serde_json::to_writer(copy, self)?))?;
-        }
+        replace(&self.path, |copy| Ok(serde_json::to_writer(copy, self)?))?;
         sync_name(&self.path)
+    }
+
+    /// The results' marker says that there is a list only while there is one, so that a lost list is noticed.
+    pub fn begin(&self, results: &mut Results) -> Result<()> {
+        self.save().and_then(|()| results.begin_batches()).with_context(|| self.cannot_write())
+    }
+
+    pub fn remove_if_empty(&self, results: &mut Results) -> Result<()> {
+        if !self.submissions.is_empty() || !self.path.exists() {
+            return Ok(());
+        }
+        results.end_batches().and_then(|()| fs::remove_file(&self.path)).with_context(|| self.cannot_write())
+    }
+
+    fn cannot_write(&self) -> String {
+        format!("cannot write {}", self.name())
     }
 }

@@ -294,6 +294,19 @@ fn a_request_over_the_whole_input_limit_goes_through_batches() {
 }
 
 #[test]
+fn a_lost_list_of_batches_is_not_paid_for_again_unasked() {
+    let stage = Stage::new("--batch-seconds 600", 3, |_, _| {});
+    let running = stage.start("--via batches");
+    eventually(|| stage.stats()["batches"]["created"] == 1);
+    drop(running);
+    std::fs::remove_file(stage.site.home.path("out.jsonl.batches")).unwrap();
+    assert_says(&stage.run("").log, "out.jsonl.batches is missing");
+    assert_eq!(stage.stats()["accepted"], 0);
+    stage.run("--trust-output").assert_is(0, [3, 0, 0]);
+    stage.run("").assert_is(0, [3, 0, 0]);
+}
+
+#[test]
 fn a_submission_file_of_format_1_is_resumed() {
     let stage = Stage::new("--batch-seconds 0", 2, |_, _| {});
     let line = |id, number| json!({ "custom_id": id, "params": { "model": "claude-sonnet-5", "max_tokens": number, "messages": [{ "role": "user", "content": "?" }] } });
