@@ -28,7 +28,7 @@ use std::time::Duration;
 
 use budget::Sample;
 pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
-pub(crate) use doubts::{Doubts, Lesson, PassingCharges};
+pub(crate) use doubts::{Doubts, Lesson, OwnPart};
 use history::History;
 use limits::Limits;
 use outage::Outage;
@@ -55,6 +55,8 @@ const HEADER_LAG: Duration = Duration::from_millis(3_200);
 const PROBE_AFTER: Duration = Duration::from_secs(5);
 /// The longest that a limit of a few seconds' worth asks for.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
+/// Long enough to even out single calls, and short enough to show a burst.
+const LATELY: Duration = Duration::from_secs(10);
 /// Callers can make up keys without end.
 const MOST_SCOPES: usize = 1_000;
 
@@ -174,6 +176,13 @@ impl Quota {
 
     pub fn passing_overcharge(&self, now: Time) -> f64 {
         self.history.passing_overcharge(now, Dimension::InputTokens)
+    }
+
+    /// Of the limit that the refusal names.
+    pub fn share_in_use(&self, now: Time, refusal: &Refusal) -> Option<f64> {
+        let dimension = refusal.dimension?;
+        let limit = refusal.limit.map(|limit| limit as f64).or(self.stated(dimension))?;
+        Some(self.history.total(now - LATELY, now, dimension) / Rate::per_minute(limit).over(LATELY))
     }
 
     pub fn spent_last_minute(&self) -> Amounts {

@@ -16,8 +16,7 @@ use crate::{
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
     quota::{
-        Demand, Doubts, Event, Lesson, PassingCharges, Portion, Quota, Refused, Sender, Slots, Wait,
-        rounds_before,
+        Demand, Doubts, Event, Lesson, OwnPart, Portion, Quota, Refused, Sender, Slots, Wait, rounds_before,
     },
     time::SECOND,
 };
@@ -316,8 +315,8 @@ impl Traffic {
         let spent = self.quota.spent_last_minute();
         let cause = cause_of(&flight, refusal, spent.input);
         let refusal = Refusal { cause, ..refusal.clone() };
-        let charges = PassingCharges {
-            max_tokens: flight.candidate.request.max_tokens.unwrap_or(0),
+        let ours = OwnPart {
+            share_of_limit: self.quota.share_in_use(now, &refusal).unwrap_or(0.0),
             // A call that is refused again may have missed the cache, and then needs the line to wait for it.
             cache_read: flight
                 .estimate
@@ -331,7 +330,7 @@ impl Traffic {
                 self.take_deposits(now);
                 Lesson::Chance
             }
-            false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, charges, slots),
+            false => self.doubts.on_refusal(now, &flight.reservation, head, &refusal, ours, slots),
         };
         let is_cap = cause == Cause::Concurrency
             || (cause == Cause::Unknown

@@ -113,3 +113,11 @@ fn a_budget_that_holds_only_seconds_does_not_explain_refusals_by_chance() {
     let (finished, _) = run_with(Cause::Unknown, &shallow, 5.0, |_| (random.f64() < 0.06).then_some(None));
     assert!(finished > 4_400, "{finished}");
 }
+
+#[test]
+fn refusals_by_chance_may_name_a_limit() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let by_chance = |_| (random.f64() < 0.06).then_some(Some(1.0));
+    let (finished, _) = run_with(Cause::Requests, &Head::default(), 5.0, by_chance);
+    assert!(finished > 4_400, "{finished}");
+}

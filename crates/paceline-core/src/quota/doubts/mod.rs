@@ -1,4 +1,4 @@
-//! Whether a refusal that the API does not explain should hold up its key's other calls. With no gateway it would
+//! Whether a refusal that may mislead should hold up its key's other calls. With no gateway it would
 //! hold up only the call that got it.
 
 mod random_refusals;
@@ -10,12 +10,14 @@ use random_refusals::RandomRefusals;
 use stated_waits::StatedWaits;
 
 use super::{MOST_SCOPES, Reservation, SHORT_WAIT, Slots};
-use crate::{Cause, Dimension, Head, Reading, Refusal, Time, recent::Recent};
+use crate::{Cause, Dimension, Head, Refusal, Time, recent::Recent};
 
 /// Room for more calls than this is more than a header's delay explains.
 const FEW_CALLS: f64 = 50.0;
 /// In tokens.
 const SMALL_CALL: f64 = 1_000.0;
+/// Under this share of a limit, our speed is no reason for a refusal.
+const WELL_UNDER: f64 = 0.8;
 
 /// What a refusal means for other calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,14 +30,15 @@ pub(crate) enum Lesson {
     Chance,
 }
 
-/// What a limiter may charge a call on arrival beyond its cost, and give back while it runs. A wait that is worked out
-/// from such charges ends early.
+/// What our own traffic can explain of a refusal.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct PassingCharges {
-    pub max_tokens: u64,
-    /// The part of its prompt that is cached.
+pub(crate) struct OwnPart {
+    /// How fast we have lately spent the limit that it names, against its refill. Zero if that is unknown.
+    pub share_of_limit: f64,
+    /// The cached part of the call's prompt. A limiter may charge that on arrival and give it back while the call
+    /// runs, and a wait that is worked out from such a charge ends early.
     pub cache_read: f64,
-    /// By how much it may have overestimated the input of the calls that have just left.
+    /// Likewise, by how much it may have overestimated the input of the calls that have just left.
     pub overcharge: f64,
 }
 
@@ -74,7 +77,7 @@ impl Doubts {
         refused: &Reservation,
         head: &Head,
         refusal: &Refusal,
-        charges: PassingCharges,
+        ours: OwnPart,
         slots: &Slots,
     ) -> Lesson {
         if refusal.spares_others {
@@ -83,23 +86,28 @@ impl Doubts {
         let key = self.0.entry(refused.sender.key);
         let is_budget = matches!(refusal.cause, Cause::Requests | Cause::InputTokens | Cause::OutputTokens);
         let is_wait_fixed = is_budget && key.waits.seem_fixed(now, refused, refusal.retry_after);
-        let is_explained = match refusal.cause {
-            Cause::Unknown => false,
-            Cause::InputTokens => {
-                charges.overcharge <= 2.0 * refused.cost.input
-                    && !may_charge_reads(head, refused.cost.input, charges.cache_read)
-            }
-            Cause::OutputTokens => refusal.dimension.is_some() && !may_reserve(head, charges.max_tokens),
-            _ => true,
-        };
-        if refusal.is_final || (is_explained && !is_wait_fixed) {
+        if refusal.is_final || !(is_budget || refusal.cause == Cause::Unknown) {
             return Lesson::Limit;
         }
         // A wrong belief would cost each call that it lets go the whole wait.
         let is_brief = refusal.retry_after.is_none_or(|wait| wait <= SHORT_WAIT);
-        let may_be_chance = refusal.cause == Cause::Unknown && is_brief && !shows_spent_budget(head, refused);
+        let may_be_chance =
+            is_brief && !shows_spent_budget(head, refused) && ours.share_of_limit < WELL_UNDER;
         if may_be_chance && key.refusals.is_chance(now, refused.stamp) {
             return Lesson::Chance;
+        }
+        let is_wait_believed = match refusal.cause {
+            Cause::Requests => true,
+            Cause::InputTokens => {
+                ours.overcharge <= 2.0 * refused.cost.input
+                    && !may_charge_reads(head, refused.cost.input, ours.cache_read)
+            }
+            // A limiter that holds `max_tokens` has room again as soon as a call ends.
+            Cause::OutputTokens => slots.in_flight() == 0,
+            _ => false,
+        };
+        if is_wait_believed && !is_wait_fixed {
+            return Lesson::Limit;
         }
         let shorter = refusal.retry_after.and_then(|wait| key.waits.shorter_wait(now, refused, wait, slots));
         shorter.map_or(Lesson::Limit, Lesson::ShorterWait)
@@ -119,11 +127,4 @@ fn shows_spent_budget(head: &Head, refused: &Reservation) -> bool {
 fn may_charge_reads(head: &Head, cost: f64, cache_read: f64) -> bool {
     let remaining = head.readings[Dimension::InputTokens as usize].remaining;
     cache_read > cost && remaining.is_some_and(|left| left as f64 > cost)
-}
-
-/// A limiter that reserves `max_tokens` refuses calls while less than that is left, which the API does not.
-fn may_reserve(head: &Head, max_tokens: u64) -> bool {
-    let Reading { remaining, limit, .. } = head.readings[Dimension::OutputTokens as usize];
-    remaining.is_some_and(|left| (1..max_tokens).contains(&left))
-        && limit.is_none_or(|limit| max_tokens <= limit)
 }

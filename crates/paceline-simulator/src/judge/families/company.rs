@@ -1,4 +1,4 @@
-//! 2 to 15 minutes of quota under a company gateway's limiter. Its refusals name nothing, and mislead in one way.
+//! 2 to 15 minutes of quota under a company gateway's limiter. Its refusals may name nothing, and mislead in one way.
 
 use paceline_emulator::{Admission, HeaderMode, RetryAfter};
 
@@ -23,7 +23,6 @@ pub(super) fn fill(plan: &mut Plan) {
         Binding::draw(dice, if quirk == Quirk::ReservedOutput { [0, 0, 1, 0] } else { [1, 1, 0, 0] });
     limiter::counting(api, dice);
     limiter::depths(api, dice);
-    api.vague_refusals = true;
     api.headers = dice.pick(&[(2, "headers:none", HeaderMode::None), (1, "", HeaderMode::Full)]);
     api.hide_organization = api.headers == HeaderMode::None;
 
@@ -36,6 +35,7 @@ pub(super) fn fill(plan: &mut Plan) {
         Quirk::ReservedOutput => reserve_output(plan),
         Quirk::RandomRefusals => refuse_at_random(plan),
     }
+    plan.api.vague_refusals = plan.dice.has("vague", 0.5);
 }
 
 fn reserve_output(plan: &mut Plan) {
