@@ -117,7 +117,7 @@ impl Pool {
             spent.unwrap_or_default(),
             matches!(ending, Ending::Complete(_)),
         );
-        if let Some(mut call) = self.schedule.on_end(cx, id, ending, spent) {
+        if let Some(mut call) = self.schedule.on_end(cx, id, ending, flight.as_deref()) {
             let fate = match *ending {
                 Ending::Complete(_) | Ending::Unmeasured => Fate::Finished,
                 Ending::Failed(cause) => Fate::Failed(cause),

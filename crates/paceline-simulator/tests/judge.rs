@@ -59,6 +59,20 @@ fn a_company_gateways_misleading_refusals_seldom_cost_time() {
     assert_passing(Family::Company, 40, &[(Target::Lost, 40), (Target::Time, 32), (Target::WorstTime, 36)]);
 }
 
+#[test]
+fn a_limiter_that_holds_max_tokens_and_names_only_its_limit_is_kept_full() {
+    assert_seeds_met(Family::Company, &[28_000_198]);
+}
+
+#[test]
+fn callers_with_short_timeouts_seldom_lose_a_call_or_time() {
+    assert_passing(
+        Family::Timeouts,
+        60,
+        &[(Target::Lost, 56), (Target::Time, 56), (Target::SecondBills, 54)],
+    );
+}
+
 fn assert_seeds_met(family: Family, seeds: &[u64]) {
     for &seed in seeds {
         let summary = Summary::of(trial(family, Sender::Paceline), seed..seed + 1);

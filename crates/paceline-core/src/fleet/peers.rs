@@ -81,7 +81,7 @@ impl Peer {
                     cx.shared.tenants.refund(at, id);
                     let Some(flight) = pool.traffic.withdraw(at, cx.slots, id) else { return };
                     let refund = pool.traffic.cost(&flight.estimate).scaled(-1.0);
-                    pool.schedule.charge_turn(at, &pool.traffic, standing, refund, None);
+                    pool.schedule.charge_turn(at, &pool.traffic, standing, refund);
                 });
             }
         }
@@ -121,7 +121,7 @@ impl Peer {
             };
             let estimate = pool.traffic.estimate(at, &candidate);
             let cost = pool.traffic.cost(&estimate);
-            pool.schedule.charge_turn(at, &pool.traffic, standing, cost, None);
+            pool.schedule.charge_turn(at, &pool.traffic, standing, cost);
             cx.shared.tenants.charge(at, id, standing.flow.account, cost, None);
             pool.traffic.start(at, cx.slots, id, candidate, estimate, is_paid);
         });

@@ -96,7 +96,7 @@ impl Turns {
             Some(Line {
                 organization: key.0,
                 pool: key.1.clone(),
-                held_by: (blocked.scope == Scope::Key).then_some(flow.sender.workspace),
+                held_by: (blocked.scope != Scope::Pool).then_some(flow.sender.workspace),
                 priority: flow.sender.priority,
                 since: self.turn_began(pool.schedule.call(blocked.id)?),
                 // All that it waits for, or others would keep the level just short of it.
@@ -122,7 +122,7 @@ impl Turns {
 fn needs_room(blocked: &Blocked) -> bool {
     match blocked.scope {
         Scope::Tenant => false,
-        Scope::Key => !matches!(blocked.wait.reason, Reason::RetryAfter | Reason::Outage),
+        Scope::Workspace | Scope::Key => !matches!(blocked.wait.reason, Reason::RetryAfter | Reason::Outage),
         Scope::Pool => true,
     }
 }

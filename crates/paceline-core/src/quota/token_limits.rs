@@ -10,8 +10,8 @@ use crate::{Cause, Digest, Dimension, Head, Reading, Refusal, Time, recent::Rece
 const UNCERTAIN_TOKENS: f64 = 1_000.0;
 /// A budget that lacks less than this share of a call's input was not charged for it.
 const UNCHARGED: f64 = 0.75;
-/// No limiter lets input run this many limits ahead of its refill, even at a window's edge.
-const IMPOSSIBLE_DEBT: f64 = 1.5;
+/// A bucket does not let input run this many limits ahead of its refill. A window may, and then draws one refusal.
+const IMPOSSIBLE_DEBT: f64 = 0.5;
 /// The evidence rests on estimates, so a guess that it does not bear out again ends.
 const GUESS_LASTS: Duration = Duration::from_secs(120);
 /// A refusal may say "tokens" loosely, and too strict a reading draws no other to correct it.

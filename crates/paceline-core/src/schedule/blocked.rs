@@ -20,6 +20,7 @@ pub(crate) struct Blocked {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Scope {
     Pool,
+    Workspace,
     Key,
     Tenant,
 }
@@ -41,12 +42,18 @@ impl BlockedHeads {
     }
 
     pub fn hold_up(&self, flow: &FlowKey) -> bool {
-        [Scope::Key, Scope::Tenant].into_iter().any(|scope| {
+        [Scope::Workspace, Scope::Key, Scope::Tenant].into_iter().any(|scope| {
             self.highest.get(&owner(scope, flow)).is_some_and(|&highest| highest <= flow.sender.priority)
         })
     }
 }
 
-fn owner(scope: Scope, flow: &FlowKey) -> (Scope, Digest) {
-    (scope, if scope == Scope::Tenant { flow.account } else { flow.sender.key })
+pub(super) fn owner(scope: Scope, flow: &FlowKey) -> (Scope, Digest) {
+    let owner = match scope {
+        Scope::Pool => Digest::default(),
+        Scope::Workspace => flow.sender.workspace,
+        Scope::Key => flow.sender.key,
+        Scope::Tenant => flow.account,
+    };
+    (scope, owner)
 }

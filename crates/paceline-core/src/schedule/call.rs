@@ -80,7 +80,7 @@ pub(crate) struct Call {
     pub(super) arrived: Time,
     pub(super) causes_then: Totals,
     pub(super) place: Place,
-    /// Its number in its flow.
+    /// Orders its flow's backlog, and outlasts any change of place.
     pub(super) position: u64,
     /// The input of smaller calls that it has let go first.
     pub(super) overtaken_by: f64,
@@ -124,7 +124,7 @@ impl Call {
             arrived: now,
             causes_then: Totals::default(),
             place: Place { can_wait: true, arrival: id, call: id },
-            position: 0,
+            position: id.0,
             overtaken_by: 0.0,
             latest_start: now,
             setbacks: None,
@@ -154,6 +154,10 @@ impl Call {
         let last_try_ends = (self.has_returned && self.caller.is_last_try).then_some(self.latest_start);
         let lapses = estimate.lapses.filter(|&at| at > now).into_iter().chain(last_try_ends).min()?;
         Some(lapses - LAPSE_WARNING)
+    }
+
+    pub(super) fn has_timed_out(&self, now: Time) -> bool {
+        self.caller.patience.is_some_and(|patience| now.since(self.arrived) > patience - margin_of(patience))
     }
 
     pub fn is_offered(&self) -> bool {
@@ -188,8 +192,12 @@ impl Call {
     pub(super) fn longest_wait(&self, policy: &Policy, silence: Duration) -> Duration {
         let deadline = self.effort(policy).deadline;
         let Some(patience) = self.caller.patience else { return deadline.unwrap_or(policy.assumed_patience) };
-        let margin = patience.mul_f64(PATIENCE_MARGIN).min(MOST_MARGIN);
+        let margin = margin_of(patience);
         let bearable = patience.saturating_sub(margin + silence).max(margin.min(SECOND));
         deadline.map_or(bearable, |deadline| deadline.min(bearable))
     }
+}
+
+fn margin_of(patience: Duration) -> Duration {
+    patience.mul_f64(PATIENCE_MARGIN).min(MOST_MARGIN)
 }

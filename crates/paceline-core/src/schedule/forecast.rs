@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Blocked, FlowKey, Scope, call::Call, queue::Queue};
+use super::{Blocked, FlowKey, blocked::owner, call::Call, queue::Queue};
 use crate::{
-    Cause, Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
+    Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
 };
 
 /// A forecast may be wrong, and a caller may not retry, so only a wait this many times too long is hopeless.
@@ -43,23 +43,20 @@ impl Forecast<'_> {
         let each = self.queue.typical_cost(flow);
         let ahead = self.queue.calls_before(flow, self.call.position);
         let wait = self.wait(cx, each.scaled(ahead as f64) + self.cost.without_output(), true);
-        let lead = self.call.latest_start.since(self.call.arrived).mul_f64(LEAD).min(wait.duration / 2);
+        // Its next try may be its last, and a forecast errs early by itself.
+        let share = if self.call.has_returned { 0.0 } else { LEAD };
+        let lead = self.call.latest_start.since(self.call.arrived).mul_f64(share).min(wait.duration / 2);
         let longest = self.call.caller.longest_retry_after.unwrap_or(LONGEST_RETRY_AFTER);
         ((wait.duration - lead).min(longest).max(SECOND), wait)
     }
 
     fn wait(&self, cx: &Context, own: Amounts, counts_learned: bool) -> Wait {
         let flow = self.call.standing.flow;
-        // A line that its tenant's or its key's own limits hold is not ahead of anyone else.
+        // A line that the limits of its own tenant, workspace or key hold is not ahead of anyone else.
         let is_held = |other: FlowKey| {
-            self.blocked.iter().any(|held| match held.scope {
-                Scope::Pool => false,
-                Scope::Key if held.wait.cause == Some(Cause::Workspace) => {
-                    held.flow.sender.key == other.sender.key
-                        && other.sender.workspace != flow.sender.workspace
-                }
-                Scope::Key => held.flow.sender.key == other.sender.key && other.sender.key != flow.sender.key,
-                Scope::Tenant => held.flow.account == other.account,
+            self.blocked.iter().any(|held| {
+                let holds = |flow| owner(held.scope, flow) == owner(held.scope, &held.flow);
+                holds(&other) && !holds(&flow)
             })
         };
         let (mut in_pool, in_workspace) =

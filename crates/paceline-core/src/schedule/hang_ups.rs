@@ -13,6 +13,8 @@ const OUTCOMES_KEPT: usize = 9;
 const LEAST_HANG_UPS: usize = 3;
 /// A timeout ends calls at ages within this factor of the usual one. People cancel at any age.
 const ALIKE: f64 = 1.25;
+/// Programs often stop reading once they have enough, and after like waits. Only a timer is this exact.
+const ALIKE_WHILE_READING: f64 = 1.02;
 /// How much later than any other a caller must still be there to have outlasted them.
 const TIMER_SPREAD: f64 = 1.1;
 
@@ -24,10 +26,24 @@ pub(super) struct Patience {
     pub most: Duration,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct HangUp {
+    pub age: Duration,
+    /// Its reply had begun.
+    pub was_reading: bool,
+}
+
+impl HangUp {
+    fn is_near(&self, usual: Duration) -> bool {
+        let factor = if self.was_reading { ALIKE_WHILE_READING } else { ALIKE };
+        (usual.div_f64(factor)..=usual.mul_f64(factor)).contains(&self.age)
+    }
+}
+
 #[derive(Debug, Default)]
 struct Outcomes {
-    /// The ages at which the last few hung up, or `None` for one that outlasted them.
-    ages: VecDeque<Option<Duration>>,
+    /// The last few, or `None` for a caller that outlasted them.
+    hang_ups: VecDeque<Option<HangUp>>,
     last_counted: Option<Time>,
 }
 
@@ -43,24 +59,24 @@ impl Default for HangUps {
 
 impl HangUps {
     pub fn patience(&self, callers: Digest) -> Option<Patience> {
-        let outcomes = &self.0.get(callers)?.ages;
-        let mut ages: Vec<_> = outcomes.iter().flatten().copied().collect();
-        ages.sort_unstable();
-        let median = *ages.get(ages.len() / 2)?;
-        ages.retain(|age| (median.div_f64(ALIKE)..=median.mul_f64(ALIKE)).contains(age));
-        let is_habit = ages.len() >= LEAST_HANG_UPS && 2 * ages.len() > outcomes.len();
+        let outcomes = &self.0.get(callers)?.hang_ups;
+        let mut alike: Vec<_> = outcomes.iter().flatten().collect();
+        alike.sort_unstable();
+        let median = alike.get(alike.len() / 2)?.age;
+        alike.retain(|hang_up| hang_up.is_near(median));
+        let is_habit = alike.len() >= LEAST_HANG_UPS && 2 * alike.len() > outcomes.len();
         is_habit.then(|| Patience {
-            least: ages[ages.len() / 4],
-            most: ages[ages.len() - 1].mul_f64(TIMER_SPREAD),
+            least: alike[alike.len() / 4].age,
+            most: alike[alike.len() - 1].age.mul_f64(TIMER_SPREAD),
         })
     }
 
     /// Hang-ups at one moment count once, since a program that is killed ends all its calls together.
-    pub fn on_hang_up(&mut self, now: Time, callers: Digest, age: Duration) {
+    pub fn on_hang_up(&mut self, now: Time, callers: Digest, hang_up: HangUp) {
         let last = &mut self.0.entry(callers).last_counted;
         if last.is_none_or(|last| now.since(last) >= SECOND) {
             *last = Some(now);
-            self.add(callers, Some(age));
+            self.add(callers, Some(hang_up));
         }
     }
 
@@ -70,8 +86,8 @@ impl HangUps {
         }
     }
 
-    fn add(&mut self, callers: Digest, outcome: Option<Duration>) {
-        let outcomes = &mut self.0.entry(callers).ages;
+    fn add(&mut self, callers: Digest, outcome: Option<HangUp>) {
+        let outcomes = &mut self.0.entry(callers).hang_ups;
         outcomes.push_front(outcome);
         outcomes.truncate(OUTCOMES_KEPT);
     }
@@ -81,23 +97,30 @@ impl HangUps {
 mod tests {
     use super::*;
 
-    fn patience_after(ages: &[u64], gap: Duration) -> Option<[u64; 2]> {
+    fn patience_after(ages: &[u64], gap: Duration, was_reading: bool) -> Option<[u64; 2]> {
         let mut hang_ups = HangUps::default();
         for (index, &age) in (0..).zip(ages) {
-            hang_ups.on_hang_up(Time::default() + index * gap, Digest(1), Duration::from_secs(age));
+            let hang_up = HangUp { age: Duration::from_secs(age), was_reading };
+            hang_ups.on_hang_up(Time::default() + index * gap, Digest(1), hang_up);
         }
         hang_ups.patience(Digest(1)).map(|patience| [patience.least.as_secs(), patience.most.as_secs()])
     }
 
     #[test]
     fn only_hang_ups_at_like_ages_are_a_timeout() {
-        assert_eq!(patience_after(&[1, 1, 300], SECOND), None);
-        assert_eq!(patience_after(&[3, 20, 45, 8, 120], SECOND), None);
-        assert_eq!(patience_after(&[30, 2, 30, 300, 30], SECOND), Some([30, 33]));
+        assert_eq!(patience_after(&[1, 1, 300], SECOND, false), None);
+        assert_eq!(patience_after(&[3, 20, 45, 8, 120], SECOND, false), None);
+        assert_eq!(patience_after(&[30, 2, 30, 300, 30], SECOND, false), Some([30, 33]));
+    }
+
+    #[test]
+    fn callers_that_stop_reading_show_a_timeout_only_by_one_exact_age() {
+        assert_eq!(patience_after(&[28, 33, 30, 35, 31], SECOND, true), None);
+        assert_eq!(patience_after(&[30, 30, 30], SECOND, true), Some([30, 33]));
     }
 
     #[test]
     fn a_program_that_is_killed_shows_no_timeout() {
-        assert_eq!(patience_after(&[30; 50], Duration::from_millis(1)), None);
+        assert_eq!(patience_after(&[30; 50], Duration::from_millis(1), false), None);
     }
 }

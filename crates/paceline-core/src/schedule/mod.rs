@@ -1,6 +1,7 @@
 //! This node's calls in one pool: their order, their deadlines, their retries, and who is turned away. It reads
 //! the quota and never writes to it.
 
+mod backlog;
 mod blocked;
 mod call;
 mod forecast;
@@ -20,7 +21,7 @@ pub(crate) use blocked::{Blocked, Scope};
 use call::State;
 pub(crate) use call::{Call, Standing};
 use forecast::{Crowding, Forecast};
-use hang_ups::HangUps;
+use hang_ups::{HangUp, HangUps};
 use next_move::{Look, Move};
 pub(crate) use queue::FlowKey;
 use retry::Next;
@@ -36,7 +37,7 @@ use crate::{
     estimate::Estimate,
     quota::Lesson,
     time::SECOND,
-    traffic::{Candidate, Check, Precedence, Traffic},
+    traffic::{Candidate, Check, Flight, Precedence, Traffic},
 };
 
 /// A wait is worked out afresh this often, since what it rests on changes with time.
@@ -142,15 +143,16 @@ impl Schedule {
         let id = call.id();
         let flow = call.standing.flow;
         call.causes_then = self.causes.of(flow.account).totals(cx.now);
-        match self.tickets.redeem(cx.now, call.fingerprint, call.caller.retry_count) {
-            Some(ticket) => {
-                call.place.arrival = ticket.arrival;
-                call.position = ticket.position;
-                call.has_returned = true;
-                call.was_given_up = ticket.was_given_up;
-            }
-            None => call.position = self.calls.queue.arrive(cx.now, flow),
+        if let Some(ticket) = self.tickets.redeem(cx.now, call.fingerprint, call.caller.retry_count) {
+            call.place.arrival = ticket.arrival;
+            call.position = ticket.position;
+            call.has_returned = true;
+            call.was_given_up = ticket.was_given_up;
+            self.calls
+                .queue
+                .change_backlog(cx.now, flow, |backlog| backlog.on_return(ticket.position, ticket.due));
         }
+        self.calls.queue.arrive(cx.now, flow, call.position);
         let policy = &cx.shared.policy;
         let is_over_cap = cx.shared.waiting_calls >= policy.max_queued_calls
             || cx.shared.waiting_bytes.saturating_add(call.bytes) > policy.max_queued_bytes;
@@ -190,7 +192,9 @@ impl Schedule {
     pub fn adopt(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call, is_in_flight: bool) {
         let id = call.id();
         call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
-        call.position = self.calls.queue.arrive(cx.now, call.standing.flow);
+        if !is_in_flight {
+            self.calls.queue.arrive(cx.now, call.standing.flow, call.position);
+        }
         let until = call.backs_off_until;
         self.calls.insert(call);
         match is_in_flight {
@@ -203,30 +207,33 @@ impl Schedule {
     pub fn remove(&mut self, cx: &mut Context, id: CallId) -> Option<Call> {
         self.blocked.retain(|blocked| blocked.id != id);
         cx.shared.tenants.refund(cx.now, id);
-        self.calls.remove(cx, id)
+        let call = self.calls.remove(cx, id)?;
+        self.calls.queue.change_backlog(cx.now, call.standing.flow, |backlog| backlog.remove(call.position));
+        Some(call)
     }
 
-    /// `spent` is what it cost, if it was in flight.
     pub fn on_end(
         &mut self,
         cx: &mut Context,
         id: CallId,
         ending: &Ending,
-        spent: Option<Amounts>,
+        flight: Option<&Flight>,
     ) -> Option<Call> {
         let call = self.remove(cx, id)?;
         let flow = call.standing.flow;
         let age = cx.now.since(call.arrived);
-        match (ending, spent) {
-            (Ending::Abandoned, _) => {
-                self.hang_ups.on_hang_up(cx.now, flow.callers(), age);
-                if call.attempts == 0 {
-                    self.calls.queue.write_off(flow);
-                }
+        match (ending, flight) {
+            // Its SDK will send it again, and it would only time out again if it had to wait first.
+            (Ending::Abandoned, Some(_)) if call.has_timed_out(cx.now) => {
+                self.tickets.keep_place(cx.now, &call)
             }
-            (Ending::Complete(_), Some(spent)) => {
+            (Ending::Abandoned, _) => {
+                let was_reading = flight.is_some_and(|flight| flight.began.is_some());
+                self.hang_ups.on_hang_up(cx.now, flow.callers(), HangUp { age, was_reading });
+            }
+            (Ending::Complete(_), Some(flight)) => {
                 self.hang_ups.on_still_there(flow.callers(), age);
-                self.calls.queue.learn_cost(flow, spent);
+                self.calls.queue.learn_cost(flow, flight.charged);
             }
             _ => {}
         }
@@ -241,6 +248,8 @@ impl Schedule {
         refusal: &Refusal,
         lesson: Lesson,
     ) {
+        let Call { standing, position, .. } = self.calls[id];
+        self.calls.queue.change_backlog(cx.now, standing.flow, |backlog| backlog.add(position));
         let call = self.calls.get_mut(id);
         call.waiting_since = cx.now;
         call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
@@ -364,18 +373,14 @@ impl Schedule {
     pub fn take_back(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
         cx.shared.tenants.refund(cx.now, id);
         let estimate = self.set_latest_start(cx, traffic, id);
-        self.charge_turn(
-            cx.now,
-            traffic,
-            self.calls[id].standing,
-            traffic.cost(&estimate).scaled(-1.0),
-            None,
-        );
+        self.charge_turn(cx.now, traffic, self.calls[id].standing, traffic.cost(&estimate).scaled(-1.0));
         self.enqueue(cx, id, &estimate);
     }
 
     pub fn on_sent(&mut self, cx: &mut Context, id: CallId) -> Verdict {
         self.calls.set_state(cx, id, State::Out, None);
+        let Call { standing, position, .. } = self.calls[id];
+        self.calls.queue.change_backlog(cx.now, standing.flow, |backlog| backlog.remove(position));
         let call = self.calls.get_mut(id);
         let holds = self.causes.of(call.standing.flow.account);
         let longest = holds.longest(cx.now, &call.causes_then, cx.now.since(call.waiting_since) / 3);
@@ -386,16 +391,9 @@ impl Schedule {
     }
 
     /// Flows take turns by their share of the budget that is most used, on whichever node they are served.
-    pub fn charge_turn(
-        &mut self,
-        now: Time,
-        traffic: &Traffic,
-        standing: Standing,
-        cost: Amounts,
-        position: Option<u64>,
-    ) {
+    pub fn charge_turn(&mut self, now: Time, traffic: &Traffic, standing: Standing, cost: Amounts) {
         self.served_lately = self.served_lately.scaled(0.995) + cost;
-        self.calls.queue.serve(now, standing.flow, standing.weight, self.service(traffic, cost), position);
+        self.calls.queue.serve(now, standing.flow, standing.weight, self.service(traffic, cost));
     }
 
     /// In minutes of the budget that is most used.
@@ -417,10 +415,9 @@ impl Schedule {
             traffic.cost(estimate),
             call.caller.price,
         );
-        let position = call.can_wait().then_some(call.position);
         let standing = call.standing;
         self.calls.queue.pass_held_flows(cx.now, standing.flow);
-        self.charge_turn(cx.now, traffic, standing, traffic.cost(estimate), position);
+        self.charge_turn(cx.now, traffic, standing, traffic.cost(estimate));
         self.calls.set_state(cx, id, State::Offered, None);
     }
 
@@ -438,7 +435,9 @@ impl Schedule {
             let useful_until =
                 patience.least.saturating_sub(traffic.reply_time(estimate, 2.0)).max(patience.least / 10);
             if age > useful_until && age < patience.most && now < call.latest_start {
-                return Some((State::PassedOver, (call.arrived + patience.most).min(call.latest_start)));
+                // The belief may end sooner.
+                let until = (call.arrived + patience.most).min(now + SECOND);
+                return Some((State::PassedOver, until.min(call.latest_start)));
             }
         }
         let writer = estimate.writer.filter(|writer| writer.readable_by < call.latest_start)?;
@@ -456,7 +455,10 @@ impl Schedule {
         let estimate = traffic.estimate(cx.now, &self.candidate(cx.now, id));
         let call = self.calls.get_mut(id);
         let pace = &traffic.estimator.pace;
-        let mut silence = if call.request.streamed { pace.delay } else { traffic.reply_time(&estimate, 2.0) };
+        // A reply that outlasts its caller is paid for twice, but a last try that is turned away is lost.
+        let deviations = if call.caller.is_last_try { 2.0 } else { 4.0 };
+        let mut silence =
+            if call.request.streamed { pace.delay } else { traffic.reply_time(&estimate, deviations) };
         // Other kinds' replies may be too short to show how long this one will take.
         if let Some(patience) = call.caller.patience.filter(|_| !estimate.output.is_measured) {
             silence = silence.min(patience / 2);
@@ -509,8 +511,14 @@ impl Schedule {
                 Verdict::TurnAway { reason, waited_for: binding.map(|binding| binding.cause), retry_after }
             }
         };
-        self.tickets.issue(cx.now, &self.calls[id], verdict);
+        let Call { standing, position, .. } = self.calls[id];
+        let due = self.tickets.issue(cx.now, &self.calls[id], verdict);
         self.conclude(cx, id, verdict);
+        if let Some(due) = due {
+            self.calls
+                .queue
+                .change_backlog(cx.now, standing.flow, |backlog| backlog.expect_back(position, due));
+        }
     }
 
     fn turn_away_for_budget(&mut self, cx: &mut Context, id: CallId, budget: Shed) {

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::{Blocked, BlockedHeads, Call, Schedule, Scope, State, overtaking};
 use crate::{
-    CallId, Priority, Shed, Time,
+    CallId, Cause, Priority, Shed, Time,
     context::Context,
     estimate::Estimate,
     quota::Contender,
@@ -94,6 +94,9 @@ impl<P: FnMut(&Call, Precedence) -> Precedence> Look<'_, P> {
         let pool = (cx.organization, candidate.request.model.pool.clone());
         let contender = &Contender { pool, sender: flow.sender };
         let (wait, scope) = match of_pool {
+            Some(Check::SenderWaits(wait)) if wait.cause == Some(Cause::Workspace) => {
+                (wait, Scope::Workspace)
+            }
             Some(Check::SenderWaits(wait)) => (wait, Scope::Key),
             Some(Check::PoolWaits(wait)) => (wait, Scope::Pool),
             _ => (cx.shared.tenants.ask_turn(cx.now, flow.account, contender, of_tenant), Scope::Tenant),

@@ -9,6 +9,7 @@ use std::{
 use foldhash::HashMap;
 use ordered_float::OrderedFloat;
 
+use super::backlog::Backlog;
 use crate::{
     CallId, Digest, Priority, Time, amounts::Amounts, estimate::Average, policy::STARVED_AFTER,
     quota::Sender, time::MINUTE,
@@ -20,9 +21,6 @@ const BUSY_FOR: Duration = Duration::from_secs(10);
 const MOST_CREDIT: f64 = 0.25;
 /// In minutes of quota: one call at the largest tier.
 const LEAST_SERVICE: f64 = 1e-4;
-/// Calls that others pass may only be away, and must not be asked back as if their turn had come. So they are
-/// written off gradually, over about this many departures.
-const CATCH_UP_CALLS: u64 = 32;
 /// The mean of fewer calls than this may be that of one very large call, and would have others turned away.
 const TELLING_CALLS: u32 = 10;
 /// Flows looked at to predict a wait. Leaving out the rest errs early, which is the safe side.
@@ -62,9 +60,7 @@ struct Flow {
     /// The service that it has had, on its class's clock.
     served: f64,
     last_active: Option<Time>,
-    /// Calls are numbered as they first come. All up to `reached` are taken to have left.
-    arrivals: u64,
-    reached: u64,
+    backlog: Backlog,
     costs: Costs,
 }
 
@@ -151,16 +147,22 @@ impl Queue {
         result
     }
 
-    /// Numbers a call that is new to its flow.
-    pub fn arrive(&mut self, now: Time, key: FlowKey) -> u64 {
+    pub fn arrive(&mut self, now: Time, key: FlowKey, position: u64) {
         self.change(now, key, |flow| {
+            flow.backlog.forget_overdue(now);
             // With none waiting or away, this may be another job, whose calls are nothing like the last one's.
-            if flow.calls.is_empty() && flow.reached >= flow.arrivals {
+            if flow.backlog.is_empty() {
                 flow.costs = Costs::default();
             }
-            flow.arrivals += 1;
-            flow.arrivals
-        })
+            flow.backlog.add(position);
+        });
+    }
+
+    pub fn change_backlog(&mut self, now: Time, key: FlowKey, change: impl FnOnce(&mut Backlog)) {
+        if let Some(flow) = self.flows.get_mut(&key) {
+            change(&mut flow.backlog);
+            flow.backlog.forget_overdue(now);
+        }
     }
 
     pub fn push(&mut self, now: Time, key: FlowKey, weight: f64, place: Place) {
@@ -175,11 +177,9 @@ impl Queue {
     }
 
     /// Charges a flow for a call that leaves it, here or on another node. Less than nothing is a refund.
-    pub fn serve(&mut self, now: Time, key: FlowKey, weight: f64, service: f64, position: Option<u64>) {
+    pub fn serve(&mut self, now: Time, key: FlowKey, weight: f64, service: f64) {
         let charge = service * f64::from(self.siblings(key)) / weight;
         let started = self.change(now, key, |flow| {
-            let passed = position.unwrap_or(0).saturating_sub(flow.reached);
-            flow.reached += passed.min(2 + passed / CATCH_UP_CALLS);
             let started = flow.served;
             flow.served += charge;
             started
@@ -201,13 +201,6 @@ impl Queue {
         let held: Vec<_> = before.filter(|turn| turn.1 < served).map(|turn| turn.3).collect();
         for other in held {
             self.change(now, other, |flow| flow.served = served.0);
-        }
-    }
-
-    /// One of its calls has gone unsent, and will not be back.
-    pub fn write_off(&mut self, key: FlowKey) {
-        if let Some(flow) = self.flows.get_mut(&key) {
-            flow.reached = flow.arrivals.min(flow.reached + 1);
         }
     }
 
@@ -234,7 +227,7 @@ impl Queue {
 
     /// The flow's calls that came before `position` and have not left, those that are away included.
     pub fn calls_before(&self, key: FlowKey, position: u64) -> u64 {
-        self.flows.get(&key).map_or(0, |flow| position.min(flow.arrivals).saturating_sub(flow.reached + 1))
+        self.flows.get(&key).map_or(0, |flow| flow.backlog.calls_before(position))
     }
 
     pub fn has_class(&self, priority: Priority) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::call::{Call, Setbacks};
-use crate::{Cause, Priority, Refusal, Time, Verdict, context::Context, quota::Lesson};
+use crate::{Cause, Priority, Refusal, Time, Verdict, context::Context, quota::Lesson, time::SECOND};
 
 /// No window is this long, so a call that is still refused may itself be why, and must let others try.
 const REFUSED_TOO_LONG: Duration = Duration::from_secs(75);
@@ -99,9 +99,10 @@ pub(super) fn lets_others_try(call: &Call, is_outage: bool) -> bool {
 /// What a call whose time or attempts have run out is told. `None` if it has mostly been waiting in line, and
 /// had better come back to its place.
 pub(super) fn final_relay(cx: &Context, call: &Call) -> Option<Verdict> {
-    let Setbacks { cause, first, last, .. } = call.setbacks?;
+    let Setbacks { cause, first, last, retry_after, .. } = call.setbacks?;
     let is_spent = call.effort(&cx.shared.policy).attempts.is_some_and(|most| call.attempts >= most);
-    let is_stale = cx.now.since(last) > last.since(call.arrived).max(HELD_IN_LINE);
+    let is_stale =
+        cx.now.since(last) > last.since(call.arrived).max(retry_after.unwrap_or_default() + SECOND);
     // If we never retried it, or the line left us no time to, the caller can be the layer that does.
     let had_time = first.since(call.arrived) < call.latest_start.since(first);
     // Nor is its time spent if it is only the next wait that would be too long.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::Call;
-use crate::{CallId, Digest, Time, Verdict};
+use crate::{CallId, Caller, Digest, Time, Verdict};
 
 const MOST_TICKETS: usize = 500_000;
 /// A caller may first wait this long for one of its own connections.
@@ -21,6 +21,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(70);
 pub(super) struct Ticket {
     pub arrival: CallId,
     pub position: u64,
+    pub due: Time,
     /// As its SDK stated it when it was turned away.
     retry_count: u32,
     pub was_given_up: bool,
@@ -36,19 +37,28 @@ pub(super) struct Tickets {
 }
 
 impl Tickets {
-    /// For a call that has ended with `verdict`, if it can be expected back.
-    pub fn issue(&mut self, now: Time, call: &Call, verdict: Verdict) {
-        let retries_regardless = call.caller.retries_regardless;
+    /// For a call that has ended with `verdict`, if it can be expected back. Gives when.
+    pub fn issue(&mut self, now: Time, call: &Call, verdict: Verdict) -> Option<Time> {
         let (retry_after, was_given_up) = match verdict {
             Verdict::TurnAway { retry_after, .. } => (retry_after, false),
-            Verdict::Relay { is_final, .. } if retries_regardless || !is_final => {
+            Verdict::Relay { is_final, .. } if call.caller.retries_regardless || !is_final => {
                 (Duration::ZERO, is_final || call.was_given_up)
             }
-            _ => return,
+            _ => return None,
         };
-        let retry_count = call.caller.retry_count;
+        self.add(now, call, retry_after, was_given_up);
+        Some(now + retry_after)
+    }
+
+    pub fn keep_place(&mut self, now: Time, call: &Call) {
+        self.add(now, call, Duration::ZERO, call.was_given_up);
+    }
+
+    fn add(&mut self, now: Time, call: &Call, retry_after: Duration, was_given_up: bool) {
+        let Caller { retries_regardless, retry_count, .. } = call.caller;
+        let due = now + retry_after;
         let ticket =
-            Ticket { arrival: call.place.arrival, position: call.position, retry_count, was_given_up };
+            Ticket { arrival: call.place.arrival, position: call.position, due, retry_count, was_given_up };
         while let Some(&(expires, key)) = self.by_expiry.first()
             && (expires <= now || self.by_call.len() >= MOST_TICKETS)
         {
@@ -59,7 +69,7 @@ impl Tickets {
         let away = if retries_regardless { retry_after.min(SOONEST_RETURN) } else { retry_after };
         let opens = now + Duration::from_secs(away.as_secs()).mul_f64(0.95);
         let key = (call.fingerprint, opens, ticket.arrival);
-        let expires = now + retry_after + if was_given_up { LONGEST_BACKOFF } else { GRACE };
+        let expires = due + if was_given_up { LONGEST_BACKOFF } else { GRACE };
         self.by_expiry.insert((expires, key));
         self.by_call.insert(key, (ticket, expires));
     }

@@ -444,3 +444,15 @@ fn a_guess_that_a_workspaces_limit_is_on_output_holds_no_other_workspace_and_end
     rig.hear(&stated);
     assert_eq!(essays(&mut rig, Caller::default()), 40);
 }
+
+#[test]
+fn one_keys_small_calls_do_not_take_the_workspaces_budget_from_anothers_large_one() {
+    let mut rig = Rig::new().warm(&ample());
+    let other = Caller { key: Digest(7), ..Caller::default() };
+    let id = rig.submit(other, request(10));
+    rig.leaves(id);
+    rig.finish(id, &head(Dimension::Tokens, reading(60_000, 0)), uncached(10));
+    let large = rig.submit(other, request(10_000));
+    rig.calls(100, 1_000);
+    assert_between(rig.wait_of(large), 10.0, 30.0);
+}

@@ -215,3 +215,29 @@ fn a_reply_of_one_token_does_not_cut_the_deadline_of_other_kinds() {
     rig.pass(40.0);
     assert_eq!(rig.sent(&calls), 30);
 }
+
+#[test]
+fn a_cold_burst_is_ahead_of_later_calls_only_as_far_as_it_was_refused() {
+    let mut rig = Rig::new();
+    let burst = rig.calls(100, 10);
+    rig.pass(1.0);
+    let empty = head(Dimension::Requests, reading(60, 0));
+    for id in burst.iter().skip(60).copied() {
+        rig.leaves(id);
+        rig.refuse(id, &empty, &refusal(Cause::Requests, 1.0));
+    }
+    let id = rig.submit(Caller { deadline: Some(Duration::ZERO), ..Caller::default() }, request(10));
+    assert_between(told_to_wait(&rig, id).unwrap(), 38.0, 44.0);
+}
+
+#[test]
+fn a_call_that_timed_out_in_flight_does_not_wait_again() {
+    let mut rig = slow(Policy::default());
+    let sdk = Caller { patience: Some(seconds(30.0)), ..Caller::default() };
+    let first_try = rig.submit(sdk, request(11));
+    rig.calls(100, 10);
+    rig.pass(30.0);
+    rig.cancel(first_try);
+    let retry = rig.submit(Caller { retry_count: 1, ..sdk }, request(11));
+    assert_between(rig.wait_of(retry), 0.0, 1.1);
+}

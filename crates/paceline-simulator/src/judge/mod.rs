@@ -45,6 +45,8 @@ pub enum Family {
     HangUp,
     /// A company gateway that states a fixed wait, reserves max_tokens or refuses at random
     Company,
+    /// SDKs whose stated timeout is far shorter than the line
+    Timeouts,
 }
 
 /// One limiter and one traffic.

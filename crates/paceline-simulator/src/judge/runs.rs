@@ -33,7 +33,7 @@ impl Runs {
     fn baselines(draw: &Draw) -> (Self, Setup) {
         let mut setup = Setup { fleet: Fleet::even(1, None), keeps_timeline: false, ..draw.setup.clone() };
         let direct = simulate(&setup, Sender::EndlessRetries);
-        let compares_times = matches!(draw.family, Family::Limited | Family::Interactive);
+        let compares_times = matches!(draw.family, Family::Limited | Family::Interactive | Family::Timeouts);
         let mut ideal = None;
         if compares_times && output_binds(&direct) {
             forbid_debt(&mut setup);

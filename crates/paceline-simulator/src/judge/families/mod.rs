@@ -5,6 +5,7 @@ mod hang_up;
 mod interactive;
 mod limited;
 mod outage;
+mod timeouts;
 mod unlimited;
 
 use std::time::Duration;
@@ -69,6 +70,7 @@ fn candidate(family: Family, seed: u64, attempt: u64) -> Draw {
         Family::Outage => outage::fill(&mut plan),
         Family::HangUp => hang_up::fill(&mut plan),
         Family::Company => company::fill(&mut plan),
+        Family::Timeouts => timeouts::fill(&mut plan),
     }
     let mut first_lane = 0;
     let describe = |program: &Program| {
