@@ -199,3 +199,48 @@ fn gateways_with_their_own_secrets_are_judged_as_one() {
     assert!(diagnosis.to_string().contains("there were up to 6."), "{diagnosis}");
     assert_eq!(figure(&diagnosis, "outside_traffic", "share"), None);
 }
+
+#[test]
+fn the_workspace_that_is_bound_is_named_with_its_own_limit() {
+    let diagnosis = diagnose(|call, Record { attempt, details, .. }| {
+        let (name, limit) = if call % 2 == 0 { ("bound", 60_000) } else { ("free", 10_000) };
+        details.workspace_id = Some(name.into());
+        attempt.readings[3] = Reading { limit: Some(limit), remaining: Some(5_000), full_in: None };
+        if name == "bound" {
+            attempt.fate = Fate::Failed(Cause::Workspace);
+        }
+    });
+    let text = diagnosis.to_string();
+    assert!(text.contains("The workspace bound had 50 attempts held or refused"), "{text}");
+    assert!(text.contains("limit of 60,000 a minute") && !text.contains("10,000"), "{text}");
+}
+
+#[test]
+fn waits_that_no_limit_caused_are_explained() {
+    let for_cache = diagnose(|_, Record { attempt, .. }| {
+        attempt.queued = Duration::from_secs(5);
+        attempt.tokens = Some(Tokens { cache_read: 5_000, ..Tokens::default() });
+    });
+    assert!(for_cache.pools[0].evidence[1].starts_with("Calls waited 100 times for another to cache"));
+    let as_precaution = diagnose(|_, Record { attempt, .. }| {
+        attempt.priority = Priority::Background;
+        attempt.max_tokens = Some(16_000);
+        attempt.waited_for = Some(Cause::OutputTokens);
+        attempt.queued = Duration::from_secs(19);
+        attempt.readings[2] = Reading { limit: Some(80_000), remaining: Some(79_000), full_in: None };
+    });
+    assert_eq!(figure(&as_precaution, "lower_max_tokens", "max_tokens"), Some(16_000.0));
+}
+
+#[test]
+fn an_sdks_retry_after_ours_is_not_the_programs_loop() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        attempt.fingerprint = Digest(call / 2);
+        attempt.queued = Duration::ZERO;
+        match call % 2 {
+            0 => (attempt.number, attempt.fate) = (2, Fate::Failed(Cause::Overloaded)),
+            _ => attempt.sdk_retries = 1,
+        }
+    });
+    assert_eq!(figure(&diagnosis, "stacked_retries", "calls"), None);
+}

@@ -14,6 +14,7 @@ mod stacking;
 mod tally;
 mod timeline;
 mod verdict;
+mod workspaces;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -111,6 +112,9 @@ impl Diagnoser {
             if self.uncoordinated.contains(organization) {
                 tally.budgets.iter_mut().for_each(|budget| budget.outside = Default::default());
             }
+            let tokens = &mut tally.budgets[Dimension::Tokens as usize];
+            tokens.limit =
+                if tally.workspaces.is_empty() { tokens.limit } else { tally.workspaces.token_limit() };
             // A stream's headers come before its output, so they can miss a bucket that it emptied.
             let output = &mut tally.budgets[Dimension::OutputTokens as usize];
             let implied = tally.timeline.lowest_implied_headroom(Dimension::OutputTokens as usize);

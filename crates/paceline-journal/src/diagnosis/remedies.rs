@@ -52,7 +52,7 @@ pub(super) fn all(tally: &Tally, verdict: &Verdict) -> Vec<Remedy> {
         Some(Cause::Ramp) => vec![ramp_schedule(tally)],
         Some(Cause::Concurrency) => vec![concurrency(tally)],
         Some(cause) => vec![plain(tally, cause)],
-        None => Vec::new(),
+        None => vec![lower_max_tokens(tally)],
     };
     let dimension = verdict
         .cause
@@ -261,6 +261,21 @@ fn shorten(tally: &Tally) -> Option<Remedy> {
         number(tally.largest_max_tokens.unwrap_or(0) as f64),
     );
     remedy("shorter_replies", text, [("mean_output_tokens", mean), ("gain", gain.0)])
+}
+
+fn lower_max_tokens(tally: &Tally) -> Option<Remedy> {
+    let waits = tally.waits.get(&(Cause::OutputTokens, false))?;
+    let max_tokens = tally.largest_max_tokens? as f64;
+    let mean = tally.budget(Dimension::OutputTokens).used / tally.accepted.max(1) as f64;
+    let text = format!(
+        "Lower max_tokens, or give this work the normal priority. Until replies have shown their length, background \
+         calls leave room for all of it ({}), and these averaged {} tokens.",
+        number(max_tokens),
+        number(mean),
+    );
+    let is_background = tally.callers.only_waiting_priority() == Some(Priority::Background);
+    remedy("lower_max_tokens", text, [("max_tokens", max_tokens), ("mean_output_tokens", mean)])
+        .filter(|_| is_background && waits.mean() >= 2.0 && max_tokens > 4.0 * mean)
 }
 
 fn fewer_at_once(tally: &Tally) -> Option<Remedy> {

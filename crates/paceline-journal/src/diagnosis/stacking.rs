@@ -42,7 +42,7 @@ impl Stacking {
             (ended_ms + 2).saturating_sub((attempt.queued + attempt.duration).as_millis() as u64);
         let is_soon = (last.ended_ms..last.ended_ms + RETRY_WITHIN_MS).contains(&arrived_ms);
         let is_new = attempt.sdk_retries == 0;
-        let came_back = [is_soon && last.failed_after[0], is_soon && last.failed_after[1] && is_new];
+        let came_back = last.failed_after.map(|had_failed| had_failed && is_soon && is_new);
         self.returns = std::array::from_fn(|layer| self.returns[layer] + u64::from(came_back[layer]));
         self.identical_calls += u64::from(is_new && came_back == [false; 2]);
     }

@@ -9,6 +9,7 @@ use super::{
     money::Money,
     stacking::Stacking,
     timeline::{Slot, Slots},
+    workspaces::Workspaces,
 };
 
 use crate::{
@@ -77,6 +78,8 @@ pub(super) struct Tally {
     pub rejections: BTreeMap<u16, u64>,
     /// Seconds, by the limit waited for and whether that is the operator's own.
     pub waits: BTreeMap<(Cause, bool), Sum>,
+    /// Seconds, of calls that waited for no limit and then read the cache.
+    pub cache_waits: Sum,
     /// Calls that were turned away: by the limit that they waited for, if that is known, and all by the reason.
     pub turned_away: BTreeMap<Cause, u64>,
     pub unsent: BTreeMap<&'static str, u64>,
@@ -106,6 +109,7 @@ pub(super) struct Tally {
     pub stacking: Stacking,
     pub timeline: Slots,
     pub callers: Callers,
+    pub workspaces: Workspaces,
 }
 
 impl Tally {
@@ -121,7 +125,10 @@ impl Tally {
                 self.waits.entry((cause, attempt.held_by_setting)).or_default().add(waited);
                 self.callers.add_wait(record, cause, waited);
             }
+        } else if waited >= 1.0 && attempt.tokens.is_some_and(|tokens| tokens.cache_read > 0) {
+            self.cache_waits.add(waited);
         }
+        self.workspaces.add(record);
         if attempt.number == 0 {
             self.left_in_line += u64::from(attempt.fate == Fate::Abandoned);
             if let Fate::TurnedAway(reason) = attempt.fate {

@@ -211,6 +211,15 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             span(waits.mean())
         ));
     }
+    if tally.cache_waits.count > 0 {
+        lines.push(format!(
+            "Calls waited {} for another to cache a start that they share, {} on average. That saves money, and \
+             interactive calls never wait for it.",
+            count(tally.cache_waits.count, "time"),
+            span(tally.cache_waits.mean())
+        ));
+    }
+    lines.extend(tally.workspaces.evidence());
     // Short holds as a precaution are not worth naming anyone for.
     if verdict.cause.is_some() {
         lines.extend(tally.callers.who_waited());
@@ -235,10 +244,9 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
         ));
     }
     lines.extend(speed_of_api(tally));
-    for dimension in Dimension::ALL {
+    for dimension in [Dimension::Requests, Dimension::InputTokens, Dimension::OutputTokens] {
         let budget = tally.budget(dimension);
         let Some((limit, lowest)) = budget.limit.zip(budget.lowest) else { continue };
-        let whose = if dimension == Dimension::Tokens { "a workspace's" } else { "the" };
         let used = tally.per_minute(dimension);
         let low = percent(budget.low_readings as f64 / budget.readings as f64);
         let low = if budget.low_readings > 0 {
@@ -253,7 +261,7 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             ""
         };
         lines.push(format!(
-            "{} {dimension} {over}, {} of {whose} limit of {}.{burst} Its lowest headroom was {}{low}.",
+            "{} {dimension} {over}, {} of the limit of {}.{burst} Its lowest headroom was {}{low}.",
             number(used),
             percent(used / limit),
             number(limit),
