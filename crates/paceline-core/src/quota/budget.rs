@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use super::{
-    PROBE_AFTER, Stamp,
+    HEADER_LAG, PROBE_AFTER, Stamp,
     bucket::Bucket,
     demand::{Demand, Room, Wait},
     history::History,
@@ -52,12 +52,23 @@ pub(super) struct Sample {
     pub is_refusal: bool,
     /// Other nodes' calls are out of sight, and are no outside traffic.
     pub is_partial_view: bool,
-    /// What we have spent of it in the last minute.
-    pub last_minute: f64,
     /// What its own call was charged on admission.
     pub cost: f64,
-    /// What we spent so shortly before it that it may be missing.
-    pub just_before: f64,
+}
+
+/// What we have spent of a budget.
+#[derive(Clone, Copy, Debug)]
+struct Spent {
+    last_minute: f64,
+    /// So shortly before a sample that it may be missing from it.
+    just_before: f64,
+}
+
+impl Spent {
+    fn of(dimension: Dimension, sampled: Time, history: &History) -> Self {
+        let just_before = history.total(sampled - HEADER_LAG, sampled, dimension);
+        Self { last_minute: history.last_minute.of(dimension), just_before }
+    }
 }
 
 #[derive(Debug)]
@@ -277,7 +288,7 @@ impl Budget {
         }
     }
 
-    pub fn observe(&mut self, now: Time, mut sample: Sample) {
+    pub fn observe(&mut self, now: Time, mut sample: Sample, history: &History) {
         let Reading { limit, remaining, .. } = sample.reading;
         if limit.or(remaining).is_none() {
             if self.own.is_some() && now.since(self.stated.0) > STATED_FOR {
@@ -285,12 +296,13 @@ impl Budget {
             }
             return;
         }
+        let spent = Spent::of(self.dimension, sample.taken.at, history);
         let is_overtaken =
             self.reported.as_ref().is_some_and(|newest| newest.taken.order > sample.taken.order);
         // The first call of a burst saw the most, and its reply may come last.
         let guess = remaining
             .filter(|_| limit.is_none())
-            .and_then(|remaining| self.guess_limit(now, remaining, sample.last_minute));
+            .and_then(|remaining| self.guess_limit(now, remaining, spent.last_minute));
         if is_overtaken && guess <= self.limit().map(|old| 2.0 * old) {
             return;
         }
@@ -302,7 +314,7 @@ impl Budget {
         }
         if let Some(remaining) = remaining {
             self.learn_debt(now, remaining, &mut sample);
-            self.adopt(now, remaining as f64, &sample);
+            self.adopt(now, remaining as f64, &sample, spent);
         }
     }
 
@@ -353,7 +365,7 @@ impl Budget {
         self.window.take_if(|_| !self.is_limit_stated);
     }
 
-    fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample) {
+    fn adopt(&mut self, now: Time, remaining: f64, sample: &Sample, spent: Spent) {
         let Some((rate, counted)) = self.own.as_ref().map(|own| (own.rate, own.level(now))) else { return };
         let limit = rate.over(MINUTE);
         let full_in = sample.reading.full_in.filter(|_| self.is_limit_stated);
@@ -388,7 +400,7 @@ impl Budget {
         }
         if let Some((window, full_in)) = self.window.as_mut().zip(full_in)
             && remaining < limit
-            && sample.just_before > 0.5
+            && spent.just_before > 0.5
         {
             window.on_reset(seconds(full_in + age));
         }
@@ -400,12 +412,12 @@ impl Budget {
             Some(needed) => (depth - needed + reset_error).clamp(counted.min(0.0), 0.0),
             None => remaining,
         };
-        self.learn_outside(now, level, sample);
+        self.learn_outside(now, level, sample, spent);
         let full_in = full_in.map(seconds).filter(|_| self.is_window());
         self.reported = Some(Reported {
             level,
             taken: sample.taken,
-            error: self.rounding() + sample.just_before,
+            error: self.rounding() + spent.just_before,
             is_conclusive: sample.is_refusal && refill_needed.is_some(),
             full_at: full_in.map(|wait| now + wait + SECOND),
         });
@@ -424,7 +436,7 @@ impl Budget {
     }
 
     /// Drops the debits that the sample includes, and notes what they leave unexplained.
-    fn learn_outside(&mut self, now: Time, level: f64, sample: &Sample) {
+    fn learn_outside(&mut self, now: Time, level: f64, sample: &Sample, spent: Spent) {
         let mut predicted = self.own.clone().zip(self.reported.as_ref()).map(|(own, last)| {
             let mut bucket = Bucket::full(last.taken.at, own.capacity, own.rate);
             bucket.set_level(last.taken.at, last.level);
@@ -441,13 +453,13 @@ impl Budget {
         let Some((bucket, last)) = predicted.zip(self.reported.as_ref()) else { return };
         let gap = bucket.level(sample.taken.at) - level;
         let noise =
-            2.0 * self.rounding() + bucket.rate.over(self.precision.reset_rounding) + sample.just_before;
+            2.0 * self.rounding() + bucket.rate.over(self.precision.reset_rounding) + spent.just_before;
         // A full bucket forgets the errors that would have cancelled this one.
         let was_full = level + noise >= bucket.capacity;
         // A limiter that counts by minutes does not refill as predicted, and shows only what we spent.
         let limit = bucket.rate.over(MINUTE);
         let is_all_ours =
-            bucket.capacity >= WHOLE * limit && level + sample.last_minute + self.rounding() >= limit;
+            bucket.capacity >= WHOLE * limit && level + spent.last_minute + self.rounding() >= limit;
         // The depth of a debt is too uncertain to measure by, and so is a time of refusals and their refunds.
         if !sample.is_partial_view && !sample.is_refusal && level.min(last.level) >= 0.0 {
             let span = sample.taken.at.since(last.taken.at);

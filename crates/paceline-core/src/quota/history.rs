@@ -1,4 +1,4 @@
-//! What a pool has spent in the last two minutes.
+//! What a pool, a workspace or a key has spent in the last two minutes.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -20,7 +20,7 @@ const OVERCHARGE: f64 = 0.4;
 /// Debits this close together share an entry, which bounds the length.
 const GRAIN: Duration = Duration::from_millis(100);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct History {
     entries: VecDeque<(Time, Amounts)>,
     /// It may include a few seconds more.

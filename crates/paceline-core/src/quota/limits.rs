@@ -2,7 +2,7 @@
 
 use super::{
     Stamp,
-    budget::Budget,
+    budget::{Budget, Sample},
     demand::{Demand, Wait},
     history::History,
     throttle::{Signal, Throttle},
@@ -21,13 +21,14 @@ pub(super) struct Limits {
     pub throttles: Vec<Throttle>,
     /// A whole pool's always, and a narrower scope's from its first refusal.
     pub waves: Option<Waves>,
+    pub history: History,
     pub last_used: Time,
 }
 
 impl Limits {
-    pub fn new(now: Time, precision: HeaderPrecision) -> Self {
+    pub fn new(now: Time, precision: HeaderPrecision, history: History) -> Self {
         let budgets = Dimension::ALL.map(|dimension| Budget::new(dimension, precision));
-        Self { budgets, throttles: Vec::new(), waves: None, last_used: now }
+        Self { budgets, throttles: Vec::new(), waves: None, history, last_used: now }
     }
 
     pub fn budget(&self, dimension: Dimension) -> &Budget {
@@ -56,9 +57,9 @@ impl Limits {
         self.throttles.is_empty() && self.budgets.iter().all(|budget| budget.limit().is_none())
     }
 
-    pub fn check(&self, now: Time, demand: &Demand, history: &History) -> Wait {
-        let budgets = self.budgets.iter().map(|budget| budget.check(now, demand, history));
-        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand, history));
+    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
+        let budgets = self.budgets.iter().map(|budget| budget.check(now, demand, &self.history));
+        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand, &self.history));
         let waves = self.waves.iter().map(|waves| waves.check(now, demand.calls_first));
         budgets.chain(throttles).chain(waves).fold(Wait::default(), Wait::longer)
     }
@@ -80,10 +81,10 @@ impl Limits {
         wait
     }
 
-    pub fn advance(&mut self, now: Time, history: &History, notices: &mut Vec<Notice>) {
+    pub fn advance(&mut self, now: Time, notices: &mut Vec<Notice>) {
         self.budgets.iter_mut().for_each(|budget| budget.advance(now));
         for throttle in &mut self.throttles {
-            if throttle.advance(now, history) {
+            if throttle.advance(now, &self.history) {
                 let Throttle { cause, dimension, .. } = *throttle;
                 let room = throttle.room(now);
                 let per_minute = room.rate.over(MINUTE) as u64;
@@ -96,6 +97,10 @@ impl Limits {
             }
         }
         self.throttles.retain(|throttle| !throttle.has_expired(now));
+    }
+
+    pub fn observe(&mut self, now: Time, stated: Dimension, sample: Sample) {
+        self.budgets[stated as usize].observe(now, sample, &self.history);
     }
 
     pub fn on_header(&mut self, now: Time, dimension: Dimension, (sampled, level): (Time, f64)) {
@@ -117,6 +122,7 @@ impl Limits {
             budget.debit(stamp, amounts.of(budget.dimension));
         }
         self.throttles.iter_mut().for_each(|throttle| throttle.debit(stamp.at, amounts.scaled(weight)));
+        self.history.add(stamp.at, amounts.scaled(weight));
     }
 
     pub fn charge_unseen(&mut self, start: Time, end: Stamp, amounts: Amounts, weight: f64) {
@@ -124,6 +130,7 @@ impl Limits {
             budget.charge_unseen(start, end, amounts.of(budget.dimension));
         }
         self.throttles.iter_mut().for_each(|throttle| throttle.debit(end.at, amounts.scaled(weight)));
+        self.history.add(end.at, amounts.scaled(weight));
     }
 
     /// `error` is the truth less what was charged for a call that ran from `start` to `end`.
@@ -138,16 +145,12 @@ impl Limits {
             throttle.correct(end.at, start, on_admission.scaled(weight));
             throttle.correct(end.at, end, since.scaled(weight));
         }
+        self.history.add(start.at, on_admission.scaled(weight));
+        self.history.add(end.at, since.scaled(weight));
     }
 
-    pub fn on_refusal(
-        &mut self,
-        now: Time,
-        cause: Cause,
-        dimension: Dimension,
-        signal: Signal,
-        history: &History,
-    ) {
+    pub fn on_refusal(&mut self, now: Time, cause: Cause, dimension: Dimension, signal: Signal) {
+        let history = &self.history;
         let is_refused =
             |throttle: &&mut Throttle| (throttle.cause, throttle.dimension) == (cause, dimension);
         let calls = Rate::of(history.total(now - MINUTE, now, Dimension::Requests), MINUTE);

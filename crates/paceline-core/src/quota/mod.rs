@@ -29,7 +29,6 @@ use std::time::Duration;
 use budget::Sample;
 pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
 pub(crate) use doubts::{Doubts, Lesson, OwnPart};
-use history::History;
 use limits::Limits;
 use outage::Outage;
 use own_limits::OwnLimits;
@@ -120,7 +119,6 @@ pub(crate) struct Quota {
     own: OwnLimits,
     outage: Outage,
     token_limits: TokenLimits,
-    history: History,
     stamps: u64,
     /// For the pool to pass on.
     pub notices: Vec<Notice>,
@@ -133,7 +131,6 @@ impl Quota {
             own: OwnLimits::new(now, ceilings),
             outage: Outage::default(),
             token_limits: TokenLimits::new(),
-            history: History::default(),
             stamps: 0,
             notices: Vec::new(),
         }
@@ -141,12 +138,12 @@ impl Quota {
 
     /// The wait that holds up everyone behind this call too.
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
-        self.scopes.whole.check(now, demand, &self.history).longer(self.own.check(now, demand, &self.history))
+        self.scopes.whole.check(now, demand).longer(self.own.check(now, demand, &self.scopes.whole.history))
     }
 
     /// The wait that is only its key's or its workspace's.
     pub fn check_sender(&self, now: Time, demand: &Demand) -> Wait {
-        self.scopes.check_sender(now, demand, &self.history).longer(self.outage.check(now, demand))
+        self.scopes.check_sender(now, demand).longer(self.outage.check(now, demand))
     }
 
     /// Until `in_pool` can have been spent, of which `in_workspace` is the sender's workspace's.
@@ -175,18 +172,21 @@ impl Quota {
     }
 
     pub fn passing_overcharge(&self, now: Time) -> f64 {
-        self.history.passing_overcharge(now, Dimension::InputTokens)
+        self.scopes.whole.history.passing_overcharge(now, Dimension::InputTokens)
     }
 
     /// Of the limit that the refusal names.
     pub fn share_in_use(&self, now: Time, refusal: &Refusal) -> Option<f64> {
         let dimension = refusal.dimension?;
         let limit = refusal.limit.map(|limit| limit as f64).or(self.stated(dimension))?;
-        Some(self.history.total(now - LATELY, now, dimension) / Rate::per_minute(limit).over(LATELY))
+        Some(
+            self.scopes.whole.history.total(now - LATELY, now, dimension)
+                / Rate::per_minute(limit).over(LATELY),
+        )
     }
 
     pub fn spent_last_minute(&self) -> Amounts {
-        self.history.last_minute
+        self.scopes.whole.history.last_minute
     }
 
     pub fn outage_age(&self, now: Time, key: Digest) -> Option<Duration> {
@@ -264,8 +264,8 @@ impl Quota {
 
     /// Must come before a check, and before the events of a new moment.
     pub fn advance(&mut self, now: Time) {
-        self.scopes.advance(now, &self.history, &mut self.notices);
-        self.own.advance(now, &self.history);
+        self.scopes.advance(now, &mut self.notices);
+        self.own.advance(now, &self.scopes.whole.history);
         self.change_outage(now, |outage| outage.advance(now));
     }
 
@@ -290,7 +290,6 @@ impl Quota {
         let weight = self.own.weight();
         self.scopes.for_limits_of(sender, |limits| limits.debit(stamp, amounts, weight));
         self.own.debit(at, amounts);
-        self.history.add(at, amounts.scaled(weight));
         stamp
     }
 
@@ -300,7 +299,6 @@ impl Quota {
         let weight = self.own.weight();
         self.scopes.for_limits_of(sender, |limits| limits.charge_unseen(start, end, amounts, weight));
         self.own.debit(now, amounts);
-        self.history.add(now, amounts.scaled(weight));
     }
 
     pub fn apply(&mut self, now: Time, reservation: &Reservation, event: Event) {
@@ -322,7 +320,7 @@ impl Quota {
                 self.outage.forget(reservation);
                 self.token_limits.on_refusal(now, reservation.sender.workspace, head, refusal);
                 let cost = refused.cost.scaled(self.own.weight());
-                self.scopes.on_refusal(now, reservation, Refused { cost, ..refused }, &self.history);
+                self.scopes.on_refusal(now, reservation, Refused { cost, ..refused });
             }
             Event::Withdrawn => {
                 self.outage.on_withdrawn(reservation);
@@ -368,8 +366,6 @@ impl Quota {
             limits.correct(reservation.stamp, end, error, weight)
         });
         self.own.debit(now, error);
-        self.history.add(reservation.stamp.at, error.without_output().scaled(weight));
-        self.history.add(now, Amounts::output(error.output * weight));
     }
 
     fn on_headers(&mut self, now: Time, reservation: &Reservation, head: &Head, is_refusal: bool) {
@@ -387,16 +383,12 @@ impl Quota {
             let dimension = if stated == Dimension::Tokens { counted } else { stated };
             let dates_from_reply = self.scopes.precision.dates_from_reply[dimension as usize];
             let taken = if dates_from_reply { self.stamp(now) } else { reservation.stamp };
-            let last_minute = self.history.last_minute.of(dimension);
-            let just_before = self.history.total(taken.at - HEADER_LAG, taken.at, dimension);
             let sample = Sample {
                 reading,
                 taken,
                 workspace,
                 is_refusal,
                 is_partial_view,
-                last_minute,
-                just_before,
                 cost: reservation.cost.of(dimension),
             };
             self.scopes.observe(now, stated, sample, &mut self.notices);
@@ -411,7 +403,7 @@ impl Quota {
     }
 
     fn on_limits(&mut self, now: Time) {
-        self.own.follow(now, &self.scopes.whole, &self.history);
+        self.own.follow(now, &self.scopes.whole);
         if let Some((limit, waves)) = self.stated(Dimension::Requests).zip(self.scopes.whole.waves.as_mut()) {
             waves.on_requests_limit(now, Rate::per_minute(limit));
         }

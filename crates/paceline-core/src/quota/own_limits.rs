@@ -113,7 +113,7 @@ impl OwnLimits {
     }
 
     /// Brings the ceilings that are parts of the stated limits in line with those.
-    pub fn follow(&mut self, now: Time, stated: &Limits, history: &History) {
+    pub fn follow(&mut self, now: Time, stated: &Limits) {
         if stated.budget(Dimension::OutputTokens).limit().is_some() {
             self.assumed_output = None;
         }
@@ -124,7 +124,7 @@ impl OwnLimits {
                 Some(ceiling) => ceiling.bucket.reshape(now, limit, rate),
                 None => {
                     let mut bucket = Bucket::per_minute(now, limit);
-                    bucket.take(now, history.drawn(now, dimension, rate));
+                    bucket.take(now, stated.history.drawn(now, dimension, rate));
                     self.ceilings.push(Ceiling {
                         dimension,
                         reason: Reason::Ceiling,

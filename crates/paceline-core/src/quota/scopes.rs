@@ -30,7 +30,7 @@ pub(super) struct Scopes {
 
 impl Scopes {
     pub fn new(now: Time, precision: HeaderPrecision) -> Self {
-        let mut whole = Limits::new(now, precision);
+        let mut whole = Limits::new(now, precision, History::default());
         whole.waves = Some(Waves::new(now));
         Self { precision, whole, narrower: BTreeMap::new() }
     }
@@ -43,23 +43,23 @@ impl Scopes {
         scopes_of(sender).filter_map(|scope| self.narrower.get(&scope))
     }
 
-    pub fn check_sender(&self, now: Time, demand: &Demand, history: &History) -> Wait {
+    pub fn check_sender(&self, now: Time, demand: &Demand) -> Wait {
         let Sender { key, workspace, .. } = demand.sender;
         let mut wait = Wait::default();
         if let Some(limits) = self.narrower.get(&workspace).filter(|_| workspace != key) {
-            wait = limits.check(now, demand, history);
+            wait = limits.check(now, demand);
             wait.cause = wait.cause.and(Some(Cause::Workspace));
         }
         if let Some(limits) = self.narrower.get(&key) {
-            wait = wait.longer(limits.check(now, demand, history));
+            wait = wait.longer(limits.check(now, demand));
         }
         wait
     }
 
-    pub fn advance(&mut self, now: Time, history: &History, notices: &mut Vec<Notice>) {
-        self.whole.advance(now, history, notices);
+    pub fn advance(&mut self, now: Time, notices: &mut Vec<Notice>) {
+        self.whole.advance(now, notices);
         self.narrower.retain(|_, limits| {
-            limits.advance(now, history, notices);
+            limits.advance(now, notices);
             !limits.is_empty()
         });
     }
@@ -101,13 +101,13 @@ impl Scopes {
             let is_guess = budget.limit() != budget.stated_limit();
             match is_stated || is_guess {
                 true => *budget = Budget::new(dimension, self.precision),
-                false => budget.observe(now, sample),
+                false => limits.observe(now, dimension, sample),
             }
         }
         let limits = if of_workspace { self.scope_mut(now, workspace) } else { &mut self.whole };
-        let budget = limits.budget_mut(dimension);
-        let before = budget.limit();
-        budget.observe(now, sample);
+        let before = limits.budget(dimension).limit();
+        limits.observe(now, dimension, sample);
+        let budget = limits.budget(dimension);
         let share = budget.outside_share(now);
         if let Some(limit) = budget.limit().filter(|&limit| Some(limit) != before) {
             // Where headers state only what remains, a rise shows as more remaining than the old limit.
@@ -130,7 +130,7 @@ impl Scopes {
     }
 
     /// Sets or tightens the throttle of the scope that the refusal is about.
-    pub fn on_refusal(&mut self, now: Time, reservation: &Reservation, refused: Refused, history: &History) {
+    pub fn on_refusal(&mut self, now: Time, reservation: &Reservation, refused: Refused) {
         let Refused { head, refusal, cost, lesson } = refused;
         let Some(dimension) = throttled_dimension(refusal) else { return };
         let retry_after = match lesson {
@@ -180,7 +180,7 @@ impl Scopes {
             self.scope_mut(now, scope);
         }
         let limits = scope.and_then(|scope| self.narrower.get_mut(&scope)).unwrap_or(&mut self.whole);
-        limits.on_refusal(now, refusal.cause, dimension, signal, history);
+        limits.on_refusal(now, refusal.cause, dimension, signal);
     }
 
     fn scope_mut(&mut self, now: Time, scope: Digest) -> &mut Limits {
@@ -188,7 +188,10 @@ impl Scopes {
             let least_used = self.narrower.iter().min_by_key(|(_, limits)| limits.last_used);
             least_used.map(|(&scope, _)| scope).and_then(|scope| self.narrower.remove(&scope));
         }
-        self.narrower.entry(scope).or_insert_with(|| Limits::new(now, self.precision))
+        // Its part of what has been spent so far is unknown, and may be all.
+        self.narrower
+            .entry(scope)
+            .or_insert_with(|| Limits::new(now, self.precision, self.whole.history.clone()))
     }
 }
 

@@ -456,3 +456,22 @@ fn one_keys_small_calls_do_not_take_the_workspaces_budget_from_anothers_large_on
     rig.calls(100, 1_000);
     assert_between(rig.wait_of(large), 10.0, 30.0);
 }
+
+#[test]
+fn another_workspaces_traffic_does_not_put_a_workspaces_headers_in_doubt() {
+    let mut rig = Rig::new().warm(&ample());
+    let neighbour = Caller { key: Digest(7), ..Caller::default() };
+    let id = rig.submit(neighbour, request(10));
+    rig.leaves(id);
+    rig.finish(id, &Head { workspace: Some(Digest(3_000)), ..ample() }, uncached(10));
+    let roomy = head(Dimension::Tokens, reading(10_000, 9_000));
+    rig.hear(&roomy);
+    let id = rig.call(8_000);
+    rig.leaves(id);
+    rig.finish(id, &head(Dimension::Tokens, reading(10_000, 1_000)), uncached(8_000));
+    rig.pass(4.0);
+    rig.submit(neighbour, request(50_000));
+    rig.hear(&roomy);
+    let next = rig.call(5_000);
+    assert_between(rig.wait_of(next), 0.0, 0.5);
+}

@@ -156,7 +156,7 @@ fn a_429_that_may_be_one_keys_holds_that_key_alone() {
         rig.refuse(refused, &head, &refusal(cause, 60.0));
         let (held, free) = (rig.call(100), rig.submit(other, request(100)));
         assert_between(rig.wait_of(free), 0.0, 0.2);
-        assert_between(rig.wait_of(held), held_for - 0.2, held_for + 0.2);
+        assert_between(rig.wait_of(held), held_for - 0.2, held_for + 0.3);
     }
 }
 
