@@ -10,6 +10,7 @@ use crate::{
     CallId, Caller, Cause, Digest, Effort, FailurePatience, Policy, Priority, Request, Time,
     estimate::{Estimate, Likeness},
     time::SECOND,
+    traffic::Traffic,
 };
 
 /// A call goes first when its cache entry, its thread or its last try has this long to live.
@@ -187,9 +188,23 @@ impl Call {
         self.priority() != Priority::Interactive && !self.caller.recovers_itself
     }
 
-    /// How long after its arrival it may start. `silence` is how long its caller will then hear nothing: a caller
-    /// that times out sends the call again, and pays twice.
-    pub(super) fn longest_wait(&self, policy: &Policy, silence: Duration) -> Duration {
+    /// The latest that it may start, by what is known now.
+    pub(super) fn start_by(&self, policy: &Policy, traffic: &Traffic, estimate: &Estimate) -> Time {
+        // A reply that outlasts its caller is paid for twice, but a last try that is turned away is lost.
+        let caution = if self.caller.is_last_try { 1.0 } else { 2.0 };
+        let mut silence = match self.request.streamed {
+            true => traffic.estimator.pace.delay.mul_f64(caution),
+            false => traffic.reply_time(estimate, 2.0 * caution),
+        };
+        // Other kinds' replies may be too short to show how long this one will take.
+        if let Some(patience) = self.caller.patience.filter(|_| !estimate.output.is_measured) {
+            silence = silence.min(patience / 2);
+        }
+        self.arrived + self.longest_wait(policy, silence)
+    }
+
+    /// `silence` is how long its caller will hear nothing once it has left.
+    fn longest_wait(&self, policy: &Policy, silence: Duration) -> Duration {
         let deadline = self.effort(policy).deadline;
         let Some(patience) = self.caller.patience else { return deadline.unwrap_or(policy.assumed_patience) };
         let margin = margin_of(patience);

@@ -454,16 +454,7 @@ impl Schedule {
     fn set_latest_start(&mut self, cx: &Context, traffic: &Traffic, id: CallId) -> Estimate {
         let estimate = traffic.estimate(cx.now, &self.candidate(cx.now, id));
         let call = self.calls.get_mut(id);
-        let pace = &traffic.estimator.pace;
-        // A reply that outlasts its caller is paid for twice, but a last try that is turned away is lost.
-        let deviations = if call.caller.is_last_try { 2.0 } else { 4.0 };
-        let mut silence =
-            if call.request.streamed { pace.delay } else { traffic.reply_time(&estimate, deviations) };
-        // Other kinds' replies may be too short to show how long this one will take.
-        if let Some(patience) = call.caller.patience.filter(|_| !estimate.output.is_measured) {
-            silence = silence.min(patience / 2);
-        }
-        call.latest_start = call.arrived + call.longest_wait(&cx.shared.policy, silence);
+        call.latest_start = call.start_by(&cx.shared.policy, traffic, &estimate);
         estimate
     }
 

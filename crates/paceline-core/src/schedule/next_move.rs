@@ -83,6 +83,11 @@ impl<P: FnMut(&Call, Precedence) -> Precedence> Look<'_, P> {
         if !call.can_wait() && call.urgent_at(cx.now, &estimate).is_none_or(|at| at > cx.now) {
             return Break(Move::LoseUrgency(estimate));
         }
+        // Replies may have shown meanwhile that it needs more time.
+        let start_by = call.start_by(&cx.shared.policy, traffic, &estimate);
+        if start_by < cx.now && start_by < call.latest_start {
+            return Break(Move::StepAside(State::PassedOver, cx.now));
+        }
         if let Some((state, until)) = schedule.reason_to_step_aside(cx.now, traffic, id, &estimate) {
             return Break(Move::StepAside(state, until));
         }
