@@ -37,6 +37,8 @@ pub enum Reason {
     Outage,
     /// Another call is writing the same prefix to the cache.
     Cache,
+    /// Its caller is expected to hang up before a reply could come.
+    HangUp,
 }
 
 /// Why the head of a line waits.
@@ -75,6 +77,7 @@ impl fmt::Display for WaitStatus {
             Reason::Waves => write!(f, ": a burst leaves in growing waves"),
             Reason::Outage => write!(f, ": the API is failing ({cause}), so one call a second tries it"),
             Reason::Cache => write!(f, ": another call is writing its prefix to the cache"),
+            Reason::HangUp => write!(f, ": callers like its own hang up before a reply could come"),
         }
     }
 }

@@ -104,14 +104,11 @@ impl Schedule {
 
     pub fn wait_status(&self, now: Time) -> Option<WaitStatus> {
         let Some(Blocked { flow, wait, since, .. }) = self.blocked.last() else {
-            let call = self.calls.first_awaiting_cache()?;
+            let for_cache = self.calls.first_awaiting_cache().map(|call| (call, Reason::Cache));
+            let (call, reason) =
+                for_cache.or_else(|| Some((self.calls.next_passed_over()?, Reason::HangUp)))?;
             let seconds = call.timer.map(|until| until.since(now).as_secs_f64());
-            return Some(WaitStatus {
-                priority: call.priority(),
-                reason: Reason::Cache,
-                cause: None,
-                seconds,
-            });
+            return Some(WaitStatus { priority: call.priority(), reason, cause: None, seconds });
         };
         let is_timed = !wait.is_for_slot() && wait.reason != Reason::TenantBudget;
         let seconds = is_timed.then(|| (*since + wait.duration).since(now).as_secs_f64());
@@ -342,6 +339,10 @@ impl Schedule {
                 }
                 Move::StepAside(state, until) => self.calls.set_state(cx, id, state, Some(until)),
                 Move::TurnAwayForBudget(budget) => self.turn_away_for_budget(cx, id, budget),
+                Move::OutOfTime => {
+                    self.set_latest_start(cx, traffic, id);
+                    self.give_up(cx, traffic, id, Shed::Deadline);
+                }
                 Move::LoseUrgency(estimate) => self.enqueue(cx, id, &estimate),
             }
         };

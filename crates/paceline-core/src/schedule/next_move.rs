@@ -21,6 +21,7 @@ pub(super) enum Move {
     Overtake(Estimate, CallId),
     StepAside(State, Time),
     TurnAwayForBudget(Shed),
+    OutOfTime,
     /// What it was hurrying for has been renewed, or has lapsed.
     LoseUrgency(Estimate),
 }
@@ -86,7 +87,7 @@ impl<P: FnMut(&Call, Precedence) -> Precedence> Look<'_, P> {
         // Replies may have shown meanwhile that it needs more time.
         let start_by = call.start_by(&cx.shared.policy, traffic, &estimate);
         if start_by < cx.now && start_by < call.latest_start {
-            return Break(Move::StepAside(State::PassedOver, cx.now));
+            return Break(Move::OutOfTime);
         }
         if let Some((state, until)) = schedule.reason_to_step_aside(cx.now, traffic, id, &estimate) {
             return Break(Move::StepAside(state, until));

@@ -63,6 +63,10 @@ impl Calls {
         self.get(self.awaiting_cache.first()?.1)
     }
 
+    pub fn next_passed_over(&self) -> Option<&Call> {
+        self.get(self.next_timer()?.1).filter(|call| call.state == State::PassedOver)
+    }
+
     pub fn next_awaiting(&self, writer: CallId) -> Option<CallId> {
         let waiters = (writer, CallId(0))..=(writer, CallId(u64::MAX));
         self.awaiting_cache.range(waiters).next().map(|&(_, waiter)| waiter)

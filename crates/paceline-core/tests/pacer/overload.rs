@@ -241,3 +241,16 @@ fn a_call_that_timed_out_in_flight_does_not_wait_again() {
     let retry = rig.submit(Caller { retry_count: 1, ..sdk }, request(11));
     assert_between(rig.wait_of(retry), 0.0, 1.1);
 }
+
+#[test]
+fn a_call_does_not_leave_once_replies_have_shown_that_its_caller_would_time_out() {
+    let mut rig = Rig::new();
+    let sdk = Caller { patience: Some(seconds(60.0)), ..Caller::default() };
+    let essay = || Request { streamed: false, ..request(10) };
+    let first = rig.submit(sdk, essay());
+    rig.act(|pacer, now| pacer.on_head(now, first, &head(Dimension::Requests, reading(3, 0)), true));
+    let second = rig.submit(sdk, essay());
+    rig.pass(18.0);
+    rig.end(first, Tokens { output: 2_000, ..uncached(10) });
+    assert!(matches!(rig.verdict(second).1, Verdict::TurnAway { .. }));
+}
