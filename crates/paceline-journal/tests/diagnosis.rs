@@ -244,3 +244,15 @@ fn an_sdks_retry_after_ours_is_not_the_programs_loop() {
     });
     assert_eq!(figure(&diagnosis, "stacked_retries", "calls"), None);
 }
+
+#[test]
+fn calls_that_were_turned_away_on_their_last_try_are_counted_apart() {
+    let diagnosis = diagnose(|call, Record { attempt, .. }| {
+        if call < 9 {
+            attempt.number = 0;
+            attempt.sdk_retries = call as u32 % 3;
+            attempt.fate = Fate::TurnedAway(Shed::Deadline);
+        }
+    });
+    assert!(diagnosis.to_string().contains("3 unsent calls had used the two retries"), "{diagnosis}");
+}

@@ -69,7 +69,7 @@ fn callers_with_short_timeouts_seldom_lose_a_call_or_time() {
     assert_passing(
         Family::Timeouts,
         60,
-        &[(Target::Lost, 56), (Target::Time, 56), (Target::SecondBills, 54)],
+        &[(Target::Lost, 54), (Target::Time, 57), (Target::SecondBills, 56)],
     );
 }
 

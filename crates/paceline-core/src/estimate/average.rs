@@ -14,14 +14,20 @@ pub(crate) struct Average {
 
 impl Average {
     pub fn add(&mut self, value: f64) {
+        let deviation = value - self.mean;
+        self.add_evenly(value);
+        if deviation.abs() > SURPRISE * self.variance.sqrt() {
+            self.count = self.count.div_ceil(2);
+        }
+    }
+
+    /// For a mean that many calls are added up by, where rare large values must weigh no more than others.
+    pub fn add_evenly(&mut self, value: f64) {
         self.count = (self.count + 1).min(MEMORY);
         let weight = 1.0 / f64::from(self.count);
         let deviation = value - self.mean;
         self.mean += weight * deviation;
         self.variance = (1.0 - weight) * (self.variance + weight * deviation * deviation);
-        if deviation.abs() > SURPRISE * self.variance.sqrt() {
-            self.count = self.count.div_ceil(2);
-        }
     }
 
     /// Few values say little about the spread, so it starts wide.

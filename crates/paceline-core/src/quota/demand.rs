@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::{
-    Cause, Digest, Dimension, Priority, Reason,
+    Cause, Digest, Dimension, Priority, Reason, Time,
     amounts::{Amounts, Rate},
     time::MINUTE,
 };
@@ -29,6 +29,9 @@ const LEAST_REFILL: f64 = 0.1;
 const LEAST_RESERVE: f64 = 0.03;
 /// Calls come unevenly, so this many times their usual use is kept for the rest of a window.
 const UNEVEN_USE: f64 = 1.5;
+/// The most of each budget that a class leaves to higher ones.
+pub(crate) const RESERVE: f64 = 0.15;
+const LEAST_FORECAST_SHARE: f64 = 0.25;
 
 /// The share of a bucket from which a level below zero is called a debt.
 const NOTABLE_DEBT: f64 = 0.02;
@@ -73,6 +76,20 @@ pub(crate) struct Demand {
     pub waits_out_outages: bool,
 }
 
+/// The work that must leave before a call can.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outlook {
+    pub now: Time,
+    pub sender: Sender,
+    pub in_pool: Amounts,
+    /// The part of that which is in the sender's workspace.
+    pub in_workspace: Amounts,
+    /// What higher classes will go on using in a minute.
+    pub higher_use: Amounts,
+    /// Limits that only refusals have shown count too.
+    pub counts_learned: bool,
+}
+
 /// A bucket as it stands.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Room {
@@ -87,6 +104,13 @@ impl Room {
     /// Rounding alone can put a level a little below zero.
     pub fn debt(self) -> f64 {
         if -self.level > (NOTABLE_DEBT * self.capacity).max(2.0) { -self.level } else { 0.0 }
+    }
+
+    /// Until `work` can have been spent beside higher classes that use so much in a minute.
+    pub fn wait_to_spend_beside(self, dimension: Dimension, work: Amounts, higher: Amounts) -> Wait {
+        let higher = higher.of(dimension);
+        let unreserved = Self { level: self.level - higher.min(RESERVE * self.capacity), ..self };
+        unreserved.wait_to_spend(dimension, work).leaving(higher / self.rate.over(MINUTE))
     }
 
     /// Until all of `work` can have been spent.
@@ -192,6 +216,11 @@ impl Wait {
 
     pub fn longer(self, other: Self) -> Self {
         if other.duration > self.duration { other } else { self }
+    }
+
+    /// If higher classes go on taking this `share` of the limit. They may stop at any time.
+    pub fn leaving(self, share: f64) -> Self {
+        Self { duration: self.duration.div_f64((1.0 - share).max(LEAST_FORECAST_SHARE)), ..self }
     }
 
     pub fn because(self, reason: Reason) -> Self {

@@ -65,17 +65,25 @@ impl Limits {
     }
 
     /// Until `work` can have been spent. A ramp's rate says nothing of the minutes to come.
-    pub fn forecast(&self, now: Time, priority: Priority, work: Amounts, counts_throttles: bool) -> Wait {
+    pub fn forecast(
+        &self,
+        now: Time,
+        priority: Priority,
+        work: Amounts,
+        counts_throttles: bool,
+        higher: Amounts,
+    ) -> Wait {
         let mut wait = Wait::default();
         for budget in &self.budgets {
             // The highest `remaining` may be a second's worth, so nobody is turned away on that.
             let stated = budget.stated_limit().and(budget.room(now));
-            wait = stated.map_or(wait, |room| wait.longer(room.wait_to_spend(budget.dimension, work)));
+            wait = stated
+                .map_or(wait, |room| wait.longer(room.wait_to_spend_beside(budget.dimension, work, higher)));
         }
         for throttle in &self.throttles {
             wait = wait.longer(throttle.pause(now, priority));
             if counts_throttles && throttle.cause != Cause::Ramp {
-                wait = wait.longer(throttle.room(now).wait_to_spend(throttle.dimension, work));
+                wait = wait.longer(throttle.room(now).wait_to_spend_beside(throttle.dimension, work, higher));
             }
         }
         wait

@@ -27,7 +27,7 @@ mod window;
 use std::time::Duration;
 
 use budget::Sample;
-pub(crate) use demand::{Demand, PendingOutput, Sender, Wait};
+pub(crate) use demand::{Demand, Outlook, PendingOutput, RESERVE, Sender, Wait};
 pub(crate) use doubts::{Doubts, Lesson, OwnPart};
 use limits::Limits;
 use outage::Outage;
@@ -146,19 +146,15 @@ impl Quota {
         self.scopes.check_sender(now, demand).longer(self.outage.check(now, demand))
     }
 
-    /// Until `in_pool` can have been spent, of which `in_workspace` is the sender's workspace's.
-    pub fn forecast(
-        &self,
-        now: Time,
-        sender: Sender,
-        work: (Amounts, Amounts),
-        counts_throttles: bool,
-    ) -> Wait {
-        let (in_pool, in_workspace) = work;
-        let narrower = self.scopes.narrower_of(sender);
+    /// Until the work can have been spent.
+    pub fn forecast(&self, outlook: Outlook) -> Wait {
+        let Outlook { now, sender, in_pool, in_workspace, higher_use, counts_learned } = outlook;
+        let wait = |limits: &Limits, work, higher| {
+            limits.forecast(now, sender.priority, work, counts_learned, higher)
+        };
         let narrower =
-            narrower.map(|limits| limits.forecast(now, sender.priority, in_workspace, counts_throttles));
-        let whole = self.scopes.whole.forecast(now, sender.priority, in_pool, counts_throttles);
+            self.scopes.narrower_of(sender).map(|limits| wait(limits, in_workspace, Amounts::default()));
+        let whole = wait(&self.scopes.whole, in_pool, higher_use);
         narrower.fold(whole.longer(self.own.forecast(now, in_pool)), Wait::longer)
     }
 

@@ -49,15 +49,22 @@ impl Backlog {
 
     pub fn forget_overdue(&mut self, now: Time) {
         while let Some(&(due, position)) = self.away.first()
-            && (now.since(due) > OVERDUE || self.missed >= MOST_MISSED)
+            && now.since(due) > OVERDUE
         {
             self.away.pop_first();
             self.positions.remove(position);
             self.missed += 1;
         }
-        if self.away.is_empty() {
-            self.missed = 0;
+        if self.missed >= MOST_MISSED {
+            self.forget_all_away();
         }
+    }
+
+    pub fn forget_all_away(&mut self) {
+        for (_, position) in std::mem::take(&mut self.away) {
+            self.positions.remove(position);
+        }
+        self.missed = 0;
     }
 }
 

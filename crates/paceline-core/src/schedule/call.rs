@@ -83,6 +83,7 @@ pub(crate) struct Call {
     pub(super) place: Place,
     /// Orders its flow's backlog, and outlasts any change of place.
     pub(super) position: u64,
+    pub(super) expected_input: f64,
     /// The input of smaller calls that it has let go first.
     pub(super) overtaken_by: f64,
     pub(super) latest_start: Time,
@@ -126,6 +127,7 @@ impl Call {
             causes_then: Totals::default(),
             place: Place { can_wait: true, arrival: id, call: id },
             position: id.0,
+            expected_input: 0.0,
             overtaken_by: 0.0,
             latest_start: now,
             setbacks: None,

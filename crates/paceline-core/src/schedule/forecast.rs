@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use super::{Blocked, FlowKey, blocked::owner, call::Call, queue::Queue};
 use crate::{
-    Priority, Time, amounts::Amounts, context::Context, quota::Wait, time::SECOND, traffic::Traffic,
+    Priority, Time,
+    amounts::Amounts,
+    context::Context,
+    quota::{Outlook, Wait},
+    time::SECOND,
+    traffic::Traffic,
 };
 
 /// A forecast may be wrong, and a caller may not retry, so only a wait this many times too long is hopeless.
@@ -60,7 +65,7 @@ impl Forecast<'_> {
             })
         };
         let (mut in_pool, in_workspace) =
-            self.queue.work_during(flow, self.call.standing.weight, own, is_held);
+            self.queue.work_during(flow, self.call.standing.weight, own, counts_learned, is_held);
         let here = in_pool;
         for &(priority, backlog) in self.elsewhere.iter().filter(|_| counts_learned) {
             if priority < flow.sender.priority {
@@ -71,8 +76,23 @@ impl Forecast<'_> {
         }
         let duration = self.traffic.estimator.pace.mean_duration();
         let of_tenant = cx.shared.tenants.forecast(cx.now, flow.account, own, duration);
+        // Higher classes go on calling. If they have a line, their work is counted already.
+        let higher_use = match counts_learned && !self.queue.has_line_above(flow.sender.priority) {
+            true => self.traffic.use_above(cx.now, flow.sender.priority),
+            false => Amounts::default(),
+        };
         self.traffic
-            .forecast(cx.now, cx.slots, flow.sender, (in_pool, in_workspace), counts_learned)
+            .forecast(
+                cx.slots,
+                Outlook {
+                    now: cx.now,
+                    sender: flow.sender,
+                    in_pool,
+                    in_workspace,
+                    higher_use,
+                    counts_learned,
+                },
+            )
             .longer(of_tenant)
     }
 }

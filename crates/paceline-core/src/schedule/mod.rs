@@ -4,6 +4,7 @@
 mod backlog;
 mod blocked;
 mod call;
+mod costs;
 mod forecast;
 mod hang_ups;
 mod next_move;
@@ -16,6 +17,7 @@ mod waiting;
 
 use std::time::Duration;
 
+use backlog::Backlog;
 use blocked::BlockedHeads;
 pub(crate) use blocked::{Blocked, Scope};
 use call::State;
@@ -171,7 +173,10 @@ impl Schedule {
         let may_be_cached = call.request.prompt.prefixes.iter().any(|prefix| prefix.breakpoint.is_some());
         self.calls.insert(call);
         let estimate = self.set_latest_start(cx, traffic, id);
-        self.calls.queue.expect_input(flow, if may_be_cached { 0.0 } else { traffic.cost(&estimate).input });
+        let expected_input = if may_be_cached { 0.0 } else { traffic.cost(&estimate).input };
+        self.calls.get_mut(id).expected_input = expected_input;
+        let expected_output = estimate.output.is_measured.then_some(estimate.output.likely.tokens);
+        self.calls.queue.expect_cost(flow, expected_input, expected_output);
         if cx.shared.is_draining {
             self.give_up(cx, traffic, id, Shed::ShuttingDown);
         } else if let Some(budget) = cx.shared.tenants.spent_budget(flow.account).filter(|_| is_paced) {
@@ -189,9 +194,7 @@ impl Schedule {
     pub fn adopt(&mut self, cx: &mut Context, traffic: &Traffic, mut call: Call, is_in_flight: bool) {
         let id = call.id();
         call.causes_then = self.causes.of(call.standing.flow.account).totals(cx.now);
-        if !is_in_flight {
-            self.calls.queue.arrive(cx.now, call.standing.flow, call.position);
-        }
+        self.calls.queue.adopt(cx.now, &call, is_in_flight);
         let until = call.backs_off_until;
         self.calls.insert(call);
         match is_in_flight {
@@ -227,10 +230,14 @@ impl Schedule {
             (Ending::Abandoned, _) => {
                 let was_reading = flight.is_some_and(|flight| flight.began.is_some());
                 self.hang_ups.on_hang_up(cx.now, flow.callers(), HangUp { age, was_reading });
+                // When the last in line hangs up, its program has probably ended.
+                if flight.is_none() && self.calls.queue.len_of(flow) == 0 {
+                    self.calls.queue.change_backlog(cx.now, flow, Backlog::forget_all_away);
+                }
             }
             (Ending::Complete(_), Some(flight)) => {
                 self.hang_ups.on_still_there(flow.callers(), age);
-                self.calls.queue.learn_cost(flow, flight.charged);
+                self.calls.queue.learn_cost(&call, flight.charged);
             }
             _ => {}
         }

@@ -7,12 +7,9 @@ use crate::{
     CallId, Cause, Priority, Shed, Time,
     context::Context,
     estimate::Estimate,
-    quota::Contender,
+    quota::{Contender, RESERVE},
     traffic::{Check, Precedence, Traffic},
 };
-
-/// The most of each budget that a class leaves to higher ones.
-const RESERVE: f64 = 0.15;
 
 /// What becomes of that call.
 pub(super) enum Move {

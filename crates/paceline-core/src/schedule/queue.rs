@@ -9,10 +9,9 @@ use std::{
 use foldhash::HashMap;
 use ordered_float::OrderedFloat;
 
-use super::backlog::Backlog;
+use super::{backlog::Backlog, call::Call, costs::Costs};
 use crate::{
-    CallId, Digest, Priority, Time, amounts::Amounts, estimate::Average, policy::STARVED_AFTER,
-    quota::Sender, time::MINUTE,
+    CallId, Digest, Priority, Time, amounts::Amounts, policy::STARVED_AFTER, quota::Sender, time::MINUTE,
 };
 
 /// A flow earns no credit while idle, but one whose workers are all briefly in flight is not idle.
@@ -21,8 +20,8 @@ const BUSY_FOR: Duration = Duration::from_secs(10);
 const MOST_CREDIT: f64 = 0.25;
 /// In minutes of quota: one call at the largest tier.
 const LEAST_SERVICE: f64 = 1e-4;
-/// The mean of fewer calls than this may be that of one very large call, and would have others turned away.
-const TELLING_CALLS: u32 = 10;
+/// So many may wait for a moment in a class that gets all that it wants.
+const FEW_CALLS: u64 = 4;
 /// Flows looked at to predict a wait. Leaving out the rest errs early, which is the safe side.
 const FLOWS_COUNTED: usize = 64;
 /// Idle flows are dropped once there are this many more than at the last time.
@@ -64,25 +63,13 @@ struct Flow {
     costs: Costs,
 }
 
-/// Of a flow's calls.
-#[derive(Debug, Default)]
-struct Costs {
-    input: Average,
-    output: Average,
-    /// As estimated on arrival, which is the better guide until enough have finished.
-    expected_input: Average,
-}
-
-impl Costs {
-    fn typical(&self) -> Amounts {
-        let input = if self.input.count >= TELLING_CALLS { &self.input } else { &self.expected_input };
-        Amounts { requests: 1.0, input: input.mean, output: self.output.mean }
-    }
-}
-
 type Turn = (bool, OrderedFloat<f64>, Place, FlowKey);
 
 impl Flow {
+    fn was_busy(&self, now: Time) -> bool {
+        self.last_active.is_some_and(|then| now.since(then) < BUSY_FOR)
+    }
+
     fn turn(&self, key: FlowKey) -> Option<Turn> {
         self.calls.first().map(|&first| (first.can_wait, OrderedFloat(self.served), first, key))
     }
@@ -119,11 +106,10 @@ impl Queue {
         let flow = self.flows.entry(key).or_default();
         let before = flow.turn(key);
         if before.is_none() {
-            let was_busy = flow.last_active.is_some_and(|then| now.since(then) < BUSY_FOR);
             // An account's flows start one turn apart, or all of them would come before any other account's second.
             let siblings = class.flows_of_account.get(&key.account).copied().unwrap_or(0);
             let start = class.clock + f64::from(siblings) * class.last_service.max(LEAST_SERVICE);
-            flow.served = flow.served.max(if was_busy { class.clock - MOST_CREDIT } else { start });
+            flow.served = flow.served.max(if flow.was_busy(now) { class.clock - MOST_CREDIT } else { start });
         }
         if class.turns.is_empty() {
             class.waiting_since = now;
@@ -150,11 +136,20 @@ impl Queue {
     pub fn arrive(&mut self, now: Time, key: FlowKey, position: u64) {
         self.change(now, key, |flow| {
             flow.backlog.forget_overdue(now);
-            // With none waiting or away, this may be another job, whose calls are nothing like the last one's.
-            if flow.backlog.is_empty() {
-                flow.costs = Costs::default();
+            // After a pause, this may be another job, whose calls are nothing like the last one's.
+            if flow.backlog.is_empty() && !flow.was_busy(now) {
+                flow.costs = Costs::starting_at(position);
             }
             flow.backlog.add(position);
+        });
+    }
+
+    pub fn adopt(&mut self, now: Time, call: &Call, is_in_flight: bool) {
+        self.change(now, call.standing.flow, |flow| {
+            flow.costs.expect(call.expected_input, None);
+            if !is_in_flight {
+                flow.backlog.add(call.position);
+            }
         });
     }
 
@@ -204,16 +199,15 @@ impl Queue {
         }
     }
 
-    pub fn learn_cost(&mut self, key: FlowKey, spent: Amounts) {
-        if let Some(flow) = self.flows.get_mut(&key) {
-            flow.costs.input.add(spent.input);
-            flow.costs.output.add(spent.output);
+    pub fn learn_cost(&mut self, call: &Call, spent: Amounts) {
+        if let Some(flow) = self.flows.get_mut(&call.standing.flow) {
+            flow.costs.learn(call, spent);
         }
     }
 
-    pub fn expect_input(&mut self, key: FlowKey, tokens: f64) {
+    pub fn expect_cost(&mut self, key: FlowKey, input: f64, output: Option<f64>) {
         if let Some(flow) = self.flows.get_mut(&key) {
-            flow.costs.expected_input.add(tokens);
+            flow.costs.expect(input, output);
         }
     }
 
@@ -252,6 +246,11 @@ impl Queue {
         self.classes[..priority as usize].iter().any(is_active)
     }
 
+    pub fn has_line_above(&self, priority: Priority) -> bool {
+        let turns = self.classes[..priority as usize].iter().flat_map(|class| &class.turns);
+        turns.take(FLOWS_COUNTED).map(|turn| self.calls_before(turn.3, u64::MAX)).sum::<u64>() > FEW_CALLS
+    }
+
     pub fn is_starved(&self, now: Time, priority: Priority) -> bool {
         let is_backed_up =
             |class: &Class| !class.turns.is_empty() && now.since(class.waiting_since) >= STARVED_AFTER;
@@ -281,6 +280,7 @@ impl Queue {
         key: FlowKey,
         weight: f64,
         own: Amounts,
+        counts_away: bool,
         is_left_out: impl Fn(FlowKey) -> bool,
     ) -> (Amounts, Amounts) {
         let own_share = weight / f64::from(self.siblings(key));
@@ -291,7 +291,9 @@ impl Queue {
             turns.map(|turn| turn.3).filter(|&other| other != key && !is_left_out(other)).take(FLOWS_COUNTED)
         {
             let flow = &self.flows[&other];
-            let mut work = flow.costs.typical().scaled(flow.calls.len() as f64);
+            let calls =
+                if counts_away { flow.backlog.calls_before(u64::MAX) } else { flow.calls.len() as u64 };
+            let mut work = flow.costs.typical().scaled(calls as f64);
             if other.sender.priority == key.sender.priority {
                 let ratio = flow.weight / f64::from(self.siblings(other)) / own_share;
                 work = work.zip(own.scaled(ratio), f64::min);

@@ -107,6 +107,10 @@ pub(super) fn final_relay(cx: &Context, call: &Call) -> Option<Verdict> {
     let had_time = first.since(call.arrived) < call.latest_start.since(first);
     // Nor is its time spent if it is only the next wait that would be too long.
     let used_time = cx.now.since(first) >= call.latest_start.since(cx.now);
-    let is_final = call.attempts > 1 && ((had_time && used_time) || is_spent) && !cx.shared.is_draining;
+    // A short timeout may run out while a limit is only refilling.
+    let has_deadline = call.effort(&cx.shared.policy).deadline.is_some();
+    let is_futile = cause.is_failure() || has_deadline || cx.now.since(first) > HELD_IN_LINE;
+    let is_final =
+        call.attempts > 1 && ((had_time && used_time && is_futile) || is_spent) && !cx.shared.is_draining;
     (cause.is_failure() || !is_stale).then_some(Verdict::Relay { cause, is_final, is_exhausted: true })
 }

@@ -12,11 +12,13 @@ pub(crate) use flight::{Candidate, Flight, Load};
 use flights::Flights;
 
 use crate::{
-    CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Reason, Refusal, Time, Tokens,
+    CallId, Cause, Ceilings, Dimension, Ending, Head, HeaderPrecision, Notice, Priority, Reason, Refusal,
+    Time, Tokens,
     amounts::{Amounts, Rate},
     estimate::{Estimate, Estimator, counted},
     quota::{
-        Demand, Doubts, Event, Lesson, OwnPart, Portion, Quota, Refused, Sender, Slots, Wait, rounds_before,
+        Demand, Doubts, Event, Lesson, Outlook, OwnPart, Portion, Quota, Refused, Sender, Slots, Wait,
+        rounds_before,
     },
     time::SECOND,
 };
@@ -172,24 +174,22 @@ impl Traffic {
         self.deposits.of(now, &candidate.request, self.quota.stated(Dimension::OutputTokens))
     }
 
-    /// Until `work` can have left: all of it, and the part in the sender's workspace. It errs early.
-    pub fn forecast(
-        &self,
-        now: Time,
-        slots: &Slots,
-        sender: Sender,
-        work: (Amounts, Amounts),
-        counts_learned: bool,
-    ) -> Wait {
-        let wait = self.quota.forecast(now, sender, work, counts_learned);
-        let cap = if counts_learned { slots.cap() } else { slots.configured_cap() };
-        let rounds = cap.map_or(0.0, |cap| rounds_before(work.0, cap));
+    /// What the classes above have lately used in a minute.
+    pub fn use_above(&self, now: Time, priority: Priority) -> Amounts {
+        self.flights.use_above(now, priority)
+    }
+
+    /// Until the work can have left. It errs early.
+    pub fn forecast(&self, slots: &Slots, outlook: Outlook) -> Wait {
+        let cap = if outlook.counts_learned { slots.cap() } else { slots.configured_cap() };
         let reason = if cap == slots.configured_cap() { Reason::Ceiling } else { Reason::Throttle };
-        wait.longer(Wait::new(
-            self.estimator.pace.mean_duration().mul_f64(rounds),
-            Cause::Concurrency,
-            reason,
-        ))
+        let duration = self.estimator.pace.mean_duration();
+        let for_slots = cap.map_or(Wait::default(), |cap| {
+            let in_higher_use = Rate::per_minute(outlook.higher_use.requests).over(duration);
+            Wait::new(duration.mul_f64(rounds_before(outlook.in_pool, cap)), Cause::Concurrency, reason)
+                .leaving(in_higher_use / f64::from(cap))
+        });
+        self.quota.forecast(outlook).longer(for_slots)
     }
 
     /// Charges the output that has been produced since the last time. Must come before all else at a new moment.

@@ -254,3 +254,41 @@ fn a_call_does_not_leave_once_replies_have_shown_that_its_caller_would_time_out(
     rig.end(first, Tokens { output: 2_000, ..uncached(10) });
     assert!(matches!(rig.verdict(second).1, Verdict::TurnAway { .. }));
 }
+
+#[test]
+fn a_killed_programs_calls_that_were_away_are_ahead_of_nobody() {
+    let mut rig = slow(Policy::default());
+    for id in rig.calls(2_000, 10) {
+        rig.cancel(id);
+    }
+    rig.calls(20, 10);
+    let id = rig.submit(Caller { deadline: Some(Duration::ZERO), ..Caller::default() }, request(10));
+    assert_between(told_to_wait(&rig, id).unwrap(), 15.0, 25.0);
+}
+
+#[test]
+fn the_time_to_come_back_allows_for_what_higher_classes_go_on_using() {
+    let mut rig = slow(Policy::default());
+    for _ in 0..60 {
+        let chat = rig.submit(Caller { priority: Priority::Interactive, ..Caller::default() }, request(10));
+        rig.leaves(chat);
+        rig.finish(chat, &head(Dimension::Requests, reading(60, 0)), uncached(10));
+        rig.pass(2.0);
+    }
+    rig.calls(100, 10);
+    let id = rig.submit(Caller { deadline: Some(Duration::ZERO), ..Caller::default() }, request(10));
+    assert_between(told_to_wait(&rig, id).unwrap(), 180.0, 230.0);
+}
+
+#[test]
+fn a_short_timeout_that_runs_out_under_a_limit_leaves_the_sdk_its_retries() {
+    let mut rig = Rig::new().warm(&ample());
+    let id = rig.submit(Caller { patience: Some(seconds(10.0)), ..Caller::default() }, request(10));
+    let verdict = loop {
+        match rig.verdict(id).1 {
+            Verdict::Send { .. } => rig.refuse(id, &ample(), &refusal(Cause::InputTokens, 2.0)),
+            verdict => break verdict,
+        }
+    };
+    assert_eq!(verdict, gave_up(Cause::InputTokens, false));
+}

@@ -366,7 +366,7 @@ fn plain(tally: &Tally, cause: Cause) -> Option<Remedy> {
     };
     let failures = tally.failures.get(&cause).copied().unwrap_or(0) as f64;
     let figure = match tally.budget(Dimension::Tokens).limit.filter(|_| cause == Cause::Workspace) {
-        Some(limit) => format!("It allows {} tokens a minute", number(limit)),
+        Some(limit) => format!("The workspace allows {} tokens a minute", number(limit)),
         None => format!("{} of attempts failed this way", percent(failures / tally.attempts.max(1) as f64)),
     };
     remedy(cause.name(), format!("{advice}. {figure}."), [("failures", failures)])

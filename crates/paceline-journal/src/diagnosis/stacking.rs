@@ -9,7 +9,7 @@ const MOST_CALLS: usize = 50_000;
 /// A repeat this soon after a failure is a program's retry, not a person's.
 const RETRY_WITHIN_MS: u64 = 120_000;
 /// The SDKs' default.
-const SDK_RETRIES: u32 = 2;
+pub(super) const SDK_RETRIES: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 struct Last {

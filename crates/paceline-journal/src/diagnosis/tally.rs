@@ -7,7 +7,7 @@ use paceline_core::{Attempt, CacheMiss, Cause, Dimension, Fate, Priority, RampFi
 use super::{
     callers::Callers,
     money::Money,
-    stacking::Stacking,
+    stacking::{SDK_RETRIES, Stacking},
     timeline::{Slot, Slots},
     workspaces::Workspaces,
 };
@@ -83,6 +83,8 @@ pub(super) struct Tally {
     /// Calls that were turned away: by the limit that they waited for, if that is known, and all by the reason.
     pub turned_away: BTreeMap<Cause, u64>,
     pub unsent: BTreeMap<&'static str, u64>,
+    /// Those of them that were on an SDK's last try, and so probably lost.
+    pub unsent_last_tries: u64,
     /// Callers that hung up before their calls had left.
     pub left_in_line: u64,
     pub first_token: Sum,
@@ -132,6 +134,7 @@ impl Tally {
         if attempt.number == 0 {
             self.left_in_line += u64::from(attempt.fate == Fate::Abandoned);
             if let Fate::TurnedAway(reason) = attempt.fate {
+                self.unsent_last_tries += u64::from(attempt.sdk_retries >= SDK_RETRIES);
                 *self.unsent.entry(reason.name()).or_default() += 1;
                 self.timeline.add(sent_ms, &Slot { refusals: 1, ..Slot::default() });
             }

@@ -243,6 +243,13 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             why_unsent(reason)
         ));
     }
+    if tally.unsent_last_tries > 0 {
+        lines.push(format!(
+            "{} had used the two retries that SDKs make by default, and may be lost. `paceline dead-letters` lists \
+             lost calls.",
+            count(tally.unsent_last_tries, "unsent call")
+        ));
+    }
     lines.extend(speed_of_api(tally));
     for dimension in [Dimension::Requests, Dimension::InputTokens, Dimension::OutputTokens] {
         let budget = tally.budget(dimension);

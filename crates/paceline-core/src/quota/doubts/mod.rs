@@ -16,8 +16,8 @@ use crate::{Cause, Dimension, Head, Refusal, Time, recent::Recent};
 const FEW_CALLS: f64 = 50.0;
 /// In tokens.
 const SMALL_CALL: f64 = 1_000.0;
-/// Under this share of a limit, our speed is no reason for a refusal.
-const WELL_UNDER: f64 = 0.8;
+/// Under this share of a limit, our speed is no reason for a refusal. Pauses after true refusals can halve it.
+const WELL_UNDER: f64 = 0.4;
 
 /// What a refusal means for other calls.
 #[derive(Clone, Copy, Debug, PartialEq)]

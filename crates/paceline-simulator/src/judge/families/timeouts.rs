@@ -1,6 +1,8 @@
 //! A line that is several times as long as the timeout that its callers state. They are official SDKs with two
 //! retries, and the slowest reply fits the timeout.
 
+use paceline_core::Priority;
+
 use super::{Binding, Plan};
 use crate::judge::traffic::{Profile, Program, Shape};
 
@@ -25,5 +27,12 @@ pub(super) fn fill(plan: &mut Plan) {
         lane.longest_retry_after = None;
     });
     plan.programs.push(program);
+    if plan.dice.has("chat", 0.3) {
+        let dice = &mut plan.dice;
+        let profile = Profile::light(dice, input, output.min(150.0));
+        let chats = (calls as f64 * dice.between(0.1, 0.6)) as usize;
+        let chat = Program::draw(dice, profile, Shape::Arrivals { span: 55.0 * minutes }, chats);
+        plan.programs.push(chat.with_priority(Priority::Interactive));
+    }
     plan.size_limits(binding, minutes);
 }
