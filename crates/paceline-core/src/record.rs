@@ -105,6 +105,13 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// It may have been billed, but no usage was seen.
+    pub fn is_unmeasured(&self) -> bool {
+        let may_have_run =
+            matches!(self.fate, Fate::Finished | Fate::Abandoned | Fate::Failed(Cause::Interrupted));
+        may_have_run && self.number > 0 && self.tokens.is_none()
+    }
+
     /// The input and output tokens that counted against the limits, if the reply stated its usage.
     pub fn counted_tokens(&self) -> Option<[u64; 2]> {
         let tokens = self.tokens?;

@@ -2,6 +2,7 @@
 
 use paceline_simulator::trace::{DateOrder, Hints, InputIncludes, TimeUnit, read};
 use proptest::{prelude::*, test_runner::RngSeed};
+use serde_json::{Value, json};
 
 fn calls_with(text: &str, hints: Hints) -> Vec<(f64, u64, u64)> {
     let trace = read(text.as_bytes(), hints).unwrap_or_else(|error| panic!("{error:#} in:\n{text}"));
@@ -181,6 +182,26 @@ fn each_tools_count_of_input_is_read_by_its_own_convention() {
     ] {
         assert_eq!(first_call(text, None), Ok((600, 40_000, "m5".into())), "{text}");
     }
+}
+
+#[test]
+fn an_export_of_spans_gives_each_call_once() {
+    let span = |id: &str, parent: &str, operation: &str| {
+        let text = |key: &str, value: &str| json!({ "key": key, "value": { "stringValue": value } });
+        let count = |key: &str, value: Value| json!({ "key": format!("gen_ai.usage.{key}"), "value": { "intValue": value } });
+        let attributes = [
+            text("gen_ai.operation.name", operation),
+            text("gen_ai.request.model", "m5"),
+            count("input_tokens", "40600".into()),
+            count("cache_read.input_tokens", 40_000.into()),
+            count("output_tokens", "2".into()),
+        ];
+        json!({ "spanId": id, "parentSpanId": parent, "startTimeUnixNano": "1800000000123456789", "attributes": attributes })
+    };
+    let line = |spans: &[Value]| json!({ "resourceSpans": [{ "scopeSpans": [{ "spans": spans }] }] });
+    let of_gateway = line(&[span("3", "2", "chat"), json!({ "spanId": "4", "parentSpanId": "3" })]);
+    let of_client = line(&[span("2", "1", "chat"), span("0", "", "invoke_agent")]);
+    assert_eq!(first_call(&format!("{of_gateway}\n{of_client}"), None), Ok((600, 40_000, "m5".into())));
 }
 
 #[test]

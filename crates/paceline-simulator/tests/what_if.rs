@@ -33,7 +33,10 @@ fn record_with(setup: &Setup, change: impl Fn(&mut Attempt)) -> Traffic {
         let status = matches!(attempt.fate, Fate::Failed(_)).then_some(429);
         let ended_ms = 1_800_000_000_000 + (1e3 * (seconds + setup.start.as_secs_f64())) as u64;
         let call = attempt.fingerprint.0.wrapping_add(attempt.sdk_retries.into());
-        recording.add(&Record { ended_ms, call, attempt, details: Details { status, ..Details::default() } });
+        recording.add(
+            &Record { ended_ms, call, attempt, details: Details { status, ..Details::default() } },
+            None,
+        );
     }
     let mut pools = recording.finish();
     assert_eq!(pools.len(), 1);
@@ -83,6 +86,19 @@ const PROGRAMS: [Program; 12] = [
         lane
     }),
 ];
+
+#[test]
+fn calls_that_a_stopped_run_took_back_and_the_next_one_made_are_not_lost() {
+    let attempts = simulate(&setup(0, AMPLE, |world| line(world, 16)), Sender::Paceline).attempts;
+    let made = || attempts.iter().map(|(_, attempt)| attempt.clone()).filter(|it| it.fate == Fate::Finished);
+    let withdrawn = made().take(3).map(|it| Attempt { fate: Fate::Abandoned, number: 0, tokens: None, ..it });
+    let mut recording = Recording::default();
+    for (call, attempt) in (0..).zip(withdrawn.chain(made().skip(1).take(4))) {
+        recording.add(&Record { ended_ms: 60_000 * call, call, attempt, details: Details::default() }, None);
+    }
+    let recorded = recording.finish().remove(0).recorded.unwrap();
+    assert_eq!((recorded.calls, recorded.finished), (5, 4));
+}
 
 #[test]
 fn a_run_under_one_limit_predicts_the_run_under_another() {

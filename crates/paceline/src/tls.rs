@@ -14,6 +14,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::either::Either;
 
+use crate::files::lines::read_text;
+
 pub const PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
 /// A reload replaces it, and connections that are open keep the one that they began with.
@@ -66,9 +68,7 @@ pub fn server(certificate: &Path, key: &Path) -> Result<ServerConfig> {
 }
 
 fn read_pem(path: &Path, source: &str) -> Result<String> {
-    let text = std::fs::read_to_string(path)
-        .with_context(|| format!("cannot read {source} {} as a PEM file", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    read_text(path).with_context(|| format!("cannot read {source} {} as a PEM file", path.display()))
 }
 
 fn read_certificates(path: &Path, source: &str) -> Result<Vec<CertificateDer<'static>>> {

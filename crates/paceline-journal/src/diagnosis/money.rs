@@ -1,6 +1,6 @@
 //! What a pool's calls cost, and what each remedy would save of that.
 
-use paceline_core::{Price, Record};
+use paceline_core::{Fate, Price, Record};
 
 use super::Remedy;
 use crate::text::dollars;
@@ -20,12 +20,14 @@ pub(super) struct Money {
     saved_by_caching: f64,
     saved_by_batches: f64,
     undelivered: f64,
+    is_undelivered_unknown: bool,
     is_total_unknown: bool,
     are_parts_unknown: bool,
 }
 
 impl Money {
     pub fn add(&mut self, Record { attempt, details, .. }: &Record, pricing: Pricing) {
+        self.is_undelivered_unknown |= attempt.is_unmeasured() && attempt.fate != Fate::Finished;
         let Some(tokens) = attempt.tokens.filter(|_| details.cost_usd != Some(0.0)) else { return };
         let Some((price, batches_factor)) = pricing else {
             self.total += details.cost_usd.unwrap_or_default();
@@ -44,7 +46,7 @@ impl Money {
         self.saved_by_reading += input - price.cache_read * (tokens.prompt() - tokens.cache_read) as f64;
         self.saved_by_caching += (price.input - price.cache_read) * attempt.repeated_tokens as f64;
         self.saved_by_batches += (1.0 - batches_factor) * total;
-        self.undelivered += if attempt.fate == paceline_core::Fate::Finished { 0.0 } else { total };
+        self.undelivered += if attempt.fate == Fate::Finished { 0.0 } else { total };
     }
 
     pub fn cost(&self) -> Option<f64> {
@@ -59,6 +61,7 @@ impl Money {
             "trim_contexts" => ("about", share * self.input / 2.0),
             "shorter_replies" => ("about", self.output / 4.0),
             "message_batches" => ("up to", self.saved_by_batches),
+            "undelivered_replies" if self.is_undelivered_unknown => return remedy,
             "undelivered_replies" => ("up to", self.undelivered),
             kind if kind.starts_with("cache_") => ("up to", share * self.saved_by_reading),
             _ => ("", 0.0),

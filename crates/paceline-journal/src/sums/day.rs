@@ -46,6 +46,8 @@ pub struct Use {
     pub over_budget: u64,
     /// Their callers hung up.
     pub abandoned: u64,
+    /// Attempts that may have been billed, but whose tokens and cost are not known.
+    pub unmeasured: u64,
 }
 
 /// The configured tenant, or else the one that the caller named, or else its key's mask.
@@ -85,6 +87,7 @@ impl Sum for Use {
             auto_cache_saved_usd: details.auto_cache_saved_usd.unwrap_or_default(),
             waited_seconds: attempt.queued.as_secs_f64(),
             longest_wait_seconds: attempt.queued.as_secs_f64(),
+            unmeasured: attempt.is_unmeasured().into(),
             ..Self::default()
         };
         match attempt.fate {
@@ -115,6 +118,7 @@ impl Sum for Use {
         self.turned_away += other.turned_away;
         self.over_budget += other.over_budget;
         self.abandoned += other.abandoned;
+        self.unmeasured += other.unmeasured;
     }
 
     fn among_others(key: &UseKey) -> UseKey {

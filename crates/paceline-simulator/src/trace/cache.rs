@@ -21,6 +21,7 @@ pub(super) struct Counts {
     pub input: u64,
     pub cache_read: u64,
     pub cache_write: u64,
+    pub written_for_hour: u64,
     pub output: u64,
     pub total: Option<u64>,
     /// By the names of its columns, if those show it.

@@ -6,6 +6,7 @@ mod nested;
 mod numbers;
 mod rows;
 mod session;
+mod spans;
 mod times;
 
 use std::{io::Read, sync::Arc};
@@ -28,6 +29,9 @@ pub struct Arrival {
     pub seconds: f64,
     /// Cache writes included.
     pub input: u64,
+    pub cache_write: u64,
+    /// The part of that which is kept for an hour.
+    pub written_for_hour: u64,
     pub cache_read: u64,
     pub output: u64,
     pub model: Option<Arc<str>>,
@@ -80,6 +84,8 @@ pub fn read(input: impl Read, hints: Hints) -> Result<Trace> {
     let arrival = |((call, model), seconds): ((Counts, _), _)| Arrival {
         seconds,
         input: call.charged_input(includes.unwrap_or(InputIncludes::Nothing)),
+        cache_write: call.cache_write,
+        written_for_hour: call.written_for_hour,
         cache_read: call.cache_read,
         output: call.output,
         model,
@@ -93,14 +99,16 @@ pub fn read(input: impl Read, hints: Hints) -> Result<Trace> {
 fn counts(row: &Row) -> Result<Counts> {
     let needed = |field| numbers::tokens(row.needed(field)?);
     let optional = |field| row.get(field).map_or(Ok(0), numbers::tokens);
+    let written_for_hour = optional(Field::CacheWrite1h)?;
     let cache_write = match row.get(Field::CacheWrite) {
         Some(total) => numbers::tokens(total)?,
-        None => optional(Field::CacheWrite5m)? + optional(Field::CacheWrite1h)?,
+        None => optional(Field::CacheWrite5m)? + written_for_hour,
     };
     Ok(Counts {
         input: needed(Field::Input)?,
         cache_read: optional(Field::CacheRead)?,
         cache_write,
+        written_for_hour,
         output: needed(Field::Output)?,
         // It may be a price.
         total: needed(Field::Total).ok(),

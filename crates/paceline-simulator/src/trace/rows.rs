@@ -8,6 +8,7 @@ use super::{
     columns::{Columns, Row},
     nested,
     session::Session,
+    spans::{self, Spans},
 };
 
 const SEPARATORS: [u8; 5] = *b",;\t| ";
@@ -70,6 +71,7 @@ fn json_lines(text: &str, visit: Visit) -> Result<Option<Columns>> {
     let mut records = Records { visit, first: None };
     let is_session = text.contains(r#""assistant""#) && text.contains(r#""uuid""#);
     let mut session = Session::default();
+    let mut spans = Spans::default();
     let lines = (1..).zip(text.lines().map(|line| line.trim_matches(is_blank)));
     for (number, line) in lines.filter(|(_, line)| !line.is_empty()) {
         let object: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
@@ -79,12 +81,16 @@ fn json_lines(text: &str, visit: Visit) -> Result<Option<Columns>> {
                 reason.replace(" line 1 ", " ")
             )
         })?;
-        match is_session && object.contains_key("type") && !object.contains_key("usage") {
-            true => session.add(number, object),
-            false => records.add(number, object)?,
+        if object.contains_key(spans::ROOT) {
+            spans.add(number, &object);
+        } else if is_session && object.contains_key("type") && !object.contains_key("usage") {
+            session.add(number, object);
+        } else {
+            records.add(number, object)?;
         }
     }
-    session.calls.into_iter().try_for_each(|(number, call)| records.add(number, call))?;
+    let mut gathered = session.calls.into_iter().chain(spans.into_calls());
+    gathered.try_for_each(|(number, call)| records.add(number, call))?;
     Ok(records.first)
 }
 

@@ -11,7 +11,7 @@ pub use outcome::{Outcome, Sent, Waits};
 pub use recording::Recording;
 pub use scenario::{Limits, Scenario};
 pub use search::{smallest_limit, smallest_limits};
-pub use traffic::{Call, Hidden, Pace, Program, Traffic};
+pub use traffic::{Call, Cost, Hidden, Pace, Program, Traffic};
 
 /// In one run, which keeps them all in memory.
 pub const MOST_CALLS: usize = 2_000_000;

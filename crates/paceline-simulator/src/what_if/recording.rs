@@ -8,7 +8,7 @@ use std::{
 };
 
 use api::Evidence;
-use paceline_core::{Attempt, Cause, Digest, Fate, Priority, Record};
+use paceline_core::{Cause, Digest, Fate, Price, Priority, Record, Tokens};
 
 use super::{
     Call, Outcome, Program, Traffic, Waits,
@@ -27,11 +27,12 @@ struct Seen {
     /// When its last attempt left.
     sent: f64,
     pool: Arc<str>,
-    model: Arc<str>,
     key: Digest,
     caller: (Digest, Priority),
     sdk_retries: u32,
     fate: Fate,
+    /// It was taken back unsent, and made again by a later run.
+    is_replaced: bool,
     call: Call,
 }
 
@@ -51,6 +52,8 @@ pub struct Recording {
     /// Unfinished calls: by the gateway's number for them, and by what their SDK would send next.
     refused: HashMap<(Digest, u64), usize>,
     returned: HashMap<(Digest, u32), Vec<(f64, usize)>>,
+    /// Those that were taken back unsent, as when a batch is stopped.
+    withdrawn: HashMap<Digest, Vec<usize>>,
     tallies: BTreeMap<(Arc<str>, Digest), Tally>,
     /// By key, since a key's first calls do not know theirs.
     organizations: HashMap<Digest, Digest>,
@@ -61,8 +64,8 @@ impl Recording {
         self.calls.len()
     }
 
-    /// In order of ending.
-    pub fn add(&mut self, record: &Record) {
+    /// In order of ending. `price` is today's, for what the record has no cost of.
+    pub fn add(&mut self, record: &Record, price: Option<Price>) {
         let attempt = &record.attempt;
         let ended =
             record.ended_ms.saturating_sub(*self.first_ms.get_or_insert(record.ended_ms)) as f64 / 1e3;
@@ -75,24 +78,31 @@ impl Recording {
         if attempt.number == 0 && attempt.fate == Fate::Finished {
             return;
         }
-        self.tally(record, sent);
+        let call = call_of(record, price);
+        self.tally(record, sent, call);
 
         let earlier = self.earlier(record, began);
         let seen = Seen {
             life: Interval { began: earlier.map_or(began, |index| self.calls[index].life.began), ended },
             sent,
             pool: attempt.pool.clone(),
-            model: record.details.model.clone(),
             key: attempt.key,
             caller: (attempt.account, attempt.priority),
             sdk_retries: attempt.sdk_retries,
             fate: attempt.fate,
-            call: size(attempt),
+            is_replaced: false,
+            call,
         };
         let index = earlier.unwrap_or(self.calls.len());
         match earlier {
             Some(index) => self.calls[index] = seen,
-            None => self.calls.push(seen),
+            None => {
+                self.replace_withdrawn(attempt.fingerprint, began);
+                self.calls.push(seen);
+            }
+        }
+        if attempt.fate == Fate::Abandoned && attempt.number == 0 {
+            self.withdrawn.entry(attempt.fingerprint).or_default().push(index);
         }
         if !matches!(attempt.fate, Fate::Finished | Fate::Rejected) {
             self.refused.insert((attempt.fingerprint, record.call), index);
@@ -121,10 +131,19 @@ impl Recording {
         }
     }
 
-    fn tally(&mut self, record: &Record, sent: f64) {
+    fn replace_withdrawn(&mut self, fingerprint: Digest, began: f64) {
+        let Some(withdrawn) = self.withdrawn.get_mut(&fingerprint) else { return };
+        if let Some(index) = withdrawn.pop_if(|index| self.calls[*index].life.ended < began) {
+            let earlier = &mut self.calls[index];
+            // Its SDK may have brought it back meanwhile.
+            earlier.is_replaced = earlier.fate == Fate::Abandoned;
+        }
+    }
+
+    fn tally(&mut self, record: &Record, sent: f64, call: Call) {
         let attempt = &record.attempt;
         let tally = self.tallies.entry((attempt.pool.clone(), attempt.key)).or_default();
-        tally.evidence.add(record, sent, size(attempt));
+        tally.evidence.add(record, sent, call);
         if let Some(cause) = attempt.waited_for {
             *tally.held.entry(cause).or_default() += attempt.queued.as_secs_f64();
         }
@@ -141,7 +160,7 @@ impl Recording {
     pub fn finish(self) -> Vec<Traffic> {
         let organization = |key| self.organizations.get(&key).copied();
         let mut pools: BTreeMap<_, (Vec<Seen>, Vec<Tally>)> = BTreeMap::new();
-        for seen in self.calls.into_iter().filter(|seen| seen.fate != Fate::Rejected) {
+        for seen in self.calls.into_iter().filter(|seen| seen.fate != Fate::Rejected && !seen.is_replaced) {
             pools.entry((seen.pool.clone(), organization(seen.key))).or_default().0.push(seen);
         }
         for ((pool, key), tally) in self.tallies {
@@ -156,14 +175,14 @@ impl Recording {
 }
 
 /// What the reply stated or, for a call that got none, what was expected.
-fn size(attempt: &Attempt) -> Call {
-    let input = attempt.estimated_input;
-    let output = attempt.estimated_output;
-    let expected = Call { input, output, streamed: attempt.streamed, ..Call::default() };
-    attempt.tokens.map_or(expected, |tokens| {
-        let cache_read = if attempt.cache_reads_count { 0 } else { tokens.cache_read };
-        Call { input: tokens.prompt() - cache_read, cache_read, output: tokens.output, ..expected }
-    })
+fn call_of(Record { attempt, details, .. }: &Record, price: Option<Price>) -> Call {
+    let expected =
+        Tokens { input: attempt.estimated_input, output: attempt.estimated_output, ..Tokens::default() };
+    let mut call = Call::of(attempt.tokens.unwrap_or(expected), 0, attempt.cache_reads_count, price);
+    if let Some(usd) = details.cost_usd {
+        call.cost.get_or_insert_default().usd = usd;
+    }
+    Call { streamed: attempt.streamed, ..call }
 }
 
 fn traffic(pool: &str, mut calls: Vec<Seen>, tallies: Vec<Tally>, first_second: f64) -> Traffic {
@@ -191,7 +210,7 @@ fn traffic(pool: &str, mut calls: Vec<Seen>, tallies: Vec<Tally>, first_second: 
     traffic.hidden.start_second = (first_second + start).rem_euclid(60.0);
     traffic.programs = programs(&calls, start);
     traffic.is_batch = traffic.programs.iter().all(|program| program.keeps_line);
-    Traffic { pool: pool.into(), model: calls[0].model.to_string(), recorded: Some(recorded), ..traffic }
+    Traffic { pool: pool.into(), recorded: Some(recorded), ..traffic }
 }
 
 /// Each caller's calls, cut into runs.

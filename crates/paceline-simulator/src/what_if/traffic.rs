@@ -2,7 +2,7 @@
 
 use std::f64::consts::GOLDEN_RATIO;
 
-use paceline_core::{Priority, RampFigures};
+use paceline_core::{Price, Priority, RampFigures, Tokens};
 
 use super::{Limits, Outcome};
 
@@ -23,6 +23,34 @@ pub struct Call {
     pub cache_read: u64,
     pub output: u64,
     pub streamed: bool,
+    /// `None` if its model has no price.
+    pub cost: Option<Cost>,
+}
+
+impl Call {
+    /// `written_for_hour` is part of the cache writes.
+    pub fn of(tokens: Tokens, written_for_hour: u64, cache_reads_count: bool, price: Option<Price>) -> Self {
+        let cache_read = if cache_reads_count { 0 } else { tokens.cache_read };
+        let cost = price.map(|price| Cost {
+            usd: price.of(&tokens, written_for_hour),
+            saved_per_read: price.input - price.cache_read,
+        });
+        Self {
+            input: tokens.prompt() - cache_read,
+            cache_read,
+            output: tokens.output,
+            cost,
+            ..Self::default()
+        }
+    }
+}
+
+/// In US dollars.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Cost {
+    pub usd: f64,
+    /// By each further token that is read from the cache.
+    pub saved_per_read: f64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -104,8 +132,6 @@ pub struct Hidden {
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub pool: String,
-    /// That of its first call.
-    pub model: String,
     pub programs: Vec<Program>,
     /// Its calls wait as long as it takes, as those of `paceline batch` do.
     pub is_batch: bool,
@@ -133,6 +159,11 @@ impl Traffic {
         })
     }
 
+    /// `None` if a model has no price.
+    pub fn cost_usd(&self) -> Option<f64> {
+        self.calls().map(|call| Some(call.cost?.usd)).sum()
+    }
+
     /// The share of all prompt tokens that is read from the cache.
     pub fn cache_hit_rate(&self) -> f64 {
         let read: u64 = self.calls().map(|call| call.cache_read).sum();
@@ -142,7 +173,11 @@ impl Traffic {
     pub fn set_cache_hit_rate(&mut self, rate: f64) {
         for call in self.programs.iter_mut().flat_map(|program| &mut program.calls) {
             let prompt = call.input + call.cache_read;
-            call.cache_read = (prompt as f64 * rate).round() as u64;
+            let read = (prompt as f64 * rate).round();
+            if let Some(cost) = &mut call.cost {
+                cost.usd -= cost.usd.min(cost.saved_per_read * (read - call.cache_read as f64));
+            }
+            call.cache_read = read as u64;
             call.input = prompt - call.cache_read;
         }
     }

@@ -56,7 +56,7 @@ enum Action {
     /// Write the open letters as Message Batches lines, ready to be run again
     #[command(after_help = "Example:\n  paceline dead-letters export -o again.jsonl")]
     Export {
-        /// A file for them, which only its owner can read [default: standard output]
+        /// A file for them, which only its owner can read. It replaces an earlier export [default: standard output]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use crate::{
     config::Config,
-    files::lines::{Lines, input_tokens},
+    files::{CacheForecast, lines::Lines, written_for_hour},
     print::{table, write_json},
 };
 
@@ -35,7 +35,7 @@ pub struct Estimate {
 struct Total {
     requests: u64,
     input_tokens: u64,
-    /// With no cache. `None` if a model has no price.
+    /// With what the file's own breakpoints write and read. `None` if a model has no price.
     input_cost: Option<f64>,
     /// With the longest replies.
     most_cost: Option<f64>,
@@ -44,14 +44,12 @@ struct Total {
 impl Total {
     const ZERO: Self = Self { requests: 0, input_tokens: 0, input_cost: Some(0.0), most_cost: Some(0.0) };
 
-    fn of(request: &Request, models: &Models) -> Self {
-        let input = input_tokens(request);
-        let cost = |output| {
-            Some(models.price(&request.model, input)?.of(&Tokens { input, output, ..Tokens::default() }, 0))
-        };
+    fn of(request: &Request, input: Tokens, models: &Models) -> Self {
+        let price = models.price(&request.model, input.prompt());
+        let cost = |output| Some(price?.of(&Tokens { output, ..input }, written_for_hour(request, input)));
         Self {
             requests: 1,
-            input_tokens: input,
+            input_tokens: input.prompt(),
             input_cost: cost(0),
             most_cost: cost(request.max_tokens.unwrap_or(0)),
         }
@@ -70,10 +68,12 @@ impl Estimate {
         let models = Config::load(self.config.as_deref())?.models();
         let mut lines = Lines::open(&self.file)?;
         let mut overall = Total::ZERO;
+        let mut cache = CacheForecast::default();
         let mut by_model = BTreeMap::new();
         for line in &mut lines {
             let line = line?;
-            let one = Total::of(&line.read(&models)?, &models);
+            let request = line.read(&models)?;
+            let one = Total::of(&request, cache.add(&request), &models);
             if self.json {
                 let result = json!({
                     "custom_id": line.custom_id,

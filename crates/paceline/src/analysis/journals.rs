@@ -6,6 +6,8 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use paceline_claude::{Models, Service};
+use paceline_core::{Price, Record};
 use paceline_journal::{Error, Reader};
 
 use crate::{cli::Target, proxy::Origin, state::State};
@@ -58,4 +60,11 @@ fn journal_at(path: &Path, upstream: Option<&Origin>) -> Result<PathBuf> {
         path.display()
     );
     Ok(first.unwrap_or(own))
+}
+
+/// Today's, for an attempt's model.
+pub fn price_of(Record { attempt, details, .. }: &Record, models: &Models) -> Option<Price> {
+    let prompt_tokens = attempt.tokens.map_or(attempt.estimated_input, |tokens| tokens.prompt());
+    let service = Service { is_fast: attempt.pool.ends_with("/fast"), prompt_tokens, ..Service::default() };
+    models.prices.of(&details.model, service)
 }

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 use jiff::{Span, SpanRelativeTo};
 use paceline_claude::{Hasher, Models, Tier};
-use paceline_core::{Policy, Tokens};
+use paceline_core::Policy;
 use paceline_journal::text::{number, printable};
 use paceline_simulator::{
     Sender,
@@ -105,9 +105,8 @@ struct Finding {
     input_tokens: u64,
     output_tokens: u64,
     cache_hit_rate: f64,
-    /// Of all the calls, with cache writes priced as input. `None` if `priced_model` has no price.
+    /// Of all the calls. `None` if a model has no price.
     cost_usd: Option<f64>,
-    priced_model: String,
     /// The number in each run that workers make.
     workers: Vec<usize>,
     /// The calls that wait in each run that keeps a line, as `batch` does.
@@ -239,8 +238,7 @@ impl Simulate {
             input_tokens,
             output_tokens,
             cache_hit_rate: traffic.cache_hit_rate(),
-            priced_model: traffic.model.clone(),
-            cost_usd: cost(&traffic, models),
+            cost_usd: traffic.cost_usd(),
             workers: sizes(false),
             lines: sizes(true),
             open_arrivals: open.map(|program| program.calls.len()).sum(),
@@ -251,17 +249,6 @@ impl Simulate {
             recorded: traffic.recorded,
         }
     }
-}
-
-fn cost(traffic: &Traffic, models: &Models) -> Option<f64> {
-    let model = models.model(&traffic.model, traffic.pool.ends_with("/fast"));
-    let tokens = traffic.calls().map(|call| Tokens {
-        input: call.input,
-        cache_write: 0,
-        cache_read: call.cache_read,
-        output: call.output,
-    });
-    tokens.map(|tokens| Some(models.price(&model, tokens.prompt())?.of(&tokens, 0))).sum()
 }
 
 fn smallest(scenario: Scenario, p95_wait_seconds: f64, models: &Models) -> Smallest {

@@ -96,6 +96,12 @@ impl Usage {
                 count(unpriced, "call")
             );
         }
+        if let unmeasured @ 1.. = report.total().used.unmeasured {
+            say!(
+                "paceline: the tokens and cost leave out {} that gave no usage but may have been billed, as when a caller times out.",
+                count(unmeasured, "call")
+            );
+        }
         match self.format {
             format if self.json || format == Format::Json => write_json(&report),
             format if self.csv || format == Format::Csv => write_csv(&report),
@@ -172,7 +178,7 @@ fn write_table(report: &Report) -> Result<()> {
     for row in report.rows.iter().chain([&total]) {
         let used = &row.used;
         let counts = |counts: &[u64]| Vec::from_iter(counts.iter().map(|&count| number(count as f64)));
-        let cost = match row.unpriced_calls {
+        let cost = match row.unpriced_calls + used.unmeasured {
             0 => dollars(used.priced_cost_usd),
             _ if used.priced_cost_usd > 0.0 => format!("over {}", dollars(used.priced_cost_usd)),
             _ => "unknown".into(),

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     cli::limits::LimitFlags,
-    files::{CacheForecast, MOST_PREFIXES, lines::input_tokens},
+    files::{CacheForecast, MOST_PREFIXES, lines::input_tokens, written_for_hour},
 };
 
 /// The estimate of a prompt is very seldom under its true length by more.
@@ -102,10 +102,7 @@ impl<'a> Forecast<'a> {
             (expected.unwrap_or(longest), &mut work.most_output_tokens, &mut work.most_cost_usd),
         ];
         let saved = saving.filter(|_| self.auto_caches).unwrap_or_default();
-        let for_hour =
-            request.prompt.prefixes.iter().rfind(|prefix| prefix.breakpoint == Some(LONG_LIFETIME));
-        let for_hour =
-            for_hour.map_or(0, |prefix| prefix.size.total() as u64).saturating_sub(tokens.cache_read);
+        let for_hour = written_for_hour(request, tokens);
         for (output, all_output, all_cost) in bounds {
             tokens.output = output;
             *all_output = all_output.saturating_add(output);

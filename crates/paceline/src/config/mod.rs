@@ -17,6 +17,7 @@ use serde::Deserialize;
 use tenants::Tenants;
 
 use crate::{
+    files::lines::read_text,
     fleet::RedisSettings,
     memory,
     proxy::{HeldKey, Rules, token_digest},
@@ -161,8 +162,8 @@ impl Default for Config {
 impl Config {
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::default()) };
-        let text = std::fs::read_to_string(path)
-            .with_context(|| format!("cannot read the settings in {}", path.display()))?;
+        let text =
+            read_text(path).with_context(|| format!("cannot read the settings in {}", path.display()))?;
         let mut config: Self = toml::from_str(&text).map_err(|error| {
             anyhow!(
                 "bad setting in {}: {}{}",

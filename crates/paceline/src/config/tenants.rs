@@ -12,7 +12,7 @@ use paceline_claude::Hasher;
 use paceline_core::{Digest, Priority, Tenant, TenantLimits};
 use serde::Deserialize;
 
-use crate::proxy::TokenDigest;
+use crate::{files::lines::read_text, proxy::TokenDigest};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -163,12 +163,12 @@ pub(super) fn read_key(variable: Option<&str>, file: Option<&Path>) -> Result<Op
         }
         (None, Some(path)) => (
             "api_key_file",
-            std::fs::read_to_string(path).context(
+            read_text(path).context(
                 "bad setting: cannot read api_key_file, whose path starts from the folder of the settings",
             )?,
         ),
     };
-    let key = text.trim_start_matches('\u{feff}').trim();
+    let key = text.trim();
     ensure!(
         !key.is_empty()
             && key.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'"')

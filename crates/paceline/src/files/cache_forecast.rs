@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use paceline_core::{Digest, Request, Tokens};
+use paceline_core::{Digest, LONG_LIFETIME, Request, Tokens};
 
 use super::lines::input_tokens;
 
@@ -38,4 +38,10 @@ impl CacheForecast {
         let written = request.prompt.prefixes.iter().filter(|prefix| prefix.size.total() as u64 > read);
         written.for_each(|prefix| _ = self.cached.remove(&prefix.digest));
     }
+}
+
+/// The part of a request's cache writes that lasts an hour, and so costs more.
+pub fn written_for_hour(request: &Request, tokens: Tokens) -> u64 {
+    let last = request.prompt.prefixes.iter().rfind(|prefix| prefix.breakpoint == Some(LONG_LIFETIME));
+    last.map_or(0, |prefix| prefix.size.total() as u64).saturating_sub(tokens.cache_read)
 }

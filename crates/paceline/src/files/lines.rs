@@ -172,6 +172,11 @@ pub fn open(path: &Path) -> io::Result<Box<dyn BufRead + Send>> {
     if path == Path::new("-") { decode(io::stdin()) } else { File::open(path).and_then(decode) }
 }
 
+/// A whole small file, however it was saved.
+pub fn read_text(path: &Path) -> io::Result<String> {
+    io::read_to_string(decode(File::open(path)?)?)
+}
+
 /// Unpacks gzip, drops a byte order mark, and turns UTF-16 that has one into UTF-8.
 pub fn decode(input: impl Read + Send + 'static) -> io::Result<Box<dyn BufRead + Send>> {
     let mut input = BufReader::new(input);

@@ -5,6 +5,6 @@ pub mod lines;
 mod output;
 mod replace;
 
-pub(crate) use cache_forecast::{CacheForecast, MOST_PREFIXES};
+pub(crate) use cache_forecast::{CacheForecast, MOST_PREFIXES, written_for_hour};
 pub(crate) use output::OutputFile;
 pub(crate) use replace::{replace, sync_name};

@@ -11,8 +11,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn body(model: &str) -> Value {
-    let system =
-        [json!({ "type": "text", "text": PROMPT.repeat(300), "cache_control": { "type": "ephemeral" } })];
+    let system = PROMPT.repeat(300);
     let tools = [json!({ "type": "web_search_20250305", "name": "web_search" })];
     json!({ "model": model, "system": system, "tools": tools, "messages": [{ "role": "user", "content": "Où ?" }] })
 }
@@ -75,6 +74,24 @@ fn totals_are_given_for_each_model_and_overall() {
             opus + haiku
         )
     );
+}
+
+#[test]
+fn a_breakpoint_is_priced_as_a_write_and_then_as_reads() {
+    let costs = |cache_control: Value| {
+        let messages = [json!({ "role": "user", "content": PROMPT.repeat(3_000) })];
+        let body = json!({ "model": "claude-opus-5", "cache_control": cache_control, "messages": messages });
+        let (_, output, _) = estimate("", format!("{body}\n{body}"), &["--json"]);
+        let of_input_price = |line: &str| {
+            let line: Value = line.parse().unwrap();
+            let [cost, tokens] = ["input_cost_usd", "input_tokens"].map(|name| line[name].as_f64().unwrap());
+            (100.0 * cost / (5e-6 * tokens)).round()
+        };
+        Vec::from_iter(output.lines().map(of_input_price))
+    };
+    assert_eq!(costs(Value::Null), [100.0, 100.0]);
+    assert_eq!(costs(json!({ "type": "ephemeral" })), [125.0, 10.0]);
+    assert_eq!(costs(json!({ "type": "ephemeral", "ttl": "1h" })), [200.0, 10.0]);
 }
 
 #[test]

@@ -100,6 +100,20 @@ fn the_state_is_private_and_holds_no_key_prompt_or_reply() {
 }
 
 #[test]
+fn usage_does_not_call_it_free_when_a_caller_left_before_the_reply() {
+    let site = Site::new("");
+    let gateway = site.serve();
+    gateway.exchange(&site.api, &call(), &[success()]);
+    let (caller, _running) = (gateway.send(&call()), site.api.hold());
+    caller.hang_up();
+    eventually(|| site.records().len() == 2);
+
+    let output = site.home.command(&["usage", "--state-dir", "state"]).output().unwrap();
+    assert_says(&String::from_utf8_lossy(&output.stdout), "over $");
+    assert_says(&String::from_utf8_lossy(&output.stderr), "leave out 1 call that gave no usage");
+}
+
+#[test]
 fn every_row_is_there_when_exec_returns() {
     let site = Site::new("");
     let script = "echo listening on $ANTHROPIC_BASE_URL >&2; exec cat";

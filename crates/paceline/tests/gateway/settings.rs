@@ -70,10 +70,13 @@ fn state_has_one_writer_for_each_upstream() {
 
 #[test]
 fn a_file_saved_on_windows_is_read() {
-    let (home, api) = (Home::new(""), Api::start());
-    fs::write(home.path("paceline.toml"), "\u{feff}max_attempts = 1\r\n\r\n[limits]\r\nshare = 0.5").unwrap();
-    let gateway = Gateway::start(&mut home.serve(&api.url()));
-    assert_eq!(gateway.exchange(&api, &call(), &[overloaded()]).status(), 529);
+    let text = "\u{feff}max_attempts = 1\r\n\r\n[limits]\r\nshare = 0.5";
+    for file in [text.into(), Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))] {
+        let (home, api) = (Home::new(""), Api::start());
+        fs::write(home.path("paceline.toml"), file).unwrap();
+        let gateway = Gateway::start(&mut home.serve(&api.url()));
+        assert_eq!(gateway.exchange(&api, &call(), &[overloaded()]).status(), 529);
+    }
 }
 
 #[test]

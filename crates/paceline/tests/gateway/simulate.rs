@@ -52,6 +52,18 @@ fn assert_takes(pool: &Value, seconds: f64) {
 }
 
 #[test]
+fn each_call_costs_what_its_own_model_and_cache_writes_do() {
+    let header = "seconds,model,input_tokens,output_tokens,cache_write_5m,cache_write_1h";
+    let cost = |rows: &str, flags: &str| {
+        let pool = pool(format!("{header}\n{rows}"), &format!("--itpm 9000000 {flags}"));
+        (1e3 * pool["cost_usd"].as_f64().unwrap()).round()
+    };
+    assert_eq!(cost("0,claude-opus-4-5,1000,0,0,0\n1,claude-opus-4-1,1000,0,0,0", ""), 5.0 + 15.0);
+    assert_eq!(cost("0,claude-opus-4-5,0,0,4000,1000", ""), 25.0 + 10.0);
+    assert_eq!(cost("0,claude-opus-4-5,10000,0,0,0", "--cache-hit-rate 80%"), 10.0 + 4.0);
+}
+
+#[test]
 fn a_trace_takes_as_long_as_its_binding_limit_needs() {
     // The first minute's quota is there at the start.
     let tight = pool(trace(), "--tier start --itpm 80000");

@@ -18,7 +18,7 @@ function failureNotice(snapshot) {
   const reasons = Object.entries(failed).sort((a, b) => b[1] - a[1]);
   const failures = sum(Object.values(failed));
   const why = reasons.map(([blame, count]) => (reasons.length > 1 ? `${blame} (${whole(count)})` : blame));
-  const text = `In the last minute, ${whole(failures)} of ${whole(failures + finished)} requests failed because of`;
+  const text = `In the last minute, ${whole(failures)} of ${whole(failures + finished)} attempts failed because of`;
   return failures > 0 && element(`p.notice.${failureTone(snapshot)}`, `${text} ${why.join(" and ")}.`);
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use paceline_claude::{Models, Service};
+use paceline_claude::Models;
 use paceline_core::{Dimension, Policy, Record};
 use paceline_journal::{
     Period, Reader,
@@ -12,6 +12,8 @@ use paceline_journal::{
 };
 use paceline_simulator::what_if::{Recording, Scenario, smallest_limit};
 use serde::{Deserialize, Serialize};
+
+use crate::analysis::journals;
 
 /// A search replays them about ten times, which then takes a few seconds.
 const MOST_CALLS_REPLAYED: usize = 10_000;
@@ -27,11 +29,8 @@ pub struct Question {
 
 impl Question {
     pub fn answer(&self, readers: &[Reader], models: Arc<Models>, most_attempts: u64) -> Result<Diagnosis> {
-        let prices = Arc::new(move |Record { attempt, details, .. }: &Record| {
-            let prompt_tokens = attempt.tokens?.prompt();
-            let service =
-                Service { is_fast: attempt.pool.ends_with("/fast"), prompt_tokens, ..Service::default() };
-            Some((models.prices.of(&details.model, service)?, models.prices.batches_factor()))
+        let prices = Arc::new(move |record: &Record| {
+            Some((journals::price_of(record, &models)?, models.prices.batches_factor()))
         });
         let tenant = self.tenant.as_deref();
         let mut diagnosis = Review { readers, period: self.period, tenant, prices, most_attempts }.run()?;
@@ -83,7 +82,7 @@ fn enough_limit(
         let organization = masked("org", record.attempt.organization);
         let is_own = organization == pool.organization || !organizations.contains(&organization);
         if is_own && *record.attempt.pool == *pool.pool && recording.calls() < MOST_CALLS_REPLAYED {
-            recording.add(record);
+            recording.add(record, None);
         }
     })?;
     let traffic = recording.finish().into_iter().max_by_key(|traffic| traffic.calls().count());

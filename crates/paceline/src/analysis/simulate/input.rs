@@ -11,12 +11,13 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, value_parser};
 use paceline_claude::Models;
+use paceline_core::Tokens;
 use paceline_journal::{
     Reader,
     text::{number, printable},
 };
 use paceline_simulator::{
-    trace::{self, DateOrder, Hints, InputIncludes, TimeUnit},
+    trace::{self, Arrival, DateOrder, Hints, InputIncludes, TimeUnit},
     what_if::{Call, MOST_CALLS, Program, Recording, Traffic},
 };
 
@@ -27,6 +28,7 @@ use crate::{
     files::{
         CacheForecast,
         lines::{self, Lines, name_of},
+        written_for_hour,
     },
 };
 
@@ -79,7 +81,7 @@ impl Input {
                 };
                 self.read_file(path, models, hints)?
             }
-            _ => ("journal", self.read_journals(target)?),
+            _ => ("journal", self.read_journals(target, models)?),
         };
         ensure!(
             self.reply_tokens.is_none() || source == "batch",
@@ -88,7 +90,7 @@ impl Input {
         Ok((source, pools))
     }
 
-    fn read_journals(&self, target: &Target) -> Result<Vec<Traffic>> {
+    fn read_journals(&self, target: &Target, models: &Models) -> Result<Vec<Traffic>> {
         for path in &self.files {
             ensure!(
                 is_journal(path),
@@ -101,7 +103,7 @@ impl Input {
         let mut recording = Recording::default();
         Reader::merge(&readers, self.period.resolve(jiff::tz::TimeZone::system())?, |record| {
             if recording.calls() <= MOST_CALLS {
-                recording.add(record);
+                recording.add(record, journals::price_of(record, models));
             }
         })?;
         ensure!(
@@ -131,21 +133,18 @@ impl Input {
 
     fn read_trace(&self, input: impl BufRead, models: &Models, hints: Hints) -> Result<Vec<Traffic>> {
         let trace = trace::read(input, hints)?;
-        let mut pools: BTreeMap<_, (Arc<str>, Vec<Call>)> = BTreeMap::new();
+        let mut pools: BTreeMap<_, Vec<Call>> = BTreeMap::new();
         for arrival in &trace.arrivals {
             let model = models.model(arrival.model.as_deref().unwrap_or(&self.model), false);
-            let cache_read = if model.cache_reads_count { 0 } else { arrival.cache_read };
-            pools.entry(model.pool).or_insert((model.name, Vec::new())).1.push(Call {
-                at: arrival.seconds,
-                input: arrival.input + arrival.cache_read - cache_read,
-                cache_read,
-                output: arrival.output,
-                ..Call::default()
-            });
+            let Arrival { input, cache_write, cache_read, output, .. } = *arrival;
+            let tokens = Tokens { input: input - cache_write, cache_write, cache_read, output };
+            let price = models.price(&model, tokens.prompt());
+            let call = Call::of(tokens, arrival.written_for_hour, model.cache_reads_count, price);
+            pools.entry(model.pool).or_default().push(Call { at: arrival.seconds, ..call });
         }
-        let with_note = |(pool, (model, calls))| Traffic {
+        let with_note = |(pool, calls)| Traffic {
             notes: [trace.columns.clone()].into_iter().chain(trace.assumption.clone()).collect(),
-            ..traffic(pool, model, calls)
+            ..traffic(pool, calls)
         };
         Ok(pools.into_iter().map(with_note).collect())
     }
@@ -154,7 +153,7 @@ impl Input {
         let mean_reply = self.reply_tokens.unwrap_or(USUAL_REPLY);
         let mut ids = HashMap::new();
         let mut cache = CacheForecast::default();
-        let mut pools: BTreeMap<_, (Arc<str>, Vec<Call>, Option<u64>)> = BTreeMap::new();
+        let mut pools: BTreeMap<_, (Vec<Call>, Option<u64>)> = BTreeMap::new();
         let name = lines.name.clone();
         for (index, line) in (&mut lines).enumerate() {
             ensure!(index < MOST_CALLS, "{name} has over {MOST_CALLS} requests; use a part of it");
@@ -167,43 +166,35 @@ impl Input {
             let longest = request.max_tokens.with_context(|| {
                 format!("line {} of {name} needs a whole number for max_tokens", line.number)
             })?;
-            let tokens = cache.add(&request);
-            let cache_read = if request.model.cache_reads_count { 0 } else { tokens.cache_read };
             // Replies vary fivefold. Steps of the golden ratio cover that range evenly at any count.
             let spread = (1.0 + 4.0 * ((index as f64 + 0.5) * 0.618_033_988_75).fract()) / 3.0;
-            let (_, calls, max_tokens) = pools.entry(request.model.pool.clone()).or_insert((
-                request.model.name.clone(),
-                Vec::new(),
-                None,
-            ));
+            let output = ((mean_reply as f64 * spread).round() as u64).max(1).min(longest);
+            let tokens = Tokens { output, ..cache.add(&request) };
+            let price = models.price(&request.model, tokens.prompt());
+            let for_hour = written_for_hour(&request, tokens);
+            let (calls, max_tokens) = pools.entry(request.model.pool).or_default();
             *max_tokens = request.max_tokens.max(*max_tokens);
-            calls.push(Call {
-                input: tokens.prompt() - cache_read,
-                cache_read,
-                output: ((mean_reply as f64 * spread).round() as u64).max(1).min(longest),
-                ..Call::default()
-            });
+            calls.push(Call::of(tokens, for_hour, request.model.cache_reads_count, price));
         }
         let note = format!(
             "Input is estimated. Replies are taken to average {} tokens, within max_tokens; --reply-tokens changes that.",
             number(mean_reply as f64)
         );
-        let batch = |(pool, (model, calls, max_tokens))| Traffic {
+        let batch = |(pool, (calls, max_tokens))| Traffic {
             is_batch: true,
             max_tokens,
             notes: vec![note.clone()],
-            ..traffic(pool, model, calls)
+            ..traffic(pool, calls)
         };
         Ok(pools.into_iter().map(batch).collect())
     }
 }
 
-fn traffic(pool: Arc<str>, model: Arc<str>, mut calls: Vec<Call>) -> Traffic {
+fn traffic(pool: Arc<str>, mut calls: Vec<Call>) -> Traffic {
     let start = calls[0].at;
     calls.iter_mut().for_each(|call| call.at -= start);
     Traffic {
         pool: pool.to_string(),
-        model: model.to_string(),
         programs: vec![Program { calls, ..Program::default() }],
         ..Traffic::default()
     }

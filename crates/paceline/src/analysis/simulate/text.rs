@@ -59,7 +59,7 @@ pub(super) fn conditions(finding: &Finding) -> Vec<String> {
             number(finding.output_tokens as f64),
             cached.unwrap_or_default()
         ),
-        format!("Cost at the prices of {}: {}.", printable(&finding.priced_model), cost(finding.cost_usd)),
+        format!("Cost of all the calls: {}.", cost(finding.cost_usd)),
         format!("Callers: {}.", Vec::from_iter(workers.into_iter().chain(lines).chain(open)).join(", and ")),
     ];
     lines.into_iter().chain(nodes).collect()

@@ -171,6 +171,7 @@ impl Report {
             ("turned_away", used.turned_away.into()),
             ("over_budget", used.over_budget.into()),
             ("abandoned", used.abandoned.into()),
+            ("unmeasured", used.unmeasured.into()),
         ];
         names.chain(figures).collect()
     }

@@ -52,7 +52,7 @@ impl Display for Report {
             writeln!(
                 f,
                 "In the last minute, {} failed because of {}.",
-                count(times, "request"),
+                count(times, "attempt"),
                 printable(blame)
             )?;
         }
