@@ -118,6 +118,7 @@ impl Peer {
                 is_retry: started.earlier_attempts > 0,
                 is_cautious: pool.schedule.is_cautious(at, sender.priority),
                 waits_out_outages: false,
+                can_bear_refusal: false,
             };
             let estimate = pool.traffic.estimate(at, &candidate);
             let cost = pool.traffic.cost(&estimate);

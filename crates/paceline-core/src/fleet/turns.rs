@@ -133,6 +133,7 @@ fn as_ahead(line: &Line, pace: &Pace) -> Ahead {
         output_to_come_variance: line.variance.output,
         speed: pace.speed,
         variance: line.variance.without_output(),
+        ..Load::default()
     };
     Ahead { cost: line.cost.without_output(), load, slots: 1.0 }
 }

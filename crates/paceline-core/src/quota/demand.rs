@@ -63,6 +63,8 @@ pub(crate) struct Demand {
     pub calls_first: f64,
     /// Of the estimates in flight and its own.
     pub variance: Amounts,
+    /// That of the calls in flight whose replies have not stated it yet.
+    pub estimated_input: f64,
     pub own_output: PendingOutput,
     /// That of the calls in flight.
     pub other_output: PendingOutput,
@@ -74,6 +76,8 @@ pub(crate) struct Demand {
     pub is_cautious: bool,
     /// It waits in line through an outage.
     pub waits_out_outages: bool,
+    /// A refusal would be retried unseen.
+    pub can_bear_refusal: bool,
 }
 
 /// The work that must leave before a call can.

@@ -93,6 +93,8 @@ pub(crate) struct Call {
     pub(super) has_returned: bool,
     /// Its caller was told not to send it again, and has. Our retries must not multiply the caller's.
     pub(super) was_given_up: bool,
+    /// Its refusals are not passed on to its caller.
+    pub(super) has_retries: bool,
     pub(super) state: State,
     pub(super) timer: Option<Time>,
 }
@@ -134,6 +136,7 @@ impl Call {
             backs_off_until: now,
             has_returned: false,
             was_given_up: false,
+            has_retries: false,
             state: State::Out,
             timer: None,
         }

@@ -135,6 +135,7 @@ impl Schedule {
             is_retry: call.attempts > 0,
             is_cautious: self.is_cautious(now, call.priority()),
             waits_out_outages: call.waits_out_outages(),
+            can_bear_refusal: call.has_retries && call.attempts == 0,
         }
     }
 
@@ -153,6 +154,7 @@ impl Schedule {
         }
         self.calls.queue.arrive(cx.now, flow, call.position);
         let policy = &cx.shared.policy;
+        call.has_retries = !call.caller.recovers_itself && call.effort(policy).attempts != Some(1);
         let is_over_cap = cx.shared.waiting_calls >= policy.max_queued_calls
             || cx.shared.waiting_bytes.saturating_add(call.bytes) > policy.max_queued_bytes;
         // A pool or a configured tenant with no line of its own is not made to pay for another's.

@@ -60,8 +60,12 @@ impl<P: FnMut(&Call, Precedence) -> Precedence> Look<'_, P> {
         let Self { schedule, traffic, .. } = *self;
         let now = cx.now;
         let room = overtaking::room_before(now, &schedule.calls[head.id], head)?;
-        let is_small = |id| traffic.estimate(now, &schedule.candidate(now, id)).input.tokens < room;
-        let mut behind = schedule.calls.queue.first_of(head.flow.sender.priority, overtaking::LOOKED_AT);
+        // The first figure is there already, and rules out most calls.
+        let is_small = |id| {
+            schedule.calls[id].expected_input < room
+                && traffic.estimate(now, &schedule.candidate(now, id)).input.tokens < room
+        };
+        let mut behind = schedule.calls.queue.ends_of(head.flow.sender.priority, overtaking::LOOKED_AT);
         let (_, id) = behind.find(|(flow, id)| !blocked.hold_up(flow) && is_small(*id))?;
         match self.move_of(cx, id).break_value()? {
             Move::Leave(estimate) => Some((id, Move::Overtake(estimate, head.id))),

@@ -266,11 +266,14 @@ impl Queue {
         turns.map(|&(_, _, place, key)| (key, place.call))
     }
 
-    /// The first calls of a class, flow by flow.
-    pub fn first_of(&self, priority: Priority, most: usize) -> impl Iterator<Item = (FlowKey, CallId)> {
+    /// The first calls of a class and its newest, flow by flow.
+    pub fn ends_of(&self, priority: Priority, most: usize) -> impl Iterator<Item = (FlowKey, CallId)> {
         let flows = self.classes[priority as usize].turns.iter().map(|turn| turn.3);
-        let calls_of =
-            move |key| self.flows[&key].calls.iter().take(most / 2).map(move |place| (key, place.call));
+        let calls_of = move |key| {
+            let calls = &self.flows[&key].calls;
+            let newest = calls.iter().rev().take(calls.len().saturating_sub(most / 2).min(most / 4));
+            calls.iter().take(most / 2).chain(newest).map(move |place| (key, place.call))
+        };
         flows.flat_map(calls_of).take(most)
     }
 

@@ -25,6 +25,8 @@ pub(crate) struct Candidate {
     pub is_cautious: bool,
     /// It waits in line through an outage.
     pub waits_out_outages: bool,
+    /// A refusal would be retried unseen.
+    pub can_bear_refusal: bool,
 }
 
 impl Candidate {
@@ -42,6 +44,8 @@ pub(crate) struct Load {
     pub speed: Rate,
     /// Of what has been charged so far.
     pub variance: Amounts,
+    /// The input that only an estimate stands for.
+    pub estimated_input: f64,
 }
 
 impl Load {
@@ -51,12 +55,18 @@ impl Load {
             output_to_come_variance: estimate.output.likely.variance,
             speed: pace.speed_of(&estimate.output),
             variance: Amounts { input: estimate.input.variance, ..Amounts::default() },
+            estimated_input: estimate.input.tokens,
         }
     }
 
     /// Output that a deposit covers asks no more of the budget.
     pub fn less(self, deposit: Option<f64>) -> Self {
-        deposit.map_or(self, |_| Self { variance: self.variance.without_output(), ..Self::default() })
+        let Self { variance, estimated_input, .. } = self;
+        deposit.map_or(self, |_| Self {
+            variance: variance.without_output(),
+            estimated_input,
+            ..Self::default()
+        })
     }
 
     /// `sign` is 1 to add, and -1 to take away.
@@ -65,6 +75,7 @@ impl Load {
         self.output_to_come_variance += sign * other.output_to_come_variance;
         self.speed = self.speed + other.speed * sign;
         self.variance += other.variance.scaled(sign);
+        self.estimated_input += sign * other.estimated_input;
     }
 
     pub fn pending_output(&self) -> PendingOutput {

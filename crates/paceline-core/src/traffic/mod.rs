@@ -140,16 +140,18 @@ impl Traffic {
         estimate: &Estimate,
         first: &Precedence,
     ) -> Check {
-        let Candidate { sender, is_cautious, waits_out_outages, .. } = *candidate;
+        let Candidate { sender, is_cautious, waits_out_outages, can_bear_refusal, .. } = *candidate;
         let deposit = self.deposit(now, candidate);
         let own = Load::of(estimate, &self.estimator.pace).less(deposit);
         let demand = |mut in_flight: Load, ahead: &Ahead| {
+            let estimated_input = in_flight.estimated_input;
             in_flight.add(&ahead.load, 1.0);
             Demand {
                 cost: Amounts { requests: 1.0, input: estimate.input.tokens, output: deposit.unwrap_or(0.0) },
                 ahead: ahead.cost,
                 calls_first: ahead.slots,
                 variance: in_flight.variance + own.variance,
+                estimated_input,
                 own_output: own.pending_output(),
                 other_output: in_flight.pending_output(),
                 reserve: first.reserve,
@@ -157,6 +159,7 @@ impl Traffic {
                 sender,
                 is_cautious,
                 waits_out_outages,
+                can_bear_refusal,
             }
         };
         let wait = self
@@ -280,6 +283,7 @@ impl Traffic {
             input = input.max(flight.charged.input);
         } else {
             flight.load.variance.input = 0.0;
+            flight.load.estimated_input = 0.0;
         }
         let error = Amounts { input: input - flight.charged.input, ..Amounts::default() };
         self.quota.apply(now, &flight.reservation, Event::Accepted);

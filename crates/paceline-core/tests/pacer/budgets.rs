@@ -39,6 +39,28 @@ fn simultaneous_calls_cannot_overshoot() {
 }
 
 #[test]
+fn estimates_that_no_reply_has_checked_are_tested_until_a_call_is_refused() {
+    let mut rig = Rig::new().warm(&input_budget(100_000, 100_000));
+    let calls = rig.calls(8, 45_000);
+    // By the estimates, the third would wait 20 s and each further one 27 s.
+    assert_between(rig.wait_of(calls[4]), 3.0, 5.0);
+    rig.refuse(calls[4], &input_budget(100_000, 0), &refusal(Cause::InputTokens, 1.0));
+    rig.leaves(calls[4]);
+    assert!(rig.wait_of(calls[5]) > 20.0);
+}
+
+#[test]
+fn a_call_whose_refusal_would_reach_its_caller_tests_no_estimates() {
+    let once = Policy { effort: [Effort { attempts: Some(1), ..Effort::default() }; 3], ..Policy::default() };
+    let recovering = Caller { recovers_itself: true, ..Caller::default() };
+    for (policy, caller) in [(once, Caller::default()), (Policy::default(), recovering)] {
+        let mut rig = Rig::with(policy).warm(&input_budget(100_000, 100_000));
+        let calls = [0; 3].map(|_| rig.submit(caller, request(45_000)));
+        assert!(rig.wait_of(calls[2]) > 20.0);
+    }
+}
+
+#[test]
 fn cache_reads_are_free_unless_the_model_counts_them() {
     let wait_of_fourth = |cache_reads_count| {
         let mut rig = Rig::new().warm(&input_budget(10_000, 10_000));

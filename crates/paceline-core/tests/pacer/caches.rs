@@ -103,7 +103,8 @@ fn a_call_whose_cache_is_about_to_lapse_goes_first() {
     rig.end(first, WROTE);
     rig.pass(200.0);
     rig.hear(&input_budget(30_000, 0));
-    rig.calls(100, 1_000);
+    // They are too small for it to pass by its size.
+    rig.calls(400, 250);
     let reader = ask(&mut rig, 1);
     assert_between(rig.wait_of(reader), 65.0, 80.0);
 }

@@ -30,6 +30,14 @@ fn small_calls_do_not_starve_a_large_one() {
 }
 
 #[test]
+fn an_agents_small_turn_does_not_wait_behind_a_whole_batch() {
+    let mut rig = drained();
+    rig.calls(40, 4_000);
+    let turn = rig.call(800);
+    assert!(rig.wait_of(turn) < 5.0);
+}
+
+#[test]
 fn a_large_call_lets_none_go_first_if_its_time_is_short_or_they_are_of_a_lower_class() {
     let hurried = Caller { deadline: Some(seconds(50.0)), ..Caller::default() };
     for (first, second) in [(hurried, Caller::default()), (Caller::default(), of_class(Priority::Background))]
