@@ -275,6 +275,10 @@ impl Schedule {
             }
             Next::Rejoin => {
                 call.backs_off_until = cx.now + refusal.retry_after.unwrap_or_default();
+                // Other flows would take the room that has been saved up for a large call, time after time.
+                if call.setbacks.is_some_and(|setbacks| !setbacks.cause.is_failure() && !setbacks.is_stuck) {
+                    self.refund_turn(cx.now, traffic, id);
+                }
                 self.rejoin_after_refusal(cx, traffic, id);
             }
         }
@@ -382,9 +386,13 @@ impl Schedule {
     /// Returns an offered call to its place, with its turn.
     pub fn take_back(&mut self, cx: &mut Context, traffic: &Traffic, id: CallId) {
         cx.shared.tenants.refund(cx.now, id);
-        let estimate = self.set_latest_start(cx, traffic, id);
-        self.charge_turn(cx.now, traffic, self.calls[id].standing, traffic.cost(&estimate).scaled(-1.0));
-        self.enqueue(cx, id, &estimate);
+        self.refund_turn(cx.now, traffic, id);
+        self.rejoin(cx, traffic, id);
+    }
+
+    fn refund_turn(&mut self, now: Time, traffic: &Traffic, id: CallId) {
+        let cost = traffic.cost(&traffic.estimate(now, &self.candidate(now, id)));
+        self.charge_turn(now, traffic, self.calls[id].standing, cost.scaled(-1.0));
     }
 
     pub fn on_sent(&mut self, cx: &mut Context, id: CallId) -> Verdict {

@@ -40,7 +40,9 @@ pub(super) fn after_refusal(
     // A wait that is always the same may end at the same point of each window.
     let is_same_wait = earlier.is_some_and(|earlier| earlier.retry_after == retry_after);
     let in_place_since = earlier.filter(|earlier| !earlier.is_stuck).map_or(now, |it| it.in_place_since);
+    // One that was refused as it passed a large call has then waited for its own turn.
     let is_stuck = !cause.is_failure()
+        && call.attempts > 2
         && now.since(in_place_since) > REFUSED_TOO_LONG
         && (lesson == Lesson::Limit || is_same_wait);
     call.setbacks =

@@ -38,6 +38,22 @@ fn an_agents_small_turn_does_not_wait_behind_a_whole_batch() {
 }
 
 #[test]
+fn a_refused_call_keeps_its_turn_before_other_keys() {
+    let mut rig = drained();
+    let other = Caller { key: Digest(7), ..Caller::default() };
+    let known = rig.submit(other, request(10));
+    rig.leaves(known);
+    rig.finish(known, &input_budget(60_000, 0), uncached(10));
+    let large = rig.call(20_000);
+    let others: Vec<_> = (0..20).map(|_| rig.submit(other, request(6_000))).collect();
+    rig.leaves(large);
+    let before = rig.sent(&others);
+    rig.refuse(large, &input_budget(60_000, 17_000), &refusal(Cause::InputTokens, 3.0));
+    rig.leaves(large);
+    assert_eq!(rig.sent(&others), before);
+}
+
+#[test]
 fn a_large_call_lets_none_go_first_if_its_time_is_short_or_they_are_of_a_lower_class() {
     let hurried = Caller { deadline: Some(seconds(50.0)), ..Caller::default() };
     for (first, second) in [(hurried, Caller::default()), (Caller::default(), of_class(Priority::Background))]
