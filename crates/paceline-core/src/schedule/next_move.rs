@@ -60,10 +60,12 @@ impl<P: FnMut(&Call, Precedence) -> Precedence> Look<'_, P> {
         let Self { schedule, traffic, .. } = *self;
         let now = cx.now;
         let room = overtaking::room_before(now, &schedule.calls[head.id], head)?;
-        // The first figure is there already, and rules out most calls.
         let is_small = |id| {
-            schedule.calls[id].expected_input < room
-                && traffic.estimate(now, &schedule.candidate(now, id)).input.tokens < room
+            let call = &schedule.calls[id];
+            let most = room.for_call(call);
+            // The first figure is there already, and rules out most calls.
+            call.expected_input < most
+                && traffic.estimate(now, &schedule.candidate(now, id)).input.tokens < most
         };
         let mut behind = schedule.calls.queue.ends_of(head.flow.sender.priority, overtaking::LOOKED_AT);
         let (_, id) = behind.find(|(flow, id)| !blocked.hold_up(flow) && is_small(*id))?;

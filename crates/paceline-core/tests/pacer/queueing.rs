@@ -33,8 +33,11 @@ fn small_calls_do_not_starve_a_large_one() {
 fn an_agents_small_turn_does_not_wait_behind_a_whole_batch() {
     let mut rig = drained();
     rig.calls(40, 4_000);
-    let turn = rig.call(800);
+    let of_batch = rig.call(800);
+    let turn = rig.submit(Caller::default(), Request { kind: Digest(2), ..request(800) });
     assert!(rig.wait_of(turn) < 5.0);
+    rig.pass(15.0);
+    assert_eq!(rig.sent(&[of_batch]), 0);
 }
 
 #[test]
