@@ -8,7 +8,8 @@ use std::{collections::VecDeque, time::Duration};
 use super::{
     HEADER_LAG, PROBE_AFTER, Stamp,
     bucket::Bucket,
-    demand::{Demand, Room, Wait},
+    demand::{Demand, IDLE_CLASS, Room, Wait},
+    estimate_check::{EstimateCheck, Unseen},
     history::History,
     outside::Outside,
     window::{Shown, Window},
@@ -26,8 +27,6 @@ const MOST_MARGIN: f64 = 0.1;
 const CONTESTED_SLACK: Duration = Duration::from_millis(100);
 /// If it is empty while our own debits leave this share of it, others have taken that.
 const TAKEN_BY_OTHERS: f64 = 0.1;
-/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
-const IDLE_CLASS: f64 = 0.5;
 /// Our count of the last minute includes a few seconds more, and estimates.
 const CERTAIN_SPENDING: f64 = 0.85;
 /// A bucket that holds this much of the limit is taken to hold all of it.
@@ -38,13 +37,6 @@ const WINDOW_EVIDENCE: f64 = 1.25;
 const SHALLOW: Duration = Duration::from_secs(12);
 /// A budget that replies have left out for this long has been lifted, and a header this old says nothing.
 const STATED_FOR: Duration = Duration::from_secs(600);
-/// Input estimates of this much of a budget are put to the test, if no header has checked them for this long. A reply
-/// that is not streamed may take minutes, and its prompt may have been cached by an earlier run.
-const UNCHECKED: (f64, Duration) = (0.5, Duration::from_secs(3));
-/// Time for a large call's refusal to come back.
-const TEST_GAP: Duration = Duration::from_millis(500);
-/// A refusal shows the true level and ends the tests, so they cost one refusal in this long.
-const TRUSTED_FOR: Duration = Duration::from_secs(300);
 /// Debits kept while waiting for a header that includes them: two minutes of the largest tier.
 const LOG_LENGTH: usize = 32_768;
 /// And where none has ever come: a cold start's burst.
@@ -109,7 +101,7 @@ pub(super) struct Budget {
     /// The debits that `reported` does not include, oldest first, and their sum.
     log: VecDeque<(Stamp, f64)>,
     logged: f64,
-    estimates_trusted_until: Time,
+    estimate_check: EstimateCheck,
     outside: Outside,
     /// When it was last stated, and to which workspace.
     pub stated: (Time, Digest),
@@ -129,7 +121,7 @@ impl Budget {
             reported: None,
             log: VecDeque::new(),
             logged: 0.0,
-            estimates_trusted_until: Time::default(),
+            estimate_check: EstimateCheck::default(),
             outside: Outside::default(),
             stated: Default::default(),
         }
@@ -217,20 +209,14 @@ impl Budget {
             true => demand.on_credit().wait_for(self.dimension, room),
             false => demand.wait_for(self.dimension, room),
         };
-        let test_in = self.next_test(now, demand, room).map_or(Duration::MAX, |at| at.since(now));
-        by_bucket.at_most(test_in).longer(for_reserve)
+        let for_check = self.unseen_input().and_then(|it| self.estimate_check.wait(now, demand, room, it));
+        by_bucket.at_most(for_check.unwrap_or(Duration::MAX)).longer(for_reserve)
     }
 
-    /// When a call goes although our estimates leave no room for it.
-    fn next_test(&self, now: Time, demand: &Demand, room: Room) -> Option<Time> {
-        let (share, age) = UNCHECKED;
-        let is_in_doubt = self.dimension == Dimension::InputTokens
-            && self.logged.min(demand.estimated_input) >= share * room.capacity
-            && now >= self.estimates_trusted_until;
-        // If it is taken, it may use what was kept for a higher class.
-        let is_harmless = demand.can_bear_refusal && demand.higher_use.requests < IDLE_CLASS;
-        let ((oldest, _), (newest, _)) = self.log.front().zip(self.log.back())?;
-        (is_in_doubt && is_harmless).then(|| (oldest.at + age).max(newest.at + TEST_GAP))
+    fn unseen_input(&self) -> Option<Unseen> {
+        let ((first, _), (last, _)) = self.log.front().zip(self.log.back())?;
+        let unseen = Unseen { amount: self.logged, first: first.at, last: last.at };
+        (self.dimension == Dimension::InputTokens).then_some(unseen)
     }
 
     pub fn advance(&mut self, now: Time) {
@@ -312,7 +298,7 @@ impl Budget {
 
     pub fn observe(&mut self, now: Time, mut sample: Sample, history: &History) {
         if sample.is_refusal {
-            self.estimates_trusted_until = now + TRUSTED_FOR;
+            self.estimate_check.on_refusal(now);
         }
         let Reading { limit, remaining, .. } = sample.reading;
         if limit.or(remaining).is_none() {

@@ -31,6 +31,8 @@ const LEAST_RESERVE: f64 = 0.03;
 const UNEVEN_USE: f64 = 1.5;
 /// The most of each budget that a class leaves to higher ones.
 pub(crate) const RESERVE: f64 = 0.15;
+/// A class with fewer calls a minute than this has stopped. What it used fades, but never to nothing.
+pub(super) const IDLE_CLASS: f64 = 0.5;
 const LEAST_FORECAST_SHARE: f64 = 0.25;
 
 /// The share of a bucket from which a level below zero is called a debt.

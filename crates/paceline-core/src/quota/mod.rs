@@ -6,6 +6,7 @@ mod budget;
 mod ceiling;
 mod demand;
 mod doubts;
+mod estimate_check;
 mod history;
 mod limits;
 mod outage;

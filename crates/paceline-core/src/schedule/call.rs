@@ -9,7 +9,7 @@ use super::{
 use crate::{
     CallId, Caller, Cause, Digest, Effort, FailurePatience, Policy, Priority, Request, Time,
     estimate::{Estimate, Likeness},
-    time::SECOND,
+    time::{MINUTE, SECOND},
     traffic::Traffic,
 };
 
@@ -187,6 +187,11 @@ impl Call {
             }
             None => self.effort(policy).deadline.is_none().then_some(usual),
         }
+    }
+
+    /// It would be retried unseen, even if the refusal asked for a whole minute.
+    pub(super) fn can_bear_refusal(&self, now: Time) -> bool {
+        self.has_retries && self.attempts == 0 && now + MINUTE < self.latest_start
     }
 
     pub(super) fn waits_out_outages(&self) -> bool {

@@ -135,7 +135,7 @@ impl Schedule {
             is_retry: call.attempts > 0,
             is_cautious: self.is_cautious(now, call.priority()),
             waits_out_outages: call.waits_out_outages(),
-            can_bear_refusal: call.has_retries && call.attempts == 0,
+            can_bear_refusal: call.can_bear_refusal(now),
         }
     }
 

@@ -53,7 +53,10 @@ fn estimates_that_no_reply_has_checked_are_tested_until_a_call_is_refused() {
 fn a_call_whose_refusal_would_reach_its_caller_tests_no_estimates() {
     let once = Policy { effort: [Effort { attempts: Some(1), ..Effort::default() }; 3], ..Policy::default() };
     let recovering = Caller { recovers_itself: true, ..Caller::default() };
-    for (policy, caller) in [(once, Caller::default()), (Policy::default(), recovering)] {
+    let hurried = Caller { patience: Some(seconds(60.0)), ..Caller::default() };
+    for (policy, caller) in
+        [(once, Caller::default()), (Policy::default(), recovering), (Policy::default(), hurried)]
+    {
         let mut rig = Rig::with(policy).warm(&input_budget(100_000, 100_000));
         let calls = [0; 3].map(|_| rig.submit(caller, request(45_000)));
         assert!(rig.wait_of(calls[2]) > 20.0);
