@@ -19,8 +19,6 @@ const MOST_FOR_ERROR: f64 = 0.25;
 /// The most of a filling bucket that is kept for output. A long reply that is not streamed is out of
 /// sight, so by the time we thought the bucket full it could have been running over for a while.
 const MOST_FOR_OUTPUT: f64 = 0.5;
-/// Replies differ in speed by about a fifth, so only this much over the refill is certain to drain a bucket.
-const CERTAINLY_FASTER: f64 = 1.2;
 /// For lengths on a bell curve, 1.6 times their deviation, which is taken to be half their mean.
 const UNEVEN_REPLIES: f64 = 0.8;
 /// The part of the refill that a class counts on, however much the higher ones use.
@@ -140,9 +138,7 @@ impl Demand {
         let error = SIGMAS * self.variance.of(dimension).max(0.0).sqrt();
         let wanted = if dimension.counts_output() {
             let for_output = self.overrun(rate) + error.min(MOST_FOR_OUTPUT * capacity);
-            let draining =
-                if self.is_cautious { rate - self.higher_output() } else { rate * CERTAINLY_FASTER };
-            if self.other_output.speed > draining.max(rate * LEAST_REFILL) {
+            if self.other_output.speed > self.refill_left(rate) {
                 // While the bucket drains, no refill is lost by waiting.
                 reserved + for_output
             } else {
@@ -174,13 +170,14 @@ impl Demand {
         Wait::new(room.rate.time_for(shortfall), dimension.into(), Reason::Reserve)
     }
 
-    fn higher_output(&self) -> Rate {
-        Rate::per_minute(self.higher_use.output)
+    /// The part of the output's refill that higher classes leave.
+    fn refill_left(&self, rate: Rate) -> Rate {
+        (rate - Rate::per_minute(self.higher_use.output)).max(rate * LEAST_REFILL)
     }
 
     /// The most that this call and those in flight produce beyond the refill. That peaks as one of them ends.
     fn overrun(&self, rate: Rate) -> f64 {
-        let rate = (rate - self.higher_output()).max(rate * LEAST_REFILL);
+        let rate = self.refill_left(rate);
         let groups = [self.own_output, self.other_output];
         let beyond_refill = |span: Duration| {
             let produced: f64 = groups.iter().map(|group| group.tokens.min(group.speed.over(span))).sum();

@@ -59,7 +59,7 @@ impl Limits {
 
     pub fn check(&self, now: Time, demand: &Demand) -> Wait {
         let budgets = self.budgets.iter().map(|budget| budget.check(now, demand, &self.history));
-        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand, &self.history));
+        let throttles = self.throttles.iter().map(|throttle| throttle.check(now, demand));
         let waves = self.waves.iter().map(|waves| waves.check(now, demand.calls_first));
         budgets.chain(throttles).chain(waves).fold(Wait::default(), Wait::longer)
     }
@@ -146,8 +146,7 @@ impl Limits {
         let on_admission = error.without_output();
         let since = Amounts::output(error.output);
         for budget in &mut self.budgets {
-            budget.correct(end.at, start, on_admission.of(budget.dimension));
-            budget.correct_spread(start, end, since.of(budget.dimension));
+            budget.correct(end.at, start, error.of(budget.dimension));
         }
         for throttle in &mut self.throttles {
             throttle.correct(end.at, start, on_admission.scaled(weight));

@@ -50,13 +50,6 @@ impl Probation {
         self.advanced = self.advanced.max(now);
     }
 
-    /// The same, but time in which it has not bound uses up the hold too.
-    pub fn advance_by_clock(&mut self, now: Time, binding: Duration) {
-        let held = (self.bound + now.since(self.advanced)).min(self.hold);
-        self.advance(now, binding);
-        self.bound = self.bound.max(held);
-    }
-
     /// The hold that follows a refusal.
     pub fn next_hold(&self, has_risen: bool, longest: Duration) -> Duration {
         let hold = if has_risen { self.hold / CONFIRMATION } else { self.hold * CONFIRMATION };
@@ -74,12 +67,13 @@ mod tests {
     use crate::time::{MINUTE, SECOND};
 
     #[test]
-    fn idle_time_can_use_up_the_hold_but_loosens_nothing() {
+    fn only_time_in_which_it_binds_loosens_it() {
         let mut probation = Probation::new(Time::default(), 15 * SECOND);
         let rested = Time::default() + MINUTE;
-        probation.advance_by_clock(rested, Duration::ZERO);
+        probation.advance(rested, Duration::ZERO);
+        probation.advance(rested + 15 * SECOND, Duration::MAX);
         assert_eq!(probation.factor(), 1.0);
-        probation.advance_by_clock(rested + 4 * SECOND, Duration::MAX);
+        probation.advance(rested + 19 * SECOND, Duration::MAX);
         assert_eq!(probation.factor(), 2.0);
     }
 }

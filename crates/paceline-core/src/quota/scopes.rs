@@ -171,7 +171,6 @@ impl Scopes {
             cost: cost.without_output().of(dimension),
             retry_after,
             figure: figure.filter(|&figure| figure >= 1.0),
-            step: refusal.ramp.step.unwrap_or(0) as f64,
             budget: room,
             is_window: budget.is_window(),
             is_limit_stated: budget.stated_limit().is_some(),

@@ -78,8 +78,6 @@ pub(super) struct Signal {
     pub retry_after: Option<Duration>,
     /// The limit per minute that the refusal or the headers state.
     pub figure: Option<f64>,
-    /// What the next minute will allow beyond that.
-    pub step: f64,
     /// The stated budget that it names, if headers show it.
     pub budget: Option<Room>,
     /// That budget is counted by the minute.
@@ -217,14 +215,11 @@ impl Throttle {
         })
     }
 
-    pub fn check(&self, now: Time, demand: &Demand, history: &History) -> Wait {
+    pub fn check(&self, now: Time, demand: &Demand) -> Wait {
         if self.pause.is_some() || self.only_pauses || demand.sender.priority < self.priority {
             return self.pause(now, demand.sender.priority);
         }
         let mut room = self.room(now);
-        if self.window.is_some() {
-            room.margin += history.passing_overcharge(now, self.dimension);
-        }
         room.capacity -= room.rate.over(TIMER_TOLERANCE).min(room.capacity / 2.0);
         let wait = Wait::new(demand.wait_for(self.dimension, room).duration, self.cause, Reason::Throttle);
         let probe_at = self.last_sent + PROBE_AFTER.max(self.probation.hold);
@@ -318,7 +313,7 @@ impl Throttle {
                 self.marks.clear();
             }
             if !filling.is_zero() || self.marks.is_empty() {
-                self.probation.advance_by_clock(now, filling);
+                self.probation.advance(now, filling);
             }
             let factor = self.probation.factor();
             let depth = self.depth + (self.rate * (factor - 1.0)).over(SECOND);
@@ -365,7 +360,7 @@ impl Throttle {
         if self.dimension.counts_output() && signal.budget.is_some() {
             level -= (self.passed - mark.passed).output;
         } else if until.since(mark.at) > self.rate.time_for(signal.cost) + WINDOW_EVIDENCE {
-            self.depth = self.depth.max(last_minute + signal.step);
+            self.depth = self.depth.max(last_minute);
             self.window = Some(last_minute);
             self.window_seen = until;
             level = self.depth;
