@@ -73,6 +73,16 @@ fn callers_with_short_timeouts_seldom_lose_a_call_or_time() {
     );
 }
 
+#[test]
+fn the_last_try_comes_after_the_replies_in_flight_have_made_room() {
+    assert_seeds_met(Family::Timeouts, &[34_000_133, 34_000_056]);
+}
+
+#[test]
+fn the_last_try_does_not_come_early_behind_chat() {
+    assert_seeds_met(Family::Timeouts, &[34_000_496, 34_000_506]);
+}
+
 fn assert_seeds_met(family: Family, seeds: &[u64]) {
     for &seed in seeds {
         let summary = Summary::of(trial(family, Sender::Paceline), seed..seed + 1);

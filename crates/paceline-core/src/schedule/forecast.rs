@@ -14,8 +14,10 @@ use crate::{
 
 /// A forecast may be wrong, and a caller may not retry, so only a wait this many times too long is hopeless.
 const HOPELESS: f64 = 1.5;
-/// The part of its next wait by which a call is asked back early. Late returns idle the quota.
+/// The part of its next wait by which a call is first asked back early. Late returns idle the quota.
 const LEAD: f64 = 0.4;
+/// A call that has come back in vain is lost if it is early again, so its next wait is doubled, by at most this.
+const MOST_LATE: Duration = Duration::from_secs(15);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
 /// The share of a caller's connections that must be waiting here for more calls to be waiting inside it.
 const CROWDED: f64 = 0.9;
@@ -47,12 +49,18 @@ impl Forecast<'_> {
         let flow = self.call.standing.flow;
         let each = self.queue.typical_cost(flow);
         let ahead = self.queue.calls_before(flow, self.call.position);
-        let wait = self.wait(cx, each.scaled(ahead as f64) + self.cost.without_output(), true);
-        // Its next try may be its last, and a forecast errs early by itself.
-        let share = if self.call.has_returned { 0.0 } else { LEAD };
-        let lead = self.call.latest_start.since(self.call.arrived).mul_f64(share).min(wait.duration / 2);
+        let work = each.scaled(ahead as f64) + self.cost.without_output();
+        let (away, wait) = if self.call.has_returned {
+            let in_flight = Amounts::output(self.traffic.output_to_come(flow.sender));
+            let wait = self.wait(cx, work + in_flight, true);
+            (wait.duration + wait.duration.min(MOST_LATE), wait)
+        } else {
+            let wait = self.wait(cx, work, true);
+            let lead = self.call.latest_start.since(self.call.arrived).mul_f64(LEAD);
+            (wait.duration - lead.min(wait.duration / 2), wait)
+        };
         let longest = self.call.caller.longest_retry_after.unwrap_or(LONGEST_RETRY_AFTER);
-        ((wait.duration - lead).min(longest).max(SECOND), wait)
+        (away.min(longest).max(SECOND), wait)
     }
 
     fn wait(&self, cx: &Context, own: Amounts, counts_learned: bool) -> Wait {

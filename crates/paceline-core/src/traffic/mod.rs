@@ -182,6 +182,12 @@ impl Traffic {
         self.flights.use_above(now, priority)
     }
 
+    /// The room that is kept for replies in flight. It counts as one bucket at most, since a cautious guess is high.
+    pub fn output_to_come(&self, sender: Sender) -> f64 {
+        let limit = self.quota.limit(Dimension::OutputTokens).unwrap_or(0.0);
+        self.flights.load_in_pool(sender).output_to_come.min(limit)
+    }
+
     /// Until the work can have left. It errs early.
     pub fn forecast(&self, slots: &Slots, outlook: Outlook) -> Wait {
         let cap = if outlook.counts_learned { slots.cap() } else { slots.configured_cap() };
