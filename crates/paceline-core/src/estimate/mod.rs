@@ -205,9 +205,9 @@ impl Estimator {
         );
     }
 
-    /// Adds to the number of a kind's calls in flight.
-    pub fn count_unfinished(&mut self, kind: Digest, calls: f64) {
-        self.kinds.entry(kind).replies.count_unfinished(calls);
+    /// Adds to the number of a kind's calls in flight, and to what they have produced.
+    pub fn count_unfinished(&mut self, kind: Digest, calls: f64, output: f64) {
+        self.kinds.entry(kind).replies.count_unfinished(calls, output);
     }
 
     /// Learns from the first usage of a call, which tells the prompt's length and what was cached.

@@ -11,6 +11,8 @@ const FIRST_GUESS: Guess = Guess { tokens: 500.0, variance: 250.0 * 250.0 };
 const LONGEST_REPLY: f64 = 128_000.0;
 /// Server tools take up to this many turns, each with its own `max_tokens`.
 const SERVER_TOOL_TURNS: f64 = 10.0;
+/// The most that calls still in flight may multiply a measured mean by.
+const MOST_UNSEEN: f64 = 4.0;
 /// Typical of the larger models.
 const ASSUMED_SPEED: Rate = Rate::per_second(60.0);
 /// Typical of the smaller ones.
@@ -43,11 +45,15 @@ pub(super) struct Replies {
     lengths: Average,
     finished: f64,
     unfinished: f64,
+    /// What those have produced so far.
+    unfinished_output: f64,
 }
 
 impl Replies {
-    pub fn count_unfinished(&mut self, calls: f64) {
+    pub fn count_unfinished(&mut self, calls: f64, output: f64) {
         self.unfinished = (self.unfinished + calls).max(0.0);
+        self.unfinished_output =
+            if self.unfinished > 0.0 { (self.unfinished_output + output).max(0.0) } else { 0.0 };
     }
 
     pub fn learn(&mut self, tokens: f64) {
@@ -61,11 +67,16 @@ impl Replies {
         let max_tokens = request.max_tokens.map_or(LONGEST_REPLY, |most| most as f64);
         let Guess { tokens, variance } = self.lengths.guess().unwrap_or(FIRST_GUESS);
         let likely = Guess { tokens: tokens.min(most), variance: variance.min(most * most / 4.0) };
-        let unseen =
-            if self.finished > 0.0 { self.unfinished / (self.unfinished + self.finished) } else { 1.0 };
-        let beyond = if is_cautious { (max_tokens - tokens).max(0.0) * unseen.powi(2) } else { 0.0 };
-        let allowed = (tokens + beyond).min(most);
-        OutputPlan { likely, allowed, most, is_measured: self.finished > 0.0, is_cautious }
+        let allowed = match self.finished {
+            0.0 if is_cautious => max_tokens,
+            0.0 => tokens.max(2.0 * self.unfinished_output / self.unfinished.max(1.0)),
+            finished if is_cautious => {
+                let unseen = self.unfinished / (self.unfinished + finished);
+                tokens + (max_tokens - tokens).max(0.0) * unseen.powi(2)
+            }
+            finished => (tokens + self.unfinished_output / finished).min(MOST_UNSEEN * tokens),
+        };
+        OutputPlan { likely, allowed: allowed.min(most), most, is_measured: self.finished > 0.0, is_cautious }
     }
 }
 

@@ -258,6 +258,19 @@ impl Budget {
         }
     }
 
+    /// Corrects output that was charged bit by bit between `start` and `end`.
+    pub fn correct_spread(&mut self, start: Stamp, end: Stamp, error: f64) {
+        let sampled = self.reported.as_ref().map_or(start.at, |reported| reported.taken.at);
+        let span = end.at.since(start.at);
+        let in_header = match sampled >= end.at {
+            true => 1.0,
+            false if span.is_zero() => 0.0,
+            false => sampled.since(start.at).div_duration_f64(span),
+        };
+        self.correct(end.at, start, error * in_header);
+        self.correct(end.at, end, error * (1.0 - in_header));
+    }
+
     /// Charges what was spent unseen since `start`. A header from after that may show it already.
     pub fn charge_unseen(&mut self, start: Time, end: Stamp, amount: f64) {
         let header = self.reported.as_ref().map(|reported| reported.taken).filter(|taken| taken.at >= start);

@@ -146,7 +146,8 @@ impl Limits {
         let on_admission = error.without_output();
         let since = Amounts::output(error.output);
         for budget in &mut self.budgets {
-            budget.correct(end.at, start, error.of(budget.dimension));
+            budget.correct(end.at, start, on_admission.of(budget.dimension));
+            budget.correct_spread(start, end, since.of(budget.dimension));
         }
         for throttle in &mut self.throttles {
             throttle.correct(end.at, start, on_admission.scaled(weight));

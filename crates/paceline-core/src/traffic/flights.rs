@@ -135,11 +135,12 @@ impl Flights {
     }
 
     /// When a tick has passed: the time of the last one, and each sender's output since.
-    pub fn accrue(&mut self, now: Time, estimator: &Estimator) -> Option<(Time, BTreeMap<Sender, f64>)> {
+    pub fn accrue(&mut self, now: Time, estimator: &mut Estimator) -> Option<(Time, BTreeMap<Sender, f64>)> {
         if now.since(self.accrued) < TICK {
             return None;
         }
         let mut by_sender = BTreeMap::<Sender, f64>::new();
+        let mut by_kind = BTreeMap::<Digest, f64>::new();
         self.in_pool = Loads::default();
         self.by_workspace.clear();
         for flight in self.flights.values_mut() {
@@ -148,8 +149,12 @@ impl Flights {
             if flight.deposit.is_none() {
                 *by_sender.entry(flight.candidate.sender).or_default() += produced;
             }
+            *by_kind.entry(flight.candidate.request.kind).or_default() += produced;
             self.in_pool.add(flight, 1.0);
             self.by_workspace.entry(flight.candidate.sender.workspace).or_default().add(flight, 1.0);
+        }
+        for (kind, produced) in by_kind {
+            estimator.count_unfinished(kind, 0.0, produced);
         }
         for (sender, &produced) in &by_sender {
             self.use_by_class[sender.priority as usize].output.add(now, produced);

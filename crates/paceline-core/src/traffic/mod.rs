@@ -203,7 +203,7 @@ impl Traffic {
 
     /// Charges the output that has been produced since the last time. Must come before all else at a new moment.
     pub fn advance(&mut self, now: Time) {
-        if let Some((since, produced)) = self.flights.accrue(now, &self.estimator) {
+        if let Some((since, produced)) = self.flights.accrue(now, &mut self.estimator) {
             for (sender, output) in produced {
                 // Charged at the start of the interval, so that the refill during it counts.
                 self.quota.charge(since, sender, Amounts::output(output));
@@ -259,7 +259,7 @@ impl Traffic {
         if flight.began.is_none() {
             self.estimator.begin_writing(flight.sent(), request, sender.workspace, flight.reservation.call);
         }
-        self.estimator.count_unfinished(request.kind, 1.0);
+        self.estimator.count_unfinished(request.kind, 1.0, flight.charged.output);
         self.flights.insert(flight);
     }
 
@@ -453,7 +453,7 @@ impl Traffic {
         let shown = flight.streamed.map_or(0.0, |(tokens, _)| tokens);
         let spent = spent.unwrap_or(Amounts { output: flight.charged.output.max(shown), ..flight.charged });
         self.quota.apply(now, &flight.reservation, Event::Corrected(spent - flight.charged));
-        self.estimator.count_unfinished(flight.candidate.request.kind, -1.0);
+        self.estimator.count_unfinished(flight.candidate.request.kind, -1.0, -flight.charged.output);
         let has_passed = spent.requests > 0.0;
         slots.leave(flight.slot, has_passed);
         if !has_passed {

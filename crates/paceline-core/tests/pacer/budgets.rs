@@ -340,6 +340,19 @@ fn calls_that_hang_do_not_hold_a_full_output_budget() {
 }
 
 #[test]
+fn a_short_first_reply_does_not_let_a_whole_launch_go() {
+    let full = head(Dimension::OutputTokens, reading(12_000, 12_000));
+    let mut rig = Rig::new();
+    let first = rig.call(10);
+    rig.act(|pacer, now| pacer.on_head(now, first, &full, true));
+    let calls = rig.calls(120, 10);
+    rig.pass(1.0);
+    rig.end(first, Tokens { output: 50, ..uncached(10) });
+    rig.pass(1.0);
+    assert!(rig.sent(&calls) < 70, "{}", rig.sent(&calls));
+}
+
+#[test]
 fn calls_that_are_each_of_a_new_kind_learn_from_each_other() {
     let full = head(Dimension::OutputTokens, reading(8_000, 8_000));
     let mut rig = Rig::new();
