@@ -16,8 +16,9 @@ use crate::{
 const HOPELESS: f64 = 1.5;
 /// The part of its next wait by which a call is first asked back early. Late returns idle the quota.
 const LEAD: f64 = 0.4;
-/// A call that has come back in vain is lost if it is early again, so its next wait is doubled, by at most this.
-const MOST_LATE: Duration = Duration::from_secs(15);
+/// A call that has come back in vain is lost if its next try ends before its turn. If that try is shorter than this,
+/// it is put off by the difference, or by the wait if that is less.
+const SAFE_STAY: Duration = Duration::from_secs(20);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(86_400);
 /// The share of a caller's connections that must be waiting here for more calls to be waiting inside it.
 const CROWDED: f64 = 0.9;
@@ -50,14 +51,14 @@ impl Forecast<'_> {
         let each = self.queue.typical_cost(flow);
         let ahead = self.queue.calls_before(flow, self.call.position);
         let work = each.scaled(ahead as f64) + self.cost.without_output();
+        let stay = self.call.latest_start.since(self.call.arrived);
         let (away, wait) = if self.call.has_returned {
             let in_flight = Amounts::output(self.traffic.output_to_come(flow.sender));
             let wait = self.wait(cx, work + in_flight, true);
-            (wait.duration + wait.duration.min(MOST_LATE), wait)
+            (wait.duration + SAFE_STAY.saturating_sub(stay).min(wait.duration), wait)
         } else {
             let wait = self.wait(cx, work, true);
-            let lead = self.call.latest_start.since(self.call.arrived).mul_f64(LEAD);
-            (wait.duration - lead.min(wait.duration / 2), wait)
+            (wait.duration - stay.mul_f64(LEAD).min(wait.duration / 2), wait)
         };
         let longest = self.call.caller.longest_retry_after.unwrap_or(LONGEST_RETRY_AFTER);
         (away.min(longest).max(SECOND), wait)
