@@ -256,3 +256,27 @@ fn calls_that_were_turned_away_on_their_last_try_are_counted_apart() {
     });
     assert!(diagnosis.to_string().contains("3 unsent calls had used the two retries"), "{diagnosis}");
 }
+
+#[test]
+fn it_says_that_calls_turned_away_on_their_first_try_may_be_lost() {
+    let diagnosis = diagnose(|_, Record { attempt, .. }| {
+        held_for_input(attempt);
+        attempt.number = 0;
+        attempt.fate = Fate::TurnedAway(Shed::Deadline);
+    });
+    assert!(diagnosis.to_string().contains("is lost unless its caller retries"), "{diagnosis}");
+}
+
+#[test]
+fn calls_that_are_interactive_already_are_not_told_to_be() {
+    let advice = |priority| {
+        let diagnosis = diagnose(|_, Record { attempt, .. }| {
+            held_for_input(attempt);
+            attempt.priority = priority;
+        });
+        let remedy = diagnosis.pools[0].remedies.iter().find(|remedy| remedy.kind == "priorities");
+        remedy.unwrap().text.clone()
+    };
+    assert!(advice(Priority::Normal).contains("paceline-priority: interactive"));
+    assert!(!advice(Priority::Interactive).contains("paceline-priority: interactive"));
+}

@@ -112,14 +112,18 @@ fn priorities(tally: &Tally) -> Option<Remedy> {
         count: all.count + waits.count,
         total: all.total + waits.total,
     });
-    let priority =
-        tally.callers.only_waiting_priority().filter(|&priority| priority != Priority::Background)?;
-    let text = format!(
-        "If people wait for some of these calls, let those go first. All that waited were {}, so they stood in one line for {} on average. Send \
-         paceline-priority: interactive with the calls that people wait for, and background with the rest.",
-        priority.name(),
-        span(waits.mean()),
-    );
+    let mean = span(waits.mean());
+    let text = match tally.callers.only_waiting_priority()? {
+        Priority::Interactive => format!(
+            "Only interactive calls waited, for {mean} on average. Send paceline-priority: background with every call that \
+             nobody waits for, so that those leave room."
+        ),
+        Priority::Normal => format!(
+            "If people wait for some of these calls, let those go first. All that waited were normal, so they stood in one line for {mean} on \
+             average. Send paceline-priority: interactive with the calls that people wait for, and background with the rest."
+        ),
+        Priority::Background => return None,
+    };
     remedy("priorities", text, [("mean_wait_seconds", waits.mean())]).filter(|_| waits.mean() >= 1.0)
 }
 

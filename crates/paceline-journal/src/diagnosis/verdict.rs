@@ -245,10 +245,16 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
     }
     if tally.unsent_last_tries > 0 {
         lines.push(format!(
-            "{} had used the two retries that SDKs make by default, and may be lost. `paceline dead-letters` lists \
-             lost calls.",
+            "{} had used the two retries that SDKs make by default, and may be lost.",
             count(tally.unsent_last_tries, "unsent call")
         ));
+    }
+    if !tally.turned_away.is_empty() {
+        lines.push(
+            "A call that is turned away is lost unless its caller retries. `paceline dead-letters list` shows any \
+             that were lost; a longer timeout or more retries would save them."
+                .into(),
+        );
     }
     lines.extend(speed_of_api(tally));
     for dimension in [Dimension::Requests, Dimension::InputTokens, Dimension::OutputTokens] {
