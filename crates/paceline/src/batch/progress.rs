@@ -84,10 +84,9 @@ impl Progress {
                 busiest.is_some_and(|now| (&now.organization, &now.pool) == (&then.organization, &then.pool))
             });
             let [before, after] = [pool_then, busiest].map(|pool| pool.map_or(&[][..], |pool| &pool.budgets));
-            parts.push(format!(
-                "{} left",
-                span(seconds_left(results.left() as f64, calls, seconds, before, after))
-            ));
+            let tokens_so_far = [summary.input_tokens, output_tokens].map(|tokens| tokens as f64);
+            let left = seconds_left(results.left() as f64, calls, seconds, tokens_so_far, before, after);
+            parts.push(format!("{} left", span(left)));
             parts.push(format!("{rate} calls and {tokens} output tokens a minute"));
         }
         parts.push(format!("{in_flight} in flight"));
@@ -131,17 +130,29 @@ pub fn message_of(error: &str) -> String {
 }
 
 /// Given that `calls` were done in the last `seconds`. What they took from a budget's store cannot be taken
-/// twice, so it counts as the time that it needs to refill. A budget not yet known was full.
-fn seconds_left(left: f64, calls: f64, seconds: f64, before: &[BudgetView], now: &[BudgetView]) -> f64 {
+/// twice, so it counts as the time that it needs to refill. A budget counts as full until a reply shows it, though an
+/// earlier run may have emptied it, so no more of its fall counts than this run's `input` and `output` explain.
+fn seconds_left(
+    left: f64,
+    calls: f64,
+    seconds: f64,
+    [input, output]: [f64; 2],
+    before: &[BudgetView],
+    now: &[BudgetView],
+) -> f64 {
     let times = left / calls;
     let at_refill = |budget: &BudgetView| {
-        if budget.dimension == Dimension::Requests {
-            return 60.0 * (left / budget.limit - budget.headroom);
-        }
+        let spent = match budget.dimension {
+            Dimension::Requests => return 60.0 * (left / budget.limit - budget.headroom),
+            Dimension::InputTokens => input,
+            Dimension::OutputTokens => output,
+            Dimension::Tokens => input + output,
+        };
         let earlier =
             before.iter().find(|it| (it.dimension, &it.workspace) == (budget.dimension, &budget.workspace));
         let full = budget.burst_seconds.map_or(1.0, |seconds| seconds / 60.0);
-        let taken = earlier.map_or(full, |earlier| earlier.headroom) - budget.headroom;
+        let fall = earlier.map_or(full, |earlier| earlier.headroom) - budget.headroom;
+        let taken = fall.min(spent / budget.limit - seconds / 60.0);
         times * (seconds + 60.0 * taken) - 60.0 * budget.headroom
     };
     now.iter().map(at_refill).fold(times * seconds, f64::max)
@@ -171,12 +182,19 @@ mod tests {
     fn the_time_left_is_at_the_rate_of_refill_and_not_of_the_opening_burst() {
         // 1,000 calls of 500 tokens, and 400 a minute: the last leaves after 90 s.
         let left = |done: f64, seconds, headroom| {
-            seconds_left(1_000.0 - done, done, seconds, &[], &input(headroom)).round()
+            seconds_left(1_000.0 - done, done, seconds, [500.0 * done, 0.0], &[], &input(headroom)).round()
         };
         assert_eq!([left(220.0, 3.0, 0.5), left(500.0, 15.0, 0.0)], [87.0, 75.0]);
-        assert_eq!(seconds_left(400.0, 200.0, 30.0, &input(0.0), &input(0.0)), 60.0);
-        assert_eq!(seconds_left(400.0, 200.0, 30.0, &input(1.0), &input(1.0)), 60.0);
+        assert_eq!(seconds_left(400.0, 200.0, 30.0, [1e5, 0.0], &input(0.0), &input(0.0)), 60.0);
+        assert_eq!(seconds_left(400.0, 200.0, 30.0, [1e5, 0.0], &input(1.0), &input(1.0)), 60.0);
         let requests = input(0.0).map(|it| BudgetView { dimension: Dimension::Requests, limit: 600.0, ..it });
-        assert_eq!(seconds_left(600.0, 50.0, 3.0, &[], &requests), 60.0);
+        assert_eq!(seconds_left(600.0, 50.0, 3.0, [0.0, 0.0], &[], &requests), 60.0);
+    }
+
+    #[test]
+    fn a_resumed_run_is_not_charged_for_the_budget_that_the_last_one_emptied() {
+        for before in [&[][..], &input(1.0)] {
+            assert_eq!(seconds_left(400.0, 100.0, 15.0, [50_000.0, 0.0], before, &input(0.0)), 60.0);
+        }
     }
 }

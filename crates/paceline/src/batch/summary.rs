@@ -54,7 +54,7 @@ pub struct Summary {
     pub exhausted: u64,
     pub with_unapplied_deltas: u64,
     /// Cached or not.
-    input_tokens: u64,
+    pub input_tokens: u64,
     pub output_tokens: u64,
     #[serde(flatten)]
     pub spending: Spending,
