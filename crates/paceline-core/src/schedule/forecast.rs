@@ -50,15 +50,11 @@ impl Forecast<'_> {
         let flow = self.call.standing.flow;
         let each = self.queue.typical_cost(flow);
         let ahead = self.queue.calls_before(flow, self.call.position);
-        let work = each.scaled(ahead as f64) + self.cost.without_output();
+        let wait = self.wait(cx, each.scaled(ahead as f64) + self.cost.without_output(), true);
         let stay = self.call.latest_start.since(self.call.arrived);
-        let (away, wait) = if self.call.has_returned {
-            let in_flight = Amounts::output(self.traffic.output_to_come(flow.sender));
-            let wait = self.wait(cx, work + in_flight, true);
-            (wait.duration + SAFE_STAY.saturating_sub(stay).min(wait.duration), wait)
-        } else {
-            let wait = self.wait(cx, work, true);
-            (wait.duration - stay.mul_f64(LEAD).min(wait.duration / 2), wait)
+        let away = match self.call.has_returned {
+            true => wait.duration + SAFE_STAY.saturating_sub(stay).min(wait.duration),
+            false => wait.duration - stay.mul_f64(LEAD).min(wait.duration / 2),
         };
         let longest = self.call.caller.longest_retry_after.unwrap_or(LONGEST_RETRY_AFTER);
         (away.min(longest).max(SECOND), wait)
@@ -82,6 +78,10 @@ impl Forecast<'_> {
             } else if priority == flow.sender.priority {
                 in_pool += backlog.zip(here, f64::min);
             }
+        }
+        // It may be anyone's, so it does not count against a tenant's or a workspace's limit.
+        if self.call.has_returned {
+            in_pool.output += self.traffic.output_to_come(flow.sender);
         }
         let duration = self.traffic.estimator.pace.mean_duration();
         let of_tenant = cx.shared.tenants.forecast(cx.now, flow.account, own, duration);

@@ -176,3 +176,25 @@ fn two_pools_use_at_once_the_room_that_a_tenant_is_given() {
     rig.pass(1.5);
     assert_eq!(rig.sent(&ids), 60);
 }
+
+#[test]
+fn other_callers_replies_do_not_put_off_a_tenants_return() {
+    let per_minute = [1.try_into().ok(), None, 1_000.try_into().ok()];
+    let mut rig = Rig::with(policy(TenantLimits { per_minute, ..TenantLimits::default() }));
+    let others = rig.calls(200, 10);
+    rig.act(|pacer, now| pacer.on_head(now, others[0], &ample(), true));
+    rig.pass(1.0);
+    let hurried = |retry_count| Caller {
+        priority: Priority::Normal,
+        deadline: Some(seconds(5.0)),
+        retry_count,
+        ..member()
+    };
+    let first = rig.submit(hurried(0), request(10));
+    rig.leaves(first);
+    for retry_count in [0, 1] {
+        let id = rig.submit(hurried(retry_count), request(20));
+        let (_, Verdict::TurnAway { retry_after, .. }) = rig.verdict(id) else { panic!("it was sent") };
+        assert_between(retry_after.as_secs_f64(), 45.0, 80.0);
+    }
+}
