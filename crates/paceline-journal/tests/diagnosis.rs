@@ -259,12 +259,13 @@ fn calls_that_were_turned_away_on_their_last_try_are_counted_apart() {
 
 #[test]
 fn it_says_that_calls_turned_away_on_their_first_try_may_be_lost() {
-    let diagnosis = diagnose(|_, Record { attempt, .. }| {
-        held_for_input(attempt);
-        attempt.number = 0;
-        attempt.fate = Fate::TurnedAway(Shed::Deadline);
-    });
-    assert!(diagnosis.to_string().contains("is lost unless its caller retries"), "{diagnosis}");
+    for reason in [Shed::Deadline, Shed::QueueFull, Shed::ShuttingDown] {
+        let diagnosis = diagnose(|_, Record { attempt, .. }| {
+            attempt.number = 0;
+            attempt.fate = Fate::TurnedAway(reason);
+        });
+        assert!(diagnosis.to_string().contains("is lost unless its caller retries"), "{diagnosis}");
+    }
 }
 
 #[test]

@@ -249,7 +249,7 @@ pub(super) fn evidence(tally: &Tally, verdict: &Verdict) -> Vec<String> {
             count(tally.unsent_last_tries, "unsent call")
         ));
     }
-    if !tally.turned_away.is_empty() {
+    if ["deadline", "queue_full", "shutting_down"].iter().any(|reason| tally.unsent.contains_key(reason)) {
         lines.push(
             "A call that is turned away is lost unless its caller retries. `paceline dead-letters list` shows any \
              that were lost; a longer timeout or more retries would save them."
